@@ -1,0 +1,45 @@
+# The CPU kernels. CUDA kernels are compiled at run time, and nothing here needs torch.
+cmake_minimum_required(VERSION 3.18)
+project(c2dropout LANGUAGES CXX)
+
+option(C2DROPOUT_RUNNER "Build the tests' stand-alone kernel runner instead of the Python module" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(cpu ${PROJECT_SOURCE_DIR}/c2dropout/kernels/cpu)
+
+add_library(kernels STATIC ${cpu}/dispatch.cc)
+target_include_directories(kernels PUBLIC ${cpu})
+target_compile_options(kernels PRIVATE -Wall -Wextra)
+find_package(OpenMP)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(kernels PUBLIC OpenMP::OpenMP_CXX)
+endif()
+
+# One copy of kernel.cc, with the shims and the compiler flags of one instruction set.
+function(add_instruction_set name)
+  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc)
+  target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ENTRY=run_${name})
+  target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off ${ARGN})
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${name}>)
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon)
+endif()
+
+if(C2DROPOUT_RUNNER)
+  add_executable(runner tests/kernels/runner.cc)
+  target_link_libraries(runner PRIVATE kernels)
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_DOMAIN c2dropout ${cpu}/module.cc)
+  target_link_libraries(_native PRIVATE kernels)
+endif()

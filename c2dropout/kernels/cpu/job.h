@@ -1,0 +1,35 @@
+// What the CPU kernels are asked to do. Callers have checked every pointer and size.
+#pragma once
+
+#include <cstdint>
+
+namespace c2dropout {
+
+// In the order of kernels.checks.DTYPES.
+enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+// Elements whose mask is drawn at once. Threads divide a tensor at multiples of this.
+constexpr int64_t kTile = 256;
+
+// y = x * (kept ? scale : 0) over contiguous elements. y is x, or does not overlap it.
+struct Job {
+  DType dtype;
+  const void* x;
+  void* y;
+  int64_t size;
+  double scale;
+  // If true the mask is drawn from the fields below, and `bits` receives it unless null.
+  // If false the mask is read from `bits`.
+  bool draw;
+  uint8_t* bits;
+  uint64_t threshold;  // round(p * 2^32)
+  uint64_t seed;
+  uint64_t counter;  // offset / 4
+  uint64_t start;    // The stream's index for element 0.
+};
+
+// Does elements [begin, end) of a job, where begin is a multiple of kTile.
+using Kernel = void(const Job& job, int64_t begin, int64_t end);
+Kernel run_baseline, run_avx2, run_avx512, run_neon;
+
+}  // namespace c2dropout

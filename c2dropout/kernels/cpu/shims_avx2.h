@@ -1,0 +1,105 @@
+// The shims for AVX2 with F16C. shims_baseline.h says what each must do.
+#pragma once
+
+#include <immintrin.h>
+
+#include "scalar.h"
+
+namespace c2dropout {
+namespace {
+
+// A word sits in the low half of a 64-bit lane, where the multiplier wants it. The high half is junk.
+using Words = __m256i;
+constexpr int kLanes = 4;
+constexpr int kInterleave = 4;
+
+C2D_INLINE Words splat(uint32_t value) { return _mm256_set1_epi32(value); }
+
+C2D_INLINE Words count_from(uint32_t first) { return _mm256_add_epi32(splat(first), _mm256_setr_epi64x(0, 1, 2, 3)); }
+
+C2D_INLINE void multiply(Words a, Words b, Words& high, Words& low) {
+  low = _mm256_mul_epu32(a, b);
+  high = _mm256_shuffle_epi32(low, 0xB1);
+}
+
+// The product comes first and is the last to be ready.
+C2D_INLINE Words xor3(Words a, Words b, Words c) { return _mm256_xor_si256(a, _mm256_xor_si256(b, c)); }
+
+class Comparer {
+ public:
+  explicit Comparer(uint16_t limit) : limit_(_mm256_set1_epi16(limit)) {}
+
+  C2D_INLINE uint64_t at_least(const Words (&block)[4]) {
+    const Words front = _mm256_blend_epi32(block[0], _mm256_shuffle_epi32(block[1], 0xB1), 0xAA);
+    const Words back = _mm256_blend_epi32(block[2], _mm256_shuffle_epi32(block[3], 0xB1), 0xAA);
+    // Blocks 0 and 2, then 1 and 3; packing within 128-bit lanes puts them in order.
+    const Words even = compare(_mm256_unpacklo_epi64(front, back)), odd = compare(_mm256_unpackhi_epi64(front, back));
+    return static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_packs_epi16(even, odd)));
+  }
+
+  C2D_INLINE bool tied() const { return !_mm256_testz_si256(tied_, tied_); }
+
+ private:
+  C2D_INLINE Words compare(Words halves) {
+    tied_ = _mm256_or_si256(tied_, _mm256_cmpeq_epi16(halves, limit_));
+    return _mm256_cmpeq_epi16(_mm256_max_epu16(halves, limit_), halves);
+  }
+
+  Words limit_;
+  Words tied_ = _mm256_setzero_si256();
+};
+
+C2D_INLINE __m128i load_narrow(const void* x) { return _mm_loadu_si128(static_cast<const __m128i*>(x)); }
+C2D_INLINE void store_narrow(void* y, __m128i bits) { _mm_storeu_si128(static_cast<__m128i*>(y), bits); }
+
+// `scale` in the lanes whose bit is set, and zero in the others.
+C2D_INLINE __m256 factors(uint16_t bits, __m256i lane_bits, float scale) {
+  const __m256i kept = _mm256_cmpeq_epi32(_mm256_and_si256(_mm256_set1_epi16(bits), lane_bits), lane_bits);
+  return _mm256_and_ps(_mm256_castsi256_ps(kept), _mm256_set1_ps(scale));
+}
+
+C2D_INLINE __m256i eight_bits_from(int first) {
+  return _mm256_slli_epi32(_mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128), first);
+}
+
+C2D_INLINE void scale16(const float* x, float* y, uint16_t bits, float scale) {
+  for (int i = 0; i < 16; i += 8) {
+    _mm256_storeu_ps(y + i, _mm256_mul_ps(_mm256_loadu_ps(x + i), factors(bits, eight_bits_from(i), scale)));
+  }
+}
+
+C2D_INLINE void scale16(const Half* x, Half* y, uint16_t bits, float scale) {
+  for (int i = 0; i < 16; i += 8) {
+    const __m256 values = _mm256_mul_ps(_mm256_cvtph_ps(load_narrow(x + i)), factors(bits, eight_bits_from(i), scale));
+    store_narrow(y + i, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+}
+
+// The product, with its high half rounded to bfloat16.
+C2D_INLINE __m256i rounded_product(__m256i values, __m256 by) {
+  const __m256i bits = _mm256_castps_si256(_mm256_mul_ps(_mm256_castsi256_ps(values), by));
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), splat(1));
+  return _mm256_add_epi32(_mm256_add_epi32(bits, splat(0x7FFF)), odd);
+}
+
+// Even and odd elements are widened where they lie, so that nothing crosses a lane.
+C2D_INLINE void scale16(const BFloat* x, BFloat* y, uint16_t bits, float scale) {
+  const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(x));
+  const __m256i even_bits = _mm256_setr_epi32(1, 4, 16, 64, 256, 1024, 4096, 16384);
+  const __m256i even = rounded_product(_mm256_slli_epi32(pairs, 16), factors(bits, even_bits, scale));
+  const __m256i odd = rounded_product(_mm256_and_si256(pairs, splat(0xFFFF0000)),
+                                      factors(bits, _mm256_slli_epi32(even_bits, 1), scale));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(y), _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xAA));
+}
+
+C2D_INLINE void scale16(const double* x, double* y, uint16_t bits, double scale) {
+  for (int i = 0; i < 16; i += 4) {
+    const __m256i lane_bits = _mm256_slli_epi64(_mm256_setr_epi64x(1, 2, 4, 8), i);
+    const __m256i kept = _mm256_cmpeq_epi64(_mm256_and_si256(_mm256_set1_epi16(bits), lane_bits), lane_bits);
+    const __m256d by = _mm256_and_pd(_mm256_castsi256_pd(kept), _mm256_set1_pd(scale));
+    _mm256_storeu_pd(y + i, _mm256_mul_pd(_mm256_loadu_pd(x + i), by));
+  }
+}
+
+}  // namespace
+}  // namespace c2dropout

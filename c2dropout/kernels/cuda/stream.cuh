@@ -1,0 +1,65 @@
+// The mask stream of docs/mask-stream.md. Like every header here, it needs none of CUDA's own.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+struct Stream {
+  u64 seed;
+  u64 counter;    // offset / 4
+  u64 threshold;  // round(p * 2^32)
+};
+
+// Written in C++, the product comes with a needless addition.
+__device__ __forceinline__ void multiply(u32 a, u32 b, u32& high, u32& low) {
+  asm("{.reg .b64 p; mul.wide.u32 p, %2, %3; mov.b64 {%1, %0}, p;}" : "=r"(high), "=r"(low) : "r"(a), "r"(b));
+}
+
+__device__ __forceinline__ void philox(u64 seed, u64 counter, u64 block, u32 (&words)[4]) {
+  words[0] = counter, words[1] = counter >> 32, words[2] = block, words[3] = block >> 32;
+#pragma unroll
+  for (u32 round = 0; round < 10; ++round) {
+    u32 high0, low0, high2, low2;
+    multiply(words[0], 0xD2511F53u, high0, low0);
+    multiply(words[2], 0xCD9E8D57u, high2, low2);
+    words[0] = high2 ^ words[1] ^ (u32(seed) + round * 0x9E3779B9u);
+    words[2] = high0 ^ words[3] ^ (u32(seed >> 32) + round * 0xBB67AE85u);
+    words[1] = low2;
+    words[3] = low0;
+  }
+}
+
+// The mask of one block's eight elements, from both halves of each draw.
+__device__ __noinline__ u32 draw_exactly(u64 seed, u64 counter, u64 threshold, u64 block) {
+  u32 high[4], low[4], bits = 0;
+  philox(seed, counter, block, high);
+  philox(seed, counter + 1, block, low);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    bits |= u32(__byte_perm(low[i], high[i], 0x5410) >= threshold) << 2 * i;
+    bits |= u32(__byte_perm(low[i], high[i], 0x7632) >= threshold) << 2 * i + 1;
+  }
+  return bits;
+}
+
+// The same mask. High halves decide, two to a register, unless one may tie with the threshold's.
+__device__ __forceinline__ u32 draw_block(const Stream& stream, u64 block) {
+  constexpr u32 kTop = 0x80008000u, kOne = 0x00010001u;
+  const u32 limit = (stream.threshold >> 32 ? 0xFFFFu : u32(stream.threshold) >> 16) * kOne;
+  u32 words[4], at_least[4], near = 0;
+  philox(stream.seed, stream.counter, block, words);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    // The top bit of each half of `rest` says whether its low 15 bits reach the limit's.
+    const u32 rest = (words[i] | kTop) - (limit & ~kTop);
+    at_least[i] = (words[i] & ~limit) | ((words[i] | ~limit) & rest);
+    // Subtracting one more flips that bit just when the 15 bits are equal.
+    near |= rest ^ (rest - kOne);
+  }
+  if (__builtin_expect(near & kTop, 0)) return draw_exactly(stream.seed, stream.counter, stream.threshold, block);
+  // Gather the eight top bits into two per byte; the product then lines them up in its top byte.
+  const u32 front = __byte_perm(at_least[0], at_least[1], 0x7531), back = __byte_perm(at_least[2], at_least[3], 0x7531);
+  return ((front >> 4 & 0x08080808u) | (back & 0x80808080u)) * 0x00204081u >> 24;
+}

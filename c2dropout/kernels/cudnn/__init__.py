@@ -1,0 +1,155 @@
+"""Dropout by cuDNN. It draws its own stream, from a state that is set up once and then only restored."""
+
+import functools
+import threading
+
+import torch
+from torch import Tensor
+
+from c2dropout.kernels import checks, packing, torch_private
+from c2dropout.kernels.cudnn import library
+from c2dropout.kernels.cudnn.library import CudnnError
+from c2dropout.kernels.dropout import run_contiguous
+from c2dropout.kernels.fallback import warn_once
+from c2dropout.kernels.stream import Key
+
+__all__ = ["CudnnError", "State", "backward", "forward", "is_usable", "serves", "shared_state"]
+
+
+class _Handle:
+    """One device's cuDNN handle and descriptors. The lock covers a call from describing to launching."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.library = library.load()
+        self.device = device
+        self.lock = threading.Lock()
+        with torch.cuda.device(device):
+            self.handle = library.create()
+        self.tensor = library.create("TensorDescriptor")
+        self.dropout = library.create("DropoutDescriptor")
+        self.state_bytes = library.query_size("cudnnDropoutGetStatesSize", self.handle)
+
+    def initialise(self, state: Tensor, seed: int) -> None:
+        with self.lock, torch.cuda.device(self.device):
+            self.library.cudnnSetStream(self.handle, torch_private.current_raw_stream(self.device.index))
+            self.library.cudnnSetDropoutDescriptor(self.dropout, self.handle, 0.5, state.data_ptr(), state.nbytes, seed)
+
+    def run(self, x: Tensor, y: Tensor, bits: Tensor, p: float, state: "State | None") -> None:
+        """The forward pass if there is a state, and otherwise the backward pass."""
+        cudnn, handle, tensor, dropout = self.library, self.handle, self.tensor, self.dropout
+        room = bits.untyped_storage().nbytes() - bits.storage_offset()
+        if bits.data_ptr() % 4 or room < packing.padded_size(x.numel()):
+            raise ValueError("cuDNN needs a packed mask whose storage is whole 32-bit words")
+        with self.lock, torch.cuda.device(self.device):
+            stream = torch_private.current_raw_stream(self.device.index)
+            cudnn.cudnnSetStream(handle, stream)
+            cudnn.cudnnSetTensor4dDescriptor(tensor, library.NCHW, library.DATA_TYPES[x.dtype], 1, 1, 1, x.numel())
+            if state is None:
+                cudnn.cudnnSetDropoutDescriptor(dropout, handle, p, None, 0, 0)
+            else:
+                memory = state.claim(stream)
+                cudnn.cudnnRestoreDropoutDescriptor(dropout, handle, p, memory.data_ptr(), memory.nbytes, state.seed)
+            launch = cudnn.cudnnDropoutBackward if state is None else cudnn.cudnnDropoutForward
+            reserve = bits.data_ptr(), packing.padded_size(x.numel())
+            launch(handle, dropout, tensor, x.data_ptr(), tensor, y.data_ptr(), *reserve)
+
+
+_handle = functools.cache(_Handle)
+
+
+class State:
+    """cuDNN's generators on one device: a few MiB, and a few hundred microseconds to set up."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("cuDNN's dropout state cannot be set up while a CUDA graph is being captured")
+        self.device, self.seed = device, seed
+        with torch.inference_mode(False):
+            self._memory = torch.empty(_handle(device).state_bytes, dtype=torch.uint8, device=device)
+        self._stream = torch.cuda.current_stream(device)
+        _handle(device).initialise(self._memory, seed)
+
+    def claim(self, raw_stream: int) -> Tensor:
+        """The state's memory, for work on the current stream. That work waits for any earlier use on another."""
+        if raw_stream != self._stream.cuda_stream and not torch.cuda.is_current_stream_capturing():
+            current = torch.cuda.current_stream(self.device)
+            current.wait_stream(self._stream)
+            self._memory.record_stream(current)
+            self._stream = current
+        return self._memory
+
+    def to_bytes(self) -> bytes:
+        return self.claim(torch_private.current_raw_stream(self.device.index)).cpu().numpy().tobytes()
+
+    def check_bytes(self, saved: bytes) -> None:
+        if len(saved) != self._memory.nbytes:
+            raise ValueError(
+                f"the saved cuDNN state has {len(saved)} bytes, but this GPU and cuDNN use {self._memory.nbytes}"
+            )
+
+    def restore(self, saved: bytes) -> None:
+        self.check_bytes(saved)
+        memory = self.claim(torch_private.current_raw_stream(self.device.index))
+        memory.copy_(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+
+
+_shared: dict[tuple[torch.device, int], State] = {}
+_seen: dict[torch.device, tuple[int, int]] = {}
+_sharing = threading.Lock()
+
+
+def shared_state(device: torch.device) -> State:
+    """The current stream's state for runs that have no seed of their own. `torch.manual_seed` starts it afresh."""
+    with _sharing:
+        # Every call moves torch's generator on, so finding it further back means that it was seeded again.
+        generator = torch.cuda.default_generators[device.index]
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        last_seed, last_offset = _seen.get(device, (seed, 0))
+        if seed != last_seed or offset < last_offset:
+            for stale in [place for place in _shared if place[0] == device]:
+                del _shared[stale]
+        generator.set_offset(offset + 4)
+        _seen[device] = seed, offset + 4
+        place = device, torch_private.current_raw_stream(device.index)
+        if place not in _shared:
+            _shared[place] = State(device, Key(seed, offset).fold_in(0).seed)
+        return _shared[place]
+
+
+@functools.cache
+def is_usable(device: torch.device) -> bool:
+    """Whether cuDNN loads, and packs its masks as we do. That layout is undocumented, so it is tried once."""
+    try:
+        ones = torch.ones(4099, dtype=torch.float32, device=device)
+        bits = packing.empty_bits(ones.numel(), device)
+        kept = forward(ones, 0.5, State(device, 0), bits=bits) != 0
+        reserve = library.query_size("cudnnDropoutGetReserveSpaceSize", _handle(device).tensor)
+        if reserve != packing.padded_size(ones.numel()) or not torch.equal(packing.unpack(bits, ones.shape), kept):
+            raise CudnnError("this version of cuDNN lays out its dropout masks in a way that c2dropout cannot read")
+    except CudnnError as error:
+        warn_once(f"{error}; the CUDNN engine falls back to DEFAULT")
+        return False
+    return True
+
+
+def serves(x: Tensor, p: float) -> bool:
+    """Whether cuDNN takes this input. It refuses bfloat16 and empty or huge tensors, and divides by 1 - p."""
+    return x.is_cuda and x.dtype in library.DATA_TYPES and 0 < x.numel() < 2**31 and p < 1 - 2**-25
+
+
+def forward(x: Tensor, p: float, state: State, *, bits: Tensor, out: Tensor | None = None) -> Tensor:
+    if state.device != x.device:
+        raise ValueError(f"the cuDNN state is on {state.device}, but the input is on {x.device}")
+    return _run(x, p, bits, out, state)
+
+
+def backward(dy: Tensor, p: float, bits: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return _run(dy, p, bits, out, None)
+
+
+def _run(x: Tensor, p: float, bits: Tensor, out: Tensor | None, state: State | None) -> Tensor:
+    p = checks.check_ratio(p)
+    checks.check_input(x)
+    if not serves(x, p):
+        raise ValueError(f"cuDNN cannot drop {x.numel()} elements of {x.dtype} on {x.device} at p = {p}")
+    return run_contiguous(lambda x, y: _handle(x.device).run(x, y, bits, p, state), x, out, bits)

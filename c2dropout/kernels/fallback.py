@@ -1,0 +1,13 @@
+"""Tells the user when work takes a slower path."""
+
+import functools
+import warnings
+
+
+class PerformanceWarning(UserWarning):
+    """The result is right, but it was reached by a slower path than usual."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, PerformanceWarning, stacklevel=2)
