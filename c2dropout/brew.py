@@ -1,0 +1,73 @@
+"""Layer helpers, with default arguments filled in.
+
+`brew.fc(model, ...)` calls the helper of that name. An argument comes from the call, or else from the innermost
+`brew.arg_scope`, or else from the model's `arg_scope`.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+from c2dropout.helpers import algebra as _algebra
+from c2dropout.helpers import array_helpers as _array_helpers
+from c2dropout.helpers import dropout as _dropout
+from c2dropout.helpers import fc as _fc
+from c2dropout.helpers import nonlinearity as _nonlinearity
+from c2dropout.helpers import normalization as _normalization
+from c2dropout.helpers import train as _train
+from c2dropout.helpers.arg_scope import Helper, arg_scope, get_current_scope, overlay
+from c2dropout.model_helper import ModelHelper
+
+__all__ = [
+    "Register", "accuracy", "arg_scope", "concat", "dropout", "fc", "has_helper", "iter", "relu", "softmax", "sum",
+    "tanh",
+]  # fmt: skip
+
+_helpers: dict[str, Helper] = {}
+
+
+def _add(helper: Helper) -> Helper:
+    name = helper.__name__
+    signature = inspect.getfullargspec(helper)
+    named = {*signature.args, *signature.kwonlyargs}
+
+    @functools.wraps(helper)
+    def with_defaults(*args: Any, **kwargs: Any) -> Any:
+        model = args[0] if args else kwargs.get("model")
+        if not isinstance(model, ModelHelper):
+            raise TypeError(f"brew.{name} takes a ModelHelper first, got {type(model).__name__}")
+        from_model = {key: value for key, value in model.arg_scope.items() if signature.varkw or key in named}
+        positional = dict(zip(signature.args, args, strict=False))
+        merged = overlay(overlay(from_model, get_current_scope().get(name, {})), {**positional, **kwargs})
+        return helper(*args, **{key: value for key, value in merged.items() if key not in positional or key in kwargs})
+
+    _helpers[name] = with_defaults
+    return with_defaults
+
+
+accuracy = _add(_train.accuracy)
+concat = _add(_array_helpers.concat)
+dropout = _add(_dropout.dropout)
+fc = _add(_fc.fc)
+iter = _add(_train.iter)
+relu = _add(_nonlinearity.relu)
+softmax = _add(_normalization.softmax)
+sum = _add(_algebra.sum)
+tanh = _add(_nonlinearity.tanh)
+
+
+def Register(helper: Helper) -> Helper:
+    """Makes a function that takes a ModelHelper first available as `brew.<its name>`. It may be a decorator."""
+    if helper.__name__ in _helpers or helper.__name__ in __all__:
+        raise AttributeError(f"brew has a {helper.__name__} already; give the helper another name")
+    return _add(helper)
+
+
+def has_helper(helper_or_helper_name: Helper | str) -> bool:
+    return getattr(helper_or_helper_name, "__name__", helper_or_helper_name) in _helpers
+
+
+def __getattr__(name: str) -> Helper:
+    if name not in _helpers:
+        raise AttributeError(f"brew has no helper {name}; it has {', '.join(sorted(_helpers))}")
+    return _helpers[name]

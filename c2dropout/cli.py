@@ -1,0 +1,75 @@
+"""The `c2dropout` command."""
+
+import argparse
+import os
+import platform
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+
+import c2dropout
+from c2dropout import compat
+
+
+def _facts() -> Iterator[tuple[str, str]]:
+    # Imported here, so that `c2dropout run` leaves it to the script to set up the environment before torch loads.
+    import torch
+
+    from c2dropout import kernels
+    from c2dropout.core import registry
+    from c2dropout.kernels import cpu, cudnn
+    from c2dropout.kernels.cuda import compiler
+
+    yield "c2dropout", c2dropout.__version__
+    yield "Python", platform.python_version()
+    yield "torch", torch.__version__
+    yield from ((name, metadata.version(name)) for name in ("numpy", "protobuf"))
+    yield "instruction set", f"{cpu.backend().name} (available: {', '.join(cpu.instruction_sets())})"
+    yield "cpu", f"{torch.get_num_threads()} threads; engines: DEFAULT (CUDNN falls back to it)"
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        engines = f"DEFAULT ({kernels.backend_for(device).name}){', CUDNN' if cudnn.is_usable(device) else ''}"
+        yield str(device), f"{torch.cuda.get_device_name(index)}; engines: {engines}"
+    if not torch.cuda.device_count():
+        yield "cuda", "no device"
+    try:
+        yield "NVRTC", f"{compiler.nvrtc_version()}; kernels are cached in {compiler.cache_directory()}"
+    except compiler.UnavailableError:
+        yield "NVRTC", "not installed"
+    yield "cuDNN", str(torch.backends.cudnn.version() or "not installed")
+    yield "forced engine", registry.forced_engine() or "none"
+
+
+def _run(script: str, arguments: Sequence[str]) -> None:
+    compat.install()
+    sys.argv = [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    runpy.run_path(script, run_name="__main__")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="c2dropout", description=c2dropout.__doc__)
+    parser.add_argument("--version", action="version", version=c2dropout.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show versions, the instruction set, devices and engines")
+    run = commands.add_parser("run", help="run a Caffe2 script unchanged")
+    run.add_argument("script")
+    run.add_argument("arguments", nargs="*", help="passed to the script as they are")
+
+    # argparse would take a `--` or a `--help` that is meant for the script.
+    words = list(sys.argv[1:] if argv is None else argv)
+    own = 2 if words[:1] == ["run"] else len(words)
+    options = parser.parse_args(words[:own])
+    if options.command == "run":
+        if not os.path.isfile(options.script):
+            run.error(f"there is no file {options.script}")
+        _run(options.script, words[own:])
+        return 0
+    try:
+        for name, value in _facts():
+            print(f"{name:<16} {value}")
+    except ValueError as error:
+        print(f"c2dropout: {error}", file=sys.stderr)
+        return 1
+    return 0

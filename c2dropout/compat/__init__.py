@@ -1,0 +1,52 @@
+"""Lets scripts that import `caffe2.python` and `caffe2.proto` run on this package."""
+
+import importlib
+import importlib.abc
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+__all__ = ["install"]
+
+_HELPERS = ("algebra", "arg_scope", "array_helpers", "dropout", "fc", "nonlinearity", "normalization", "train")
+_TESTING = ("device_checker", "gradient_checker", "hypothesis_test_util", "test_util")
+_ALIASES = {
+    "caffe2.proto.caffe2_pb2": "c2dropout.proto.caffe2_pb2",
+    "caffe2.python.scope": "c2dropout.core.scope",
+    **{
+        f"caffe2.python.{name}": f"c2dropout.{name}"
+        for name in ("brew", "core", "model_helper", "optimizer", "workspace")
+    },
+    **{f"caffe2.python.{name}": f"c2dropout.testing.{name}" for name in _TESTING},
+    **{f"caffe2.python.helpers.{name}": f"c2dropout.helpers.{name}" for name in _HELPERS},
+    **{f"caffe2.python.modeling.{name}": f"c2dropout.{name}" for name in ("initializers", "parameter_info")},
+}
+_PACKAGES = {"caffe2", *(name.rpartition(".")[0] for name in _ALIASES)}
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname in _ALIASES or fullname in _PACKAGES:
+            return ModuleSpec(fullname, self, is_package=fullname in _PACKAGES)
+        parent = fullname.rpartition(".")[0]
+        if parent in _PACKAGES or parent in _ALIASES:
+            # With `name` set, `from caffe2.python import x` would replace this error with one that says less.
+            raise ModuleNotFoundError(f"No module named {fullname!r}: c2dropout does not provide this part of Caffe2")
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ in _ALIASES:
+            # The import returns whatever is in sys.modules, so both names give one module, with one state.
+            sys.modules[module.__name__] = importlib.import_module(_ALIASES[module.__name__])
+
+
+def install() -> None:
+    """Makes `caffe2.*` imports give this package's modules from now on. Calling it again is harmless."""
+    if any(isinstance(finder, _Importer) for finder in sys.meta_path):
+        return
+    if "caffe2" in sys.modules:
+        raise RuntimeError("another caffe2 package has been imported already; call install() before any import of it")
+    sys.meta_path.insert(0, _Importer())

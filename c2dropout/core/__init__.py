@@ -1,0 +1,36 @@
+"""Builds nets, generates their gradients, and registers operators."""
+
+from c2dropout.core import scope
+from c2dropout.core.arguments import Arguments, MakeArgument
+from c2dropout.core.backward import GradientRegistry
+from c2dropout.core.blobs import Output
+from c2dropout.core.datatypes import DataType
+from c2dropout.core.definitions import CreateOperator
+from c2dropout.core.devices import DeviceOption, IsGPUDeviceType
+from c2dropout.core.errors import OperatorError
+from c2dropout.core.gradient import Gradient
+from c2dropout.core.net import Net
+from c2dropout.core.operator import Operator
+from c2dropout.core.references import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
+from c2dropout.core.registry import (
+    IsOperator,
+    IsOperatorWithEngine,
+    SetEnginePref,
+    SetGlobalEnginePref,
+    SetOpEnginePref,
+    SetPerOpEnginePref,
+    register_engine,
+    register_gradient,
+    register_operator,
+    stops_gradient,
+)
+from c2dropout.core.scope import CurrentDeviceScope, CurrentNameScope, DeviceScope, NameScope
+from c2dropout.core.startup import GlobalInit
+
+__all__ = [
+    "Arguments", "BlobReference", "CreateOperator", "CurrentDeviceScope", "CurrentNameScope", "DataType",
+    "DeviceOption", "DeviceScope", "GlobalInit", "Gradient", "GradientRegistry", "GradientSlice", "IsGPUDeviceType",
+    "IsOperator", "IsOperatorWithEngine", "MakeArgument", "NameScope", "Net", "Operator", "OperatorError", "Output",
+    "ScopedBlobReference", "ScopedName", "SetEnginePref", "SetGlobalEnginePref", "SetOpEnginePref",
+    "SetPerOpEnginePref", "register_engine", "register_gradient", "register_operator", "scope", "stops_gradient",
+]  # fmt: skip

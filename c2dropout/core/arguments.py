@@ -1,0 +1,121 @@
+"""Operator arguments: from Python values to messages, and back with their types checked."""
+
+import builtins
+import enum
+import numbers
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.proto import as_message, caffe2_pb2, is_message
+
+_T = TypeVar("_T")
+_LISTS = {"i": "ints", "f": "floats", "s": "strings", "n": "nets", "t": "tensors"}
+_DESCRIPTIONS = {"i": "an integer", "f": "a number", "s": "a string", "n": "a net", "t": "a tensor"}
+
+
+def _classify(name: str, value: Any) -> tuple[str, Any]:
+    """The field that holds one such value, and the value as that field takes it."""
+    if isinstance(value, numbers.Integral | np.bool_):
+        if not -(2**63) <= int(value) < 2**63:
+            raise ValueError(f"argument {name} must fit in 64 bits, got {value}")
+        return "i", int(value)
+    if isinstance(value, numbers.Real):
+        return "f", float(value)
+    if isinstance(value, BlobLike):
+        return "s", value if isinstance(value, bytes) else blob_name(value).encode()
+    for field, kind in (("n", caffe2_pb2.NetDef), ("t", caffe2_pb2.TensorProto)):
+        if is_message(value, kind):
+            return field, as_message(value, kind)
+    raise TypeError(f"argument {name} must hold numbers, strings, NetDefs or TensorProtos, got {type(value).__name__}")
+
+
+def MakeArgument(key: str, value: Any) -> caffe2_pb2.Argument:
+    """The message for a number, string, NetDef or TensorProto, or for a list or array of one of these."""
+    if isinstance(value, np.ndarray):
+        flat = value.ravel().tolist()
+        if value.dtype.kind in "fi":
+            return caffe2_pb2.Argument(name=key, **{_LISTS[value.dtype.kind]: flat})
+        value = flat
+    if isinstance(value, BlobLike | dict) or not isinstance(value, Iterable):
+        return caffe2_pb2.Argument(name=key, **dict([_classify(key, value)]))
+    items = [_classify(key, item) for item in value]
+    fields = {field for field, _ in items} or {"f"}
+    if fields == {"i", "f"}:
+        fields = {"f"}
+    if len(fields) > 1:
+        raise TypeError(f"argument {key} mixes {' and '.join(sorted(_LISTS[field] for field in fields))}")
+    return caffe2_pb2.Argument(name=key, **{_LISTS[fields.pop()]: [item for _, item in items]})
+
+
+class _Required(enum.Enum):
+    REQUIRED = enum.auto()
+
+
+_REQUIRED = _Required.REQUIRED
+
+
+class Arguments:
+    """An operator's arguments. Each getter raises if the type is wrong, or if there is neither value nor default."""
+
+    def __init__(self, messages: Iterable[caffe2_pb2.Argument]) -> None:
+        self._messages: dict[str, caffe2_pb2.Argument] = {}
+        for message in messages:
+            if self._messages.setdefault(message.name, message) != message:
+                raise ValueError(f"argument {message.name} is given twice, with different values")
+
+    def __contains__(self, name: str) -> builtins.bool:
+        return name in self._messages
+
+    def names(self) -> list[str]:
+        return list(self._messages)
+
+    def field(self, name: str) -> str | None:
+        """The message field that holds this argument. None if it is absent, or an empty list."""
+        fields = self._messages[name].ListFields() if name in self else []
+        return next((field.name for field, _ in fields if field.name != "name"), None)
+
+    def _get(self, name: str, default: Any, fields: tuple[str, ...], expected: str) -> Any:
+        if name not in self:
+            if default is _REQUIRED:
+                raise ValueError(f"argument {name} is required")
+            return default
+        field = self.field(name)
+        if field is None and fields[0] not in _LISTS:
+            return []
+        if field is None or field not in fields:
+            found = _DESCRIPTIONS.get(field or "", f"a list of {field}" if field else "an empty list")
+            raise TypeError(f"{name} must be {expected}, got {found}")
+        value = getattr(self._messages[name], field)
+        values = [value] if field in _LISTS else list(value)
+        if field in ("s", "strings"):
+            values = [item.decode() for item in values]
+        elif fields[0] in ("f", "floats"):
+            values = [builtins.float(item) for item in values]
+        return values[0] if fields[0] in _LISTS else values
+
+    def int(self, name: str, default: _T | _Required = _REQUIRED) -> builtins.int | _T:
+        return self._get(name, default, ("i",), "an integer")  # type: ignore[no-any-return]
+
+    def float(self, name: str, default: _T | _Required = _REQUIRED) -> builtins.float | _T:
+        return self._get(name, default, ("f", "i"), "a number")  # type: ignore[no-any-return]
+
+    def bool(self, name: str, default: builtins.bool | _Required = _REQUIRED) -> builtins.bool:
+        return builtins.bool(self._get(name, default, ("i",), "true or false"))
+
+    def string(self, name: str, default: _T | _Required = _REQUIRED) -> str | _T:
+        return self._get(name, default, ("s",), "a string")  # type: ignore[no-any-return]
+
+    def net(self, name: str, default: Any = _REQUIRED) -> caffe2_pb2.NetDef:
+        return self._get(name, default, ("n",), "a net")
+
+    def ints(self, name: str, default: _T | _Required = _REQUIRED) -> list[builtins.int] | _T:
+        return self._get(name, default, ("ints", "i"), "a list of integers")  # type: ignore[no-any-return]
+
+    def floats(self, name: str, default: _T | _Required = _REQUIRED) -> list[builtins.float] | _T:
+        return self._get(name, default, ("floats", "ints"), "a list of numbers")  # type: ignore[no-any-return]
+
+    def strings(self, name: str, default: _T | _Required = _REQUIRED) -> list[str] | _T:
+        return self._get(name, default, ("strings", "s"), "a list of strings")  # type: ignore[no-any-return]

@@ -1,0 +1,206 @@
+"""Gradient generation: one walk backwards over a list of operators, asking each for its rule."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from c2dropout.core import registry
+from c2dropout.core.errors import operator_label, suggestion
+from c2dropout.core.executor import blaming
+from c2dropout.core.gradient import Flow, Gradient, operator_beside
+from c2dropout.core.references import BlobLike, BlobReference, GradientSlice, as_list, blob_name
+from c2dropout.proto import caffe2_pb2
+
+Targets = BlobLike | Iterable[BlobLike] | Mapping[Any, BlobLike | GradientSlice | None]
+GradientMap = dict[BlobReference, BlobReference | GradientSlice]
+
+
+def backward_pass(
+    operators: Sequence[caffe2_pb2.OperatorDef], targets: Targets, net_name: str | None = None, first_position: int = 0
+) -> tuple[list[caffe2_pb2.OperatorDef], GradientMap]:
+    """The operators that compute the gradients, and each blob's gradient.
+
+    `targets` are the blobs to differentiate, or a mapping from each to its gradient, where None stands for ones.
+    """
+    walk = _Walk(operators)
+    given = targets if isinstance(targets, Mapping) else dict.fromkeys(as_list(targets))
+    for target, gradient in given.items():
+        walk.start(blob_name(target), gradient)
+    for position in reversed(range(len(operators))):
+        with blaming(operator_label(operators[position].type, first_position + position, net_name)):
+            walk.step(position)
+    return walk.emitted, {BlobReference(name): _as_references(flow) for name, flow in walk.results.items()}
+
+
+def _as_references(flow: Flow) -> BlobReference | GradientSlice:
+    return BlobReference(flow) if isinstance(flow, str) else GradientSlice(*map(BlobReference, flow))
+
+
+def _names(flow: Flow | None) -> tuple[str, ...]:
+    return () if flow is None else (flow,) if isinstance(flow, str) else flow
+
+
+class _Walk:
+    def __init__(self, operators: Sequence[caffe2_pb2.OperatorDef]) -> None:
+        self._operators = operators
+        self.emitted: list[caffe2_pb2.OperatorDef] = []
+        self.results: dict[str, Flow] = {}
+        # Terms of the gradient of each blob, as that blob stands at the walk's position.
+        self._terms: dict[str, list[Flow]] = {}
+        # How many terms and results each gradient blob stands for. One that stands for any must not be overwritten.
+        self._holders: collections.Counter[str] = collections.Counter()
+        self._made: set[str] = set()
+        self._splits: collections.Counter[str] = collections.Counter()
+
+        # A blob's version is how often it has been written.
+        self._versions: collections.Counter[str] = collections.Counter()
+        self._seen: list[dict[str, int]] = []
+        self._first_reads: list[list[str]] = []
+        self._last_user: dict[str, caffe2_pb2.OperatorDef] = {}
+        self._last_writer: dict[str, caffe2_pb2.OperatorDef] = {}
+        read: set[str] = set()
+        for operator in operators:
+            self._first_reads.append([name for name in dict.fromkeys(operator.input) if name not in read])
+            read.update(operator.input)
+            read.difference_update(operator.output)
+            self._versions.update(operator.output)
+            self._seen.append({name: self._versions[name] for name in (*operator.input, *operator.output)})
+            self._last_user.update(dict.fromkeys(operator.input, operator))
+            self._last_writer.update(dict.fromkeys(operator.output, operator))
+
+    def start(self, target: str, gradient: BlobLike | GradientSlice | None) -> None:
+        neighbour = self._last_writer.get(target) or self._last_user.get(target)
+        if neighbour is None:
+            raise ValueError(f'no operator uses blob "{target}"{suggestion(target, self._last_writer)}')
+        if gradient is None:
+            gradient = f"{target}_autogen_grad"
+            self._emit(operator_beside(neighbour, "ConstantFill", [target], [gradient], value=1.0))
+        is_sparse = isinstance(gradient, GradientSlice)
+        self._add_term(target, GradientSlice(*map(blob_name, gradient)) if is_sparse else blob_name(gradient))  # type: ignore[arg-type]
+
+    def step(self, position: int) -> None:
+        forward = self._operators[position]
+        flows = [self._settle(name, forward) for name in forward.output]
+        for name in forward.output:
+            self._release(*self._terms.pop(name, ()))
+            if name in forward.input:
+                self._release(self.results.pop(name, None))
+        if any(flow is not None for flow in flows):
+            self._differentiate(forward, flows, self._seen[position])
+        for name in self._first_reads[position]:
+            self._settle(name, forward)
+
+    def _differentiate(self, forward: caffe2_pb2.OperatorDef, flows: list[Flow | None], seen: dict[str, int]) -> None:
+        rule = registry.entry(forward.type).gradient
+        if rule is None:
+            raise ValueError("has no gradient; put a StopGradient after it, or add one with core.register_gradient")
+        registry.entry(forward.type).schema.check(forward)
+        claimed: list[str] = []
+
+        def claim(blob: str) -> str:
+            claimed.append(self._claim(blob))
+            self._holders[claimed[-1]] += 1
+            return claimed[-1]
+
+        gradient = Gradient(forward, flows, claim)
+        rule(gradient)
+        self._release(*claimed)
+
+        available = {name for flow in flows for name in _names(flow)}
+        for operator in gradient.operators:
+            self._check_reads(operator.input, available, seen)
+            self._emit(operator)
+            available.update(operator.output)
+        for name, flow in zip(forward.input, gradient.input_flows, strict=True):
+            if flow is not None:
+                self._check_reads(_names(flow), available, seen)
+                self._add_term(name, flow)
+
+    def _check_reads(self, names: Iterable[str], available: set[str], seen: dict[str, int]) -> None:
+        for name in names:
+            if name in available:
+                continue
+            if name not in seen:
+                raise ValueError(f'its gradient rule uses "{name}", which it neither reads nor writes')
+            if seen[name] != self._versions[name]:
+                raise ValueError(
+                    f'the gradient needs blob "{name}" at version {seen[name]}, but a later '
+                    f"{self._last_writer[name].type} overwrites it, leaving version {self._versions[name]}; "
+                    "give that operator's output a name of its own"
+                )
+
+    def _claim(self, blob: str) -> str:
+        """A name for a term of the blob's gradient that nothing still needs."""
+        self._release(self.results.pop(blob, None))
+        name = f"{blob}_grad"
+        while self._holders[name]:
+            name = f"_{blob}_grad_autosplit_{self._splits[blob]}"
+            self._splits[blob] += 1
+        self._made.add(name)
+        return name
+
+    def _settle(self, blob: str, neighbour: caffe2_pb2.OperatorDef) -> Flow | None:
+        """Adds up the terms of a blob's gradient, once every reader has given its own."""
+        terms = self._terms.get(blob)
+        if not terms:
+            return None
+        total = terms[0] if len(terms) == 1 else self._add_up(blob, terms, neighbour)
+        self._release(*terms, self.results.get(blob))
+        self._terms[blob], self.results[blob] = [total], total
+        self._holders.update(_names(total) * 2)
+        return total
+
+    def _add_up(self, blob: str, terms: list[Flow], neighbour: caffe2_pb2.OperatorDef) -> Flow:
+        def emit(kind: str, inputs: list[str], outputs: list[str], **arguments: Any) -> str:
+            self._emit(operator_beside(neighbour, kind, inputs, outputs, **arguments))
+            return outputs[0]
+
+        sparse = [term for term in terms if isinstance(term, GradientSlice)]
+        if len(sparse) == len(terms):
+            stem = self._claim(blob)
+            while self._holders[f"{stem}_values_concat"]:
+                stem += "_"
+            names = (f"{stem}_{part}_concat" for part in GradientSlice._fields)
+            parts = zip(names, zip(*sparse, strict=True), strict=True)
+            return GradientSlice(*(emit("Concat", list(each), [name, f"{name}_split"], axis=0) for name, each in parts))
+        dense = [term for term in terms if isinstance(term, str)]
+        for count, term in enumerate(sparse):
+            dense.append(emit("SparseToDense", [*term, blob], [f"_{blob}_grad_dense_{count}"]))
+        # Add into a term if the walk made it and nothing else needs it; a gradient that the user gave stays as it is.
+        total = next((name for name in dense if name in self._made and self._holders[name] == 1), None)
+        if total is None:
+            return emit("Sum", dense, [self._claim(blob)])
+        dense.remove(total)
+        return emit("Sum", [total, *dense], [total])
+
+    def _add_term(self, blob: str, flow: Flow) -> None:
+        self._terms.setdefault(blob, []).append(flow)
+        self._holders.update(_names(flow))
+
+    def _release(self, *flows: Flow | None) -> None:
+        for flow in flows:
+            self._holders.subtract(_names(flow))
+
+    def _emit(self, operator: caffe2_pb2.OperatorDef) -> None:
+        self.emitted.append(operator)
+        self._versions.update(operator.output)
+        self._last_writer.update(dict.fromkeys(operator.output, operator))
+
+
+class GradientRegistry:
+    """Caffe2's entry points to gradient generation."""
+
+    @staticmethod
+    def GetBackwardPass(
+        operators: Sequence[caffe2_pb2.OperatorDef], ys: Targets
+    ) -> tuple[list[caffe2_pb2.OperatorDef], GradientMap]:
+        return backward_pass(operators, ys)
+
+    @staticmethod
+    def GetGradientForOp(
+        op: caffe2_pb2.OperatorDef, g_output: Sequence[BlobLike | GradientSlice | None]
+    ) -> tuple[list[caffe2_pb2.OperatorDef], list[BlobReference | GradientSlice | None]]:
+        """One operator's gradient operators, and the gradient of each of its inputs."""
+        given = {name: gradient for name, gradient in zip(op.output, g_output, strict=False) if gradient is not None}
+        operators, gradients = backward_pass([op], given)
+        return operators, [gradients.get(name) for name in op.input]

@@ -1,0 +1,96 @@
+"""What nets read and write at run time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout import kernels
+from c2dropout.kernels import cpu
+
+
+class Blob:
+    """A named slot. Its value is None until written, and usually a tensor after that."""
+
+    __slots__ = ("__weakref__", "name", "owned", "value")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.value: Any = None
+        self.owned = False
+        """Whether the value's memory is this blob's alone, and so may be written over."""
+
+
+@dataclass(slots=True)
+class Mask:
+    """The value of a mask blob: one bit per element, and what the gradient needs to know of the forward pass."""
+
+    bits: Tensor | None
+    """None if every element was kept."""
+    shape: torch.Size
+    device: torch.device
+    ratio: float
+    ratio_from_blob: bool
+
+    def to_bool(self) -> Tensor:
+        if self.bits is None:
+            return torch.ones(self.shape, dtype=torch.bool, device=self.device)
+        return kernels.unpack(self.bits, self.shape)
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # A tensor made in inference mode could not be written to by a later run outside it.
+    with torch.inference_mode(False):
+        tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
+    if tensor.is_cpu:
+        cpu.advise_huge_pages(tensor)
+    return tensor
+
+
+class Output:
+    """An operator's handle on a blob that it writes. It reuses the blob's storage from run to run."""
+
+    __slots__ = ("_blob", "_device")
+
+    def __init__(self, blob: Blob, device: torch.device) -> None:
+        self._blob = blob
+        self._device = device
+
+    @property
+    def name(self) -> str:
+        return self._blob.name
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+        """A contiguous tensor to write the result into, on the operator's device unless another is given.
+
+        Where the operator runs in place this may be the input itself. It is never a tensor that the user fed.
+        """
+        blob, device = self._blob, device or self._device
+        held = blob.value
+        reusable = blob.owned and type(held) is Tensor and held.dtype is dtype and held.device == device
+        if reusable and held.shape == tuple(shape):
+            return held  # type: ignore[no-any-return]
+        tensor = blob.value = allocate(shape, dtype, device)
+        blob.owned = True
+        return tensor
+
+    def like(self, model: Tensor) -> Tensor:
+        return self.empty(model.shape, model.dtype)
+
+    def copy(self, source: Tensor, device: torch.device | None = None) -> Tensor:
+        """Makes the result equal `source`, and returns it for further writing. In place this costs nothing."""
+        target = self.empty(source.shape, source.dtype, device)
+        return target if target is source else target.copy_(source)
+
+    def previous(self) -> Any:
+        """The value that is about to be replaced, if its memory may be used again."""
+        return self._blob.value if self._blob.owned else None
+
+    def set(self, value: object) -> None:
+        """Makes `value` the result. It must share memory with no input: use `copy` for a view."""
+        if isinstance(value, Tensor):
+            value = value.contiguous()
+        self._blob.value = value
+        self._blob.owned = not (isinstance(value, Tensor) and value.is_inference())

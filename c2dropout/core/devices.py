@@ -1,0 +1,49 @@
+"""Device options, and the torch devices that they name."""
+
+from collections.abc import Iterable
+
+import torch
+
+from c2dropout.proto import caffe2_pb2
+
+HOST = torch.device("cpu")
+DEVICE_KINDS = {caffe2_pb2.CPU: "cpu", caffe2_pb2.CUDA: "cuda"}
+
+
+def DeviceOption(
+    device_type: int,
+    device_id: int = 0,
+    random_seed: int | None = None,
+    node_name: str | None = None,
+    numa_node_id: int | None = None,
+    extra_info: Iterable[str] | None = None,
+) -> caffe2_pb2.DeviceOption:
+    """Where operators run. With a `random_seed`, their masks and fills are the same on every device and every run."""
+    return caffe2_pb2.DeviceOption(
+        device_type=device_type,
+        device_id=device_id,
+        random_seed=random_seed,
+        node_name=node_name,
+        numa_node_id=numa_node_id,
+        extra_info=extra_info,
+    )
+
+
+def IsGPUDeviceType(device_type: int) -> bool:
+    return device_type in (caffe2_pb2.CUDA, caffe2_pb2.DeviceTypeProto.Value("PROTO_HIP"))
+
+
+def device_kind(device_type: int) -> str:
+    if device_type not in DEVICE_KINDS:
+        raise ValueError(f"the device type must be CPU (0) or CUDA (1), got {device_type}")
+    return DEVICE_KINDS[device_type]
+
+
+def torch_device(option: caffe2_pb2.DeviceOption | None) -> torch.device:
+    """The device that an option names, which must exist."""
+    if option is None or device_kind(option.device_type) == "cpu":
+        return HOST
+    count = torch.cuda.device_count()
+    if not 0 <= option.device_id < count:
+        raise RuntimeError(f"CUDA device {option.device_id} was asked for, but torch finds {count} CUDA devices")
+    return torch.device("cuda", option.device_id)

@@ -1,0 +1,23 @@
+"""Errors that name the operator they came from."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OperatorError(RuntimeError):
+    """An operator could not be created, differentiated or run."""
+
+
+def operator_label(operator_type: str, position: int, net_name: str | None) -> str:
+    return operator_type if net_name is None else f'{operator_type} (operator {position} of net "{net_name}")'
+
+
+def near_misses(name: str, known: Iterable[str], cutoff: float = 0.7) -> list[str]:
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    return [by_lower_case[match] for match in difflib.get_close_matches(name.lower(), by_lower_case, 3, cutoff)]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    matches = near_misses(name, known)
+    return f"; did you mean {' or '.join(matches)}?" if matches else ""

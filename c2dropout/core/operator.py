@@ -1,0 +1,94 @@
+"""One operator, bound to its blobs, its device and an engine."""
+
+import functools
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import registry
+from c2dropout.core.arguments import Arguments
+from c2dropout.core.blobs import Blob, Mask, Output
+from c2dropout.core.devices import device_kind, torch_device
+from c2dropout.core.errors import OperatorError, suggestion
+from c2dropout.core.randomness import MaskStream, Randomness
+from c2dropout.proto import caffe2_pb2
+
+
+class Operator:
+    """What an engine is given when a net is created: `args`, `outputs`, `input_count`, `device` and `label`."""
+
+    def __init__(
+        self,
+        definition: caffe2_pb2.OperatorDef,
+        option: caffe2_pb2.DeviceOption,
+        label: str,
+        blobs: MutableMapping[str, Blob],
+        randomness: Randomness,
+        device: torch.device | None = None,
+    ) -> None:
+        """Creates the output blobs in `blobs`. `device` overrides the option's, for shape inference."""
+        self.definition = definition
+        self.label = label
+        self.schema = registry.entry(definition.type).schema
+        self.schema.check(definition)
+        self.args = Arguments(definition.arg)
+        self.option = option
+        self.device = device or torch_device(option)
+        self.random_seed: int | None = option.random_seed if option.HasField("random_seed") else None
+        self.randomness = randomness
+        self.engine = registry.DEFAULT
+        """The engine that last ran. One that hands a run over to another says so here."""
+
+        for name in definition.input:
+            if name not in blobs:
+                raise ValueError(f'input "{name}" is not in the workspace{suggestion(name, blobs)}')
+        self.input_blobs = [blobs[name] for name in definition.input]
+        self.input_count = len(self.input_blobs)
+        self.output_blobs = [blobs.setdefault(name, Blob(name)) for name in definition.output]
+        self.outputs = [Output(blob, self.device) for blob in self.output_blobs]
+
+    @functools.cached_property
+    def mask_stream(self) -> MaskStream:
+        """The keys for the mask in the last output."""
+        return self.randomness.mask_stream(self.random_seed, self.outputs[-1].name)
+
+    def choose_engine(self) -> None:
+        definition, kind = self.definition, device_kind(self.option.device_type)
+        if not definition.is_gradient_op:
+            self.schema.warn_of_misspellings(self.args, self.label)
+        for name, factory in registry.engines_to_try(definition.type, kind, definition.engine, self.label):
+            self.engine = name
+            if (run := factory(self)) is not None:
+                self._run = run
+                return
+        raise ValueError(f"has no engine for {kind} devices")
+
+    def run(self) -> None:
+        device = self.device
+        values = [blob.value for blob in self.input_blobs]
+        try:
+            for position, value in enumerate(values):
+                if type(value) is not Tensor or value.device != device:
+                    values[position] = self._admit(position, value)
+            self._run(*values)
+        except (OperatorError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise OperatorError(f"{self.label}: {error}") from error
+
+    def _admit(self, position: int, value: Any) -> Any:
+        """Handles an input that is not a tensor on the operator's device."""
+        name = self.input_blobs[position].name
+        if value is None:
+            raise ValueError(f'input "{name}" has no value: nothing has fed or written it')
+        if position in self.schema.opaque:
+            return value
+        if isinstance(value, Mask):
+            value = value.to_bool()
+        if not isinstance(value, Tensor):
+            raise TypeError(f'input "{name}" must be a tensor of numbers, got {type(value).__name__}')
+        if value.device != self.device and position not in self.schema.any_device and self.device.type != "meta":
+            raise ValueError(f'input "{name}" is on {value.device}, but the operator runs on {self.device}')
+        return value

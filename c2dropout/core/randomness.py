@@ -1,0 +1,104 @@
+"""Where a net's random numbers come from, and how its position is saved."""
+
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from c2dropout.core.devices import HOST
+from c2dropout.kernels import cudnn, stream
+
+STATE_VERSION = 1
+
+
+@dataclass
+class MaskStream:
+    """The keys of one operator's masks, one after another."""
+
+    mask_name: str
+    seed: int
+    offset: int = 0
+
+    def next_key(self) -> stream.Key:
+        key = stream.Key(self.seed, self.offset)
+        self.offset += stream.OFFSET_STEP
+        return key
+
+
+class Randomness:
+    """Hands out seeds to the operators of one net, in the order in which they ask."""
+
+    def __init__(self, one_off: bool) -> None:
+        self._one_off = one_off
+        self._drawn_seed: int | None = None
+        self._occurrences: collections.Counter[str] = collections.Counter()
+        self._streams: list[MaskStream] = []
+        self._cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
+
+    def _occurrence(self, name: str) -> int:
+        name = stream.without_device_scope(name)
+        self._occurrences[name] += 1
+        return self._occurrences[name] - 1
+
+    def mask_stream(self, random_seed: int | None, mask_name: str) -> MaskStream:
+        if random_seed is None:
+            if self._drawn_seed is None:
+                self._drawn_seed = int(torch.randint(2**63 - 1, (), device=HOST))
+            random_seed = self._drawn_seed
+        made = MaskStream(mask_name, stream.operator_seed(random_seed, mask_name, self._occurrence(mask_name)))
+        self._streams.append(made)
+        return made
+
+    def generator(self, random_seed: int | None, output_name: str) -> torch.Generator | None:
+        """A CPU generator for a seeded operator's output. Without a seed, torch's default generators serve."""
+        if random_seed is None:
+            return None
+        return torch.Generator().manual_seed(
+            stream.operator_seed(random_seed, output_name, self._occurrence(output_name))
+        )
+
+    def cudnn_state(self, device: torch.device, random_seed: int | None, masks: MaskStream) -> cudnn.State:
+        """The state shared by the operators with this device and seed. The first of them seeds it."""
+        if (device, random_seed) not in self._cudnn_states:
+            shared = self._one_off and random_seed is None
+            state = cudnn.shared_state(device) if shared else cudnn.State(device, masks.seed)
+            self._cudnn_states[device, random_seed] = state
+        return self._cudnn_states[device, random_seed]
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "streams": [{"mask": each.mask_name, "seed": each.seed, "offset": each.offset} for each in self._streams],
+            "cudnn": [state.to_bytes() for state in self._cudnn_states.values()],
+        }
+
+    def set_state(self, saved: Mapping[str, Any]) -> None:
+        """Checks all of `saved` before it changes anything."""
+        try:
+            if saved["version"] != STATE_VERSION:
+                raise ValueError(
+                    f"the dropout state has version {saved['version']!r}; this release reads {STATE_VERSION}"
+                )
+            names = [stream.without_device_scope(each["mask"]) for each in saved["streams"]]
+            keys = [stream.Key(each["seed"], each["offset"]) for each in saved["streams"]]
+            contents = [bytes(memoryview(each)) for each in saved["cudnn"]]
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"this is not a state from get_dropout_state ({type(error).__name__}: {error})") from None
+        expected = [stream.without_device_scope(each.mask_name) for each in self._streams]
+        if names != expected:
+            raise ValueError(f"the dropout state is for the masks {names}, but the net has {expected}")
+        states = list(self._cudnn_states.values())
+        if len(contents) != len(states):
+            raise ValueError(
+                f"the dropout state holds {len(contents)} cuDNN states, but the net uses {len(states)}: "
+                "it was saved with other engines or devices"
+            )
+        for state, content in zip(states, contents, strict=True):
+            state.check_bytes(content)
+
+        for state, content in zip(states, contents, strict=True):
+            state.restore(content)
+        for each, key in zip(self._streams, keys, strict=True):
+            each.seed, each.offset = key.seed, key.offset

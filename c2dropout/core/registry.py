@@ -1,0 +1,199 @@
+"""Every operator's schema, engines and gradient, and the order in which engines are tried."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from c2dropout.core.devices import DEVICE_KINDS, device_kind
+from c2dropout.core.errors import suggestion
+from c2dropout.core.schema import Count, Schema, ShapeRule
+
+DEFAULT = "DEFAULT"
+ALL_DEVICES = tuple(DEVICE_KINDS.values())
+
+Run = Callable[..., object]
+Factory = Callable[[Any], Run | None]
+GradientRule = Callable[[Any], None]
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Engines that Caffe2 had. Nets name them freely, and DEFAULT stands in where they are missing.
+_CAFFE2_ENGINES = {
+    *("CUDNN", "TENSORCORE", "EIGEN", "NNPACK", "MKLDNN", "MIOPEN", "BLOCK", "SIMD", "SparseHash", "PACKED"),
+    *("DEPTHWISE_3x3", "NVRTC", "GLOO", "NCCL", "FBGEMM", "DNNLOWP", "QNNPACK", "MOBILE"),
+}
+
+
+@dataclass
+class Entry:
+    schema: Schema
+    engines: dict[tuple[str, str], Factory] = field(default_factory=dict)
+    """By device kind and engine name."""
+    gradient: GradientRule | None = None
+
+
+_entries: dict[str, Entry] = {}
+_engine_names = {DEFAULT, *_CAFFE2_ENGINES}
+_global_preferences: dict[str, list[str]] = {}
+_operator_preferences: dict[tuple[str, str], list[str]] = {}
+
+
+def _loaded() -> dict[str, Entry]:
+    # While the built-in operators register themselves, this import returns at once.
+    importlib.import_module("c2dropout.operators")
+    return _entries
+
+
+def entry(operator_type: str) -> Entry:
+    found = _entries.get(operator_type) or _loaded().get(operator_type)
+    if found is None:
+        raise ValueError(f"there is no operator {operator_type}{suggestion(operator_type, _entries)}")
+    return found
+
+
+def operator_types() -> list[str]:
+    return sorted(_loaded())
+
+
+def IsOperator(op_type: str) -> bool:
+    return op_type in _entries or op_type in _loaded()
+
+
+def IsOperatorWithEngine(op_type: str, engine: str) -> bool:
+    return IsOperator(op_type) and any(name == (engine or DEFAULT) for _, name in entry(op_type).engines)
+
+
+def register_operator(
+    name: str,
+    *,
+    inputs: Count,
+    outputs: Count,
+    arguments: Collection[str] = (),
+    in_place: Collection[tuple[int, int]] | bool = (),
+    any_device: Collection[int] = (),
+    opaque: Collection[int] = (),
+    shapes: ShapeRule | None = None,
+    devices: Collection[str] = ALL_DEVICES,
+) -> Callable[[_F], _F]:
+    """Adds an operator, with the decorated function as its DEFAULT engine.
+
+    That function gets an `Operator` when a net is created, and returns the function to call with the inputs at each
+    run. `inputs` and `outputs` are counts or (least, most) pairs, where a most of None is no limit. `in_place` has the
+    (input, output) pairs that may be one blob, or is True for all. Inputs at the positions in `any_device` may be on
+    another device than the operator; those in `opaque` arrive unchecked, and need not be tensors. Shapes are inferred
+    by a run on meta tensors, unless `shapes(args, *meta_inputs)` is given to return the outputs as meta tensors.
+    """
+
+    def decorate(factory: _F) -> _F:
+        if name in _loaded():
+            raise ValueError(f"operator {name} is already registered")
+        _check_devices(devices)
+        _entries[name] = Entry(Schema(name, inputs, outputs, arguments, in_place, any_device, opaque, shapes))
+        return register_engine(name, DEFAULT, devices=devices)(factory)
+
+    return decorate
+
+
+def register_engine(name: str, engine: str, *, devices: Collection[str] = ALL_DEVICES) -> Callable[[_F], _F]:
+    """Adds an engine to an operator. The decorated function may return None, to leave the work to the next engine."""
+
+    def decorate(factory: _F) -> _F:
+        engines = entry(name).engines
+        _check_devices(devices)
+        if _split(engine) != [engine]:
+            raise ValueError(f"an engine needs a name without commas or outer spaces, got {engine!r}")
+        if any((kind, engine) in engines for kind in devices):
+            raise ValueError(f"operator {name} already has engine {engine}")
+        engines.update({(kind, engine): factory for kind in devices})
+        _engine_names.add(engine)
+        return factory
+
+    return decorate
+
+
+def register_gradient(*names: str) -> Callable[[_F], _F]:
+    """Makes the decorated function the gradient rule of these operators. It gets a `Gradient` to add operators to."""
+
+    def decorate(rule: _F) -> _F:
+        for name in names:
+            if entry(name).gradient is not None:
+                raise ValueError(f"operator {name} already has a gradient")
+            entry(name).gradient = rule
+        return rule
+
+    return decorate
+
+
+def stops_gradient(*names: str) -> None:
+    """Declares that no gradient flows back through these operators."""
+    register_gradient(*names)(lambda gradient: None)
+
+
+def _check_devices(devices: Collection[str]) -> None:
+    if not devices or not set(devices) <= set(ALL_DEVICES):
+        raise ValueError(f"devices must be a list of {' or '.join(map(repr, ALL_DEVICES))}, got {devices!r}")
+
+
+def _split(engines: str | Iterable[str]) -> list[str]:
+    names = engines.split(",") if isinstance(engines, str) else engines
+    return [name.strip() for name in names if name.strip()]
+
+
+def forced_engine() -> str | None:
+    forced = os.environ.get("C2DROPOUT_ENGINE")
+    _loaded()
+    if forced and forced not in _engine_names:
+        raise ValueError(f"C2DROPOUT_ENGINE names no engine: {forced!r}{suggestion(forced, _engine_names)}")
+    return forced or None
+
+
+def engines_to_try(operator_type: str, kind: str, requested: str, label: str) -> Iterator[tuple[str, Factory]]:
+    """The forced engine, the definition's own, the operator's preferences, the device's, and at last DEFAULT."""
+    names = _split(requested)
+    for name in names:
+        if name not in _engine_names:
+            warnings.warn(
+                f"{label}: engine {name} is unknown and skipped{suggestion(name, _engine_names)}", stacklevel=2
+            )
+    engines = entry(operator_type).engines
+    forced = forced_engine()
+    if forced and any(name == forced for _, name in engines):
+        names = [forced]
+    else:
+        names += _operator_preferences.get((operator_type, kind), []) + _global_preferences.get(kind, [])
+    for name in dict.fromkeys([*names, DEFAULT]):
+        if (kind, name) in engines:
+            yield name, engines[kind, name]
+
+
+def SetGlobalEnginePref(preferences: Mapping[int, Iterable[str]]) -> None:
+    """Replaces the engines that every operator tries after its own, by device type."""
+    chosen = {device_kind(device_type): _split(names) for device_type, names in preferences.items()}
+    _global_preferences.clear()
+    _global_preferences.update(chosen)
+
+
+def SetPerOpEnginePref(preferences: Mapping[int, Mapping[str, Iterable[str]]]) -> None:
+    """Replaces the engines that are tried before the global ones, by device type and then operator."""
+    chosen = {
+        (entry(operator_type).schema.name, device_kind(device_type)): _split(names)
+        for device_type, by_operator in preferences.items()
+        for operator_type, names in by_operator.items()
+    }
+    _operator_preferences.clear()
+    _operator_preferences.update(chosen)
+
+
+def SetEnginePref(
+    per_operator: Mapping[int, Mapping[str, Iterable[str]]], for_all: Mapping[int, Iterable[str]]
+) -> None:
+    SetPerOpEnginePref(per_operator)
+    SetGlobalEnginePref(for_all)
+
+
+def SetOpEnginePref(op_type: str, preferences: Mapping[int, Iterable[str]]) -> None:
+    """Sets one operator's preferences, by device type, and leaves the others'."""
+    name = entry(op_type).schema.name
+    _operator_preferences.update({(name, device_kind(kind)): _split(names) for kind, names in preferences.items()})

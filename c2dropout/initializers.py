@@ -1,0 +1,44 @@
+"""How a parameter gets its first value."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from c2dropout.core import BlobReference, Net
+from c2dropout.core.references import BlobLike, full_name
+from c2dropout.parameter_info import ParameterInfo
+
+
+class Initializer:
+    """Fills a parameter with the operator `operator_name`, which gets `kwargs` and the shape."""
+
+    def __init__(self, operator_name: str | None = None, **kwargs: Any) -> None:
+        self.operator_name = operator_name
+        self.operator_kwargs = kwargs
+
+    def update(self, operator_name: str, kwargs: Mapping[str, Any]) -> None:
+        if self.operator_name is not None:
+            raise ValueError(f"this initializer uses {self.operator_name} already")
+        self.operator_name, self.operator_kwargs = operator_name, dict(kwargs)
+
+    def create_param(self, param_name: BlobLike, init_net: Net, shape: Sequence[int]) -> ParameterInfo:
+        if self.operator_name is None:
+            raise ValueError(f'the initializer of "{param_name!s}" names no fill operator')
+        blob = getattr(init_net, self.operator_name)([], param_name, shape=shape, **self.operator_kwargs)
+        return ParameterInfo(None, blob, shape=shape)
+
+
+class ExternalInitializer(Initializer):
+    """For a parameter that is in the workspace already, as a test model's are after training."""
+
+    def create_param(self, param_name: BlobLike, init_net: Net, shape: Sequence[int]) -> ParameterInfo:
+        return ParameterInfo(None, BlobReference(full_name(param_name), init_net), shape=shape)
+
+
+def update_initializer(
+    initializer_class: type[Initializer] | None,
+    operator_name_and_kwargs: tuple[str, Mapping[str, Any]] | None,
+    default_operator_name_and_kwargs: tuple[str, Mapping[str, Any]],
+) -> Initializer:
+    """An initializer of this class for the given fill, or else for the default one."""
+    name, kwargs = operator_name_and_kwargs or default_operator_name_and_kwargs
+    return (initializer_class or Initializer)(name, **kwargs)

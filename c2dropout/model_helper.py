@@ -1,0 +1,151 @@
+"""ModelHelper: a net, the net that initialises it, and the list of its parameters."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from c2dropout import core
+from c2dropout.core import BlobReference, GradientSlice
+from c2dropout.core.backward import GradientMap
+from c2dropout.core.errors import suggestion
+from c2dropout.core.references import BlobLike, full_name
+from c2dropout.initializers import Initializer
+from c2dropout.parameter_info import ParameterInfo, ParameterTags
+from c2dropout.proto import caffe2_pb2
+
+Tags = str | Iterable[str] | None
+
+
+class ModelHelper:
+    """Run `param_init_net` once, and then `net` for each step. `model.Relu(...)` is `model.net.Relu(...)`.
+
+    With `init_params=False`, helpers expect their parameters in the workspace. With `param_model`, this model shares
+    that one's parameter lists and init net. `arg_scope` has default arguments for every brew helper.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        init_params: bool = True,
+        allow_not_known_ops: bool = True,
+        skip_sparse_optim: bool = False,
+        param_model: "ModelHelper | None" = None,
+        arg_scope: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = name or "model"
+        self.net = core.Net(self.name)
+        self.init_params = init_params
+        self.allow_not_known_ops = allow_not_known_ops
+        self.skip_sparse_optim = skip_sparse_optim
+        self.gradient_ops_added = False
+        self.grad_map: GradientMap = {}
+        self.weights: list[BlobReference] = []
+        self.biases: list[BlobReference] = []
+        self.param_init_net: core.Net = param_model.param_init_net if param_model else core.Net(f"{self.name}_init")
+        self.params: list[BlobReference] = param_model.params if param_model else []
+        self.param_to_grad: GradientMap = param_model.param_to_grad if param_model else {}
+        self._computed_params: list[BlobReference] = param_model._computed_params if param_model else []
+        self._parameters_info: dict[BlobLike, ParameterInfo] = param_model._parameters_info if param_model else {}
+        self._arg_scope = {"order": "NCHW", "use_cudnn": True, "cudnn_exhaustive_search": False, **(arg_scope or {})}
+
+    @property
+    def arg_scope(self) -> dict[str, Any]:
+        return self._arg_scope
+
+    def get_name(self) -> str:
+        return self.name
+
+    def Proto(self) -> caffe2_pb2.NetDef:
+        return self.net.Proto()
+
+    def InitProto(self) -> caffe2_pb2.NetDef:
+        return self.param_init_net.Proto()
+
+    def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
+        for net in (self.param_init_net, self.net):
+            net.RunAllOnGPU(gpu_id, use_cudnn)
+
+    def __getattr__(self, operator_type: str) -> Any:
+        if operator_type.startswith("_") or not core.IsOperator(operator_type):
+            hint = "" if operator_type.startswith("_") else suggestion(operator_type, dir(self))
+            raise AttributeError(f"{operator_type} is not a registered operator or a method of ModelHelper{hint}")
+        return getattr(self.net, operator_type)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *core.registry.operator_types()]
+
+    def create_param(
+        self, param_name: BlobLike, shape: Sequence[int], initializer: Initializer, tags: Tags = None
+    ) -> BlobReference:
+        """Adds a parameter and its fill. Asking again for the same name and shape shares the first one."""
+        name = full_name(param_name)
+        if (info := self._parameters_info.get(name)) is not None:
+            if info.shape is not None and list(info.shape) != list(shape):
+                raise ValueError(f'parameter "{name}" has shape {list(info.shape)} already, so not {list(shape)}')
+            return info.blob
+        info = self._parameters_info[BlobReference(name)] = initializer.create_param(
+            BlobReference(name), self.param_init_net, shape
+        )
+        self.AddParameter(info.blob, tags)
+        return info.blob
+
+    def AddParameter(self, param: BlobLike, tags: Tags = None) -> None:
+        """Makes an existing blob a parameter."""
+        blob = param if isinstance(param, BlobReference) else BlobReference(full_name(param), self.param_init_net)
+        chosen = {tags} if isinstance(tags, str) else set(tags or ())
+        self._parameters_info.setdefault(blob, ParameterInfo(None, blob))
+        (self._computed_params if ParameterTags.COMPUTED_PARAM in chosen else self.params).append(blob)
+        for tag, blobs in ((ParameterTags.WEIGHT, self.weights), (ParameterTags.BIAS, self.biases)):
+            if tag in chosen:
+                blobs.append(blob)
+
+    def get_param_info(self, param: BlobLike) -> ParameterInfo | None:
+        return self._parameters_info.get(param)
+
+    def GetParams(self, namescope: str | None = None, top_scope: bool = False) -> list[BlobReference]:
+        """The trained parameters within a name scope, which is the current one unless given."""
+        return _within(self.params, namescope)
+
+    def GetComputedParams(self, namescope: str | None = None) -> list[BlobReference]:
+        return _within(self._computed_params, namescope)
+
+    def GetAllParams(self, namescope: str | None = None) -> list[BlobReference]:
+        return self.GetParams(namescope) + self.GetComputedParams(namescope)
+
+    def Validate(self) -> None:
+        """Raises if a parameter is listed twice, and so would be updated twice."""
+        repeated = [name for name, count in collections.Counter(map(str, self.params)).items() if count > 1]
+        if repeated:
+            raise ValueError(f'model "{self.name}" lists these parameters more than once: {", ".join(repeated)}')
+
+    def AddGradientOperators(self, *args: Any, **kwargs: Any) -> GradientMap:
+        """As Net's, and fills in `param_to_grad`. It may be called once."""
+        if self.gradient_ops_added:
+            raise RuntimeError(f'model "{self.name}" has its gradient operators already')
+        self.Validate()
+        self.grad_map = self.net.AddGradientOperators(*args, **kwargs)
+        self.gradient_ops_added = True
+        self.param_to_grad = self.get_param_to_grad(self.params)
+        for param, grad in self.param_to_grad.items():
+            self._parameters_info.setdefault(param, ParameterInfo(None, BlobReference(param))).grad = grad
+        return self.grad_map
+
+    def get_param_to_grad(self, params: Iterable[BlobReference]) -> GradientMap:
+        if not self.gradient_ops_added:
+            raise RuntimeError(f'model "{self.name}" has no gradients yet; call AddGradientOperators first')
+        return {param: self.grad_map[param] for param in params if param in self.grad_map}
+
+    def GetOptimizationParamInfo(self, params: Iterable[BlobReference] | None = None) -> list[ParameterInfo]:
+        """The parameters that an optimizer should update, each with its gradient."""
+        found = self.get_param_to_grad(params or ())
+        chosen = []
+        for param, grad in (found if params else self.param_to_grad).items():
+            if not (self.skip_sparse_optim and isinstance(grad, GradientSlice)):
+                chosen.append(self._parameters_info.setdefault(param, ParameterInfo(None, BlobReference(param))))
+                chosen[-1].grad = grad
+        return chosen
+
+
+def _within(blobs: Iterable[BlobReference], namescope: str | None) -> list[BlobReference]:
+    prefix = core.CurrentNameScope() if namescope is None else namescope and namescope.removesuffix("/") + "/"
+    return [blob for blob in blobs if str(blob).startswith(prefix)]

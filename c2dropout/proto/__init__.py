@@ -1,0 +1,34 @@
+"""Caffe2's protobuf messages."""
+
+from typing import Any
+
+from google.protobuf.message import DecodeError, Message
+
+from c2dropout.proto import caffe2_pb2
+
+__all__ = ["caffe2_pb2"]
+
+
+def is_message(value: object, kind: Any) -> bool:
+    """Whether `value` is this kind of message, from any copy of caffe2.proto."""
+    return isinstance(value, Message) and value.DESCRIPTOR.full_name == kind.DESCRIPTOR.full_name
+
+
+def as_message(value: Any, kind: Any) -> Any:
+    """`value` itself if it is our message of this kind; else one parsed from it, or from a foreign message's bytes."""
+    if isinstance(value, kind):
+        return value
+    if is_message(value, kind):
+        return kind.FromString(value.SerializeToString())
+    if isinstance(value, bytes):
+        try:
+            return kind.FromString(value)
+        except DecodeError as error:
+            raise ValueError(f"these {len(value)} bytes are not a serialized {kind.__name__}") from error
+    raise TypeError(f"expected a {kind.__name__}, got {type(value).__name__}")
+
+
+def copy_of(message: Any) -> Any:
+    duplicate = type(message)()
+    duplicate.CopyFrom(message)
+    return duplicate

@@ -1,0 +1,162 @@
+"""Compares gradients with finite differences."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from c2dropout import core, workspace
+from c2dropout.core.executor import device_option_of
+from c2dropout.core.net import as_net_definition
+from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.proto import caffe2_pb2
+from c2dropout.testing import harness
+from c2dropout.testing.harness import DeviceOptions
+
+Array = np.ndarray[Any, Any]
+
+
+def _estimate(loss: Callable[[torch.Tensor], float], point: Any, step: float) -> Array:
+    """Central differences, over the step that the point's type could really take."""
+    moved = (point.detach().cpu() if isinstance(point, torch.Tensor) else torch.from_numpy(np.array(point))).clone(
+        memory_format=torch.contiguous_format
+    )
+    if not moved.is_floating_point():
+        raise TypeError(f"only a floating-point input has a gradient to check, got {moved.dtype}")
+    flat, slopes = moved.view(-1), []
+    for position, value in enumerate(flat.tolist()):
+        samples = []
+        for trial in (value + step, value - step):
+            flat[position] = trial
+            samples.append((flat[position].item(), loss(moved)))
+        flat[position] = value
+        (above, high), (below, low) = samples
+        if above == below:
+            raise ValueError(f"a step of {step} is too small to change {value} in {moved.dtype}")
+        slopes.append((high - low) / (above - below))
+    return np.array(slopes).reshape(moved.shape)
+
+
+def _agree(gradient: Array, estimate: Array, threshold: float) -> bool:
+    return gradient.shape == estimate.shape and np.allclose(gradient, estimate, rtol=threshold, atol=threshold)
+
+
+class GradientChecker:
+    """Checks one operator, with half the sum of its squared outputs as the loss.
+
+    Each run creates the operator anew with one seed, so a Dropout draws the same mask every time.
+    """
+
+    def __init__(
+        self,
+        stepsize: float,
+        threshold: float,
+        device_option: caffe2_pb2.DeviceOption | None = None,
+        workspace_name: str = "gradient_check",
+        input_device_options: DeviceOptions = None,
+    ) -> None:
+        self._stepsize = stepsize
+        self._threshold = threshold
+        self._device_option = device_option
+        self._workspace_name = workspace_name
+        self._input_device_options = input_device_options
+
+    def CheckSimple(
+        self,
+        op: caffe2_pb2.OperatorDef,
+        inputs: Sequence[Any],
+        input_to_check: int,
+        outputs_with_grads: Sequence[int],
+        grad_ops: Sequence[caffe2_pb2.OperatorDef] | None = None,
+        input_device_options: DeviceOptions = None,
+        ensure_outputs_are_inferred: bool = False,
+    ) -> tuple[bool, Array, Array]:
+        """Whether the gradient of one input is right, then that gradient and its estimate.
+
+        `grad_ops` replaces the registered gradient: it reads `<output>_grad`, and writes `<input>_grad`.
+        """
+        op = harness.placed(op, caffe2_pb2.OperatorDef, self._device_option)
+        devices = input_device_options or self._input_device_options
+        name, point = op.input[input_to_check], inputs[input_to_check]
+        outputs = [op.output[position] for position in outputs_with_grads]
+        result: Any = f"{name}_grad"
+        if grad_ops is None:
+            grad_ops, gradients = core.GradientRegistry.GetBackwardPass(
+                [op], {each: f"{each}_grad" for each in outputs}
+            )
+            if name not in gradients:
+                raise ValueError(f'{op.type} gives no gradient for input "{name}"')
+            result = gradients[name]
+
+        def loss(value: Any) -> float:
+            values = [value if each == name else given for each, given in zip(op.input, inputs, strict=True)]
+            harness.feed_inputs(op, values, devices)
+            workspace.RunOperatorOnce(op)
+            return sum(float(np.square(workspace.FetchBlob(each), dtype=np.float64).sum()) for each in outputs) / 2
+
+        with harness.temp_workspace(self._workspace_name):
+            if ensure_outputs_are_inferred:
+                harness.feed_inputs(op, inputs, devices)
+                check_inferred_shapes(op, required=True)
+            loss(point)
+            for output in outputs:
+                workspace.feed_tensor(f"{output}_grad", workspace.fetch_tensor(output).clone())
+            workspace.RunOperatorsOnce(
+                harness.placed(each, caffe2_pb2.OperatorDef, op.device_option) for each in grad_ops
+            )
+            gradient = harness.fetch_gradient(result, point.shape)
+            estimate = _estimate(loss, point, self._stepsize)
+        return _agree(gradient, estimate, self._threshold), gradient, estimate
+
+
+def check_inferred_shapes(op: caffe2_pb2.OperatorDef, required: bool) -> None:
+    """Runs an operator on the inputs in the workspace, and compares its outputs with what inference says of them."""
+    shapes, types = workspace.InferShapesAndTypes([caffe2_pb2.NetDef(op=[op])])
+    workspace.RunOperatorOnce(op)
+    real_shapes, real_types = workspace.InferShapesAndTypes([])
+    for name in op.output:
+        if name in real_shapes and (required or name in shapes):
+            inferred, real = (shapes.get(name), types.get(name)), (real_shapes[name], real_types[name])
+            if inferred != real:
+                raise AssertionError(
+                    f'{op.type}: output "{name}" has shape and type {real}, but {inferred} is inferred'
+                )
+
+
+class NetGradientChecker:
+    @staticmethod
+    def Check(
+        net: core.Net,
+        outputs_with_grad: Sequence[BlobLike],
+        input_values: Mapping[Any, Any],
+        input_to_check: BlobLike,
+        step_size: float = 0.0001,
+        threshold: float = 0.05,
+        print_net: bool = True,
+    ) -> None:
+        """Raises AssertionError unless the gradient of the sum of these outputs is right for one input.
+
+        It runs in the current workspace, where the parameters are. `net` is left as it is.
+        """
+        forward = harness.placed(as_net_definition(net), caffe2_pb2.NetDef, None)
+        whole = core.Net(forward)
+        gradients = whole.AddGradientOperators(outputs_with_grad)
+        values = {blob_name(key): value for key, value in input_values.items()}
+        name = blob_name(input_to_check)
+        if name not in gradients:
+            raise AssertionError(f'no gradient reaches "{name}"')
+
+        def run(definition: Any, point: Any) -> float:
+            for key, value in {**values, name: point}.items():
+                reader = next((op for op in forward.op if key in op.input), caffe2_pb2.OperatorDef())
+                workspace.FeedBlob(key, value, device_option_of(reader, forward))
+            workspace.RunNetOnce(definition)
+            return sum(float(workspace.FetchBlob(each).sum(dtype=np.float64)) for each in outputs_with_grad)
+
+        run(whole, values[name])
+        gradient = harness.fetch_gradient(gradients[core.BlobReference(name)], values[name].shape)
+        estimate = _estimate(lambda point: run(forward, point), values[name], step_size)
+        if not _agree(gradient, estimate, threshold):
+            shown = f"\nin the net\n{whole.Proto()}" if print_net else ""
+            raise AssertionError(f'the gradient of "{name}" is\n{gradient}\nbut differences give\n{estimate}{shown}')

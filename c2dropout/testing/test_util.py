@@ -1,0 +1,21 @@
+"""A unittest base class that gives each test a clean workspace."""
+
+import unittest
+from typing import Any
+
+import numpy as np
+
+from c2dropout import workspace
+
+
+def rand_array(*dims: int) -> Any:
+    """A float32 array of values between -0.5 and 0.5."""
+    return np.random.uniform(-0.5, 0.5, dims).astype(np.float32)
+
+
+class TestCase(unittest.TestCase):
+    def setUp(self) -> None:
+        workspace.ResetWorkspace()
+
+    def tearDown(self) -> None:
+        workspace.ResetWorkspace()

@@ -1,0 +1,69 @@
+"""Workspaces by name, and which one is current. All threads share them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from c2dropout.core.blobs import Blob
+from c2dropout.core.executor import BoundNet
+
+
+@dataclass
+class Workspace:
+    root_folder: str = "."
+    blobs: dict[str, Blob] = field(default_factory=dict)
+    nets: dict[str, BoundNet] = field(default_factory=dict)
+
+
+@dataclass
+class _Spaces:
+    by_name: dict[str, Workspace]
+    current: str
+
+
+_spaces = _Spaces({"default": Workspace()}, "default")
+
+
+def current() -> Workspace:
+    return _spaces.by_name[_spaces.current]
+
+
+def CurrentWorkspace() -> str:
+    return _spaces.current
+
+
+def Workspaces() -> list[str]:
+    return list(_spaces.by_name)
+
+
+def SwitchWorkspace(name: str | bytes, create_if_missing: bool = False) -> None:
+    name = name.decode() if isinstance(name, bytes) else name
+    if name not in _spaces.by_name:
+        if not create_if_missing:
+            raise RuntimeError(f'there is no workspace "{name}"; pass create_if_missing=True to make it')
+        _spaces.by_name[name] = Workspace()
+    _spaces.current = name
+
+
+@contextlib.contextmanager
+def WorkspaceGuard(workspace_name: str | bytes) -> Iterator[None]:
+    """Switches to a workspace, making it if need be, and back afterwards."""
+    outer = CurrentWorkspace()
+    SwitchWorkspace(workspace_name, True)
+    try:
+        yield
+    finally:
+        SwitchWorkspace(outer)
+
+
+def ResetWorkspace(root_folder: str | os.PathLike[str] | None = None) -> bool:
+    """Forgets the current workspace's blobs and nets."""
+    if root_folder is not None:
+        os.makedirs(root_folder, exist_ok=True)
+    _spaces.by_name[_spaces.current] = Workspace(RootFolder() if root_folder is None else os.fspath(root_folder))
+    return True
+
+
+def RootFolder() -> str:
+    return current().root_folder

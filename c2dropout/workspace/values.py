@@ -1,0 +1,166 @@
+"""Feeding and fetching blobs: NumPy arrays by copy, and torch tensors by sharing."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from google.protobuf.message import Message
+from torch import Tensor
+
+from c2dropout.core import scope
+from c2dropout.core.blobs import Blob, Mask, Output
+from c2dropout.core.devices import torch_device
+from c2dropout.core.errors import suggestion
+from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.kernels.checks import check_plain
+from c2dropout.proto import as_message, caffe2_pb2
+from c2dropout.workspace.spaces import current
+
+# Blobs whose tensors `fetch_tensor` has handed out.
+_lent: weakref.WeakSet[Blob] = weakref.WeakSet()
+
+
+def Blobs() -> list[str]:
+    return list(current().blobs)
+
+
+def HasBlob(name: BlobLike) -> bool:
+    return blob_name(name) in current().blobs
+
+
+def CreateBlob(name: BlobLike) -> bool:
+    """Makes a blob with no value, unless it exists, so that a net which reads it can be created."""
+    _created(name)
+    return True
+
+
+def _created(name: BlobLike) -> Blob:
+    return current().blobs.setdefault(blob_name(name), Blob(blob_name(name)))
+
+
+def _existing(name: BlobLike) -> Blob:
+    name, known = blob_name(name), current().blobs
+    if name not in known:
+        raise RuntimeError(f'there is no blob "{name}" in the workspace{suggestion(name, known)}')
+    return known[name]
+
+
+def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | None = None) -> bool:
+    """Copies an array, tensor, string or message into a blob, on `device_option` or else the current scope's device."""
+    if isinstance(arr, Message):
+        arr = arr.SerializeToString()
+    if isinstance(arr, str | bytes):
+        Output(_created(name), torch_device(None)).set(_as_bytes(arr))
+        return True
+    if isinstance(arr, np.ndarray) and arr.dtype.kind in "OSU":
+        strings = np.array([_as_bytes(item) for item in arr.flat], dtype=object).reshape(arr.shape)
+        Output(_created(name), torch_device(None)).set(strings)
+        return True
+
+    source = _as_tensor(name, arr)
+    option = scope.CurrentDeviceScope() if device_option is None else as_message(device_option, caffe2_pb2.DeviceOption)
+    device, blob = torch_device(option), _created(name)
+    if blob in _lent:
+        _lent.discard(blob)
+        blob.owned = False
+    Output(blob, device).copy(source)
+    return True
+
+
+def _as_bytes(item: object) -> bytes:
+    if not isinstance(item, str | bytes):
+        raise TypeError(f"FeedBlob: an array of objects must hold strings, got {type(item).__name__}")
+    return item.encode() if isinstance(item, str) else bytes(item)
+
+
+def _as_tensor(name: BlobLike, value: object) -> Tensor:
+    subject = f'the value for blob "{blob_name(name)}"'
+    if isinstance(value, Tensor):
+        check_plain(value, subject)
+        if value.is_meta:
+            raise TypeError(f"{subject} is a meta tensor, which holds nothing")
+        return value.detach()
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"{subject} must be a NumPy array, a tensor or a string, got {type(value).__name__}")
+    if value.dtype.kind not in "biuf" or value.dtype.itemsize > 8:
+        raise TypeError(f"{subject} must hold booleans, integers, floats or strings, got {value.dtype}")
+    array = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W", "E"])
+    # An axis of length one counts as contiguous whatever its stride, and torch refuses a negative one.
+    return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
+
+
+def FetchBlob(name: BlobLike) -> Any:
+    """A NumPy copy of a blob. A mask comes as bools, and bfloat16, which NumPy lacks, as float32."""
+    blob = _existing(name)
+    value = blob.value.to_bool() if isinstance(blob.value, Mask) else blob.value
+    if isinstance(value, Tensor):
+        dtype = torch.float32 if value.dtype is torch.bfloat16 else value.dtype
+        return value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy(force=True)
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, bytes):
+        return value
+    # Scripts fetch every blob in a loop, and Caffe2 answers with a description where there is no tensor.
+    return f"{blob.name}, {'uninitialized' if value is None else f'a {type(value).__name__}'}".encode()
+
+
+def FetchBlobs(names: Iterable[BlobLike]) -> list[Any]:
+    return [FetchBlob(name) for name in names]
+
+
+def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
+    """Makes a blob share `tensor`'s memory, on its device. Nets see later changes to it, and never write into it."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f'feed_tensor: blob "{blob_name(name)}" needs a torch.Tensor, got {type(tensor).__name__}')
+    shared = _as_tensor(name, tensor)
+    # If it came from fetch_tensor, the blob that it came from must stop writing into it.
+    storage = shared.untyped_storage().data_ptr()
+    for lender in list(_lent):
+        if isinstance(lender.value, Tensor) and lender.value.untyped_storage().data_ptr() == storage:
+            lender.owned = False
+    blob = _created(name)
+    blob.value, blob.owned = shared, False
+
+
+def fetch_tensor(name: BlobLike) -> Tensor:
+    """A blob's own tensor, with no copy. It is valid until the next run. A mask is unpacked into a new bool tensor."""
+    blob = _existing(name)
+    if isinstance(blob.value, Mask):
+        return blob.value.to_bool()
+    if not isinstance(blob.value, Tensor):
+        raise RuntimeError(f'blob "{blob.name}" holds {"nothing yet" if blob.value is None else "no tensor"}')
+    _lent.add(blob)
+    return blob.value.detach()
+
+
+def GetBlobSizeBytes(name: BlobLike) -> int:
+    """The bytes of tensor data in a blob. For a mask, that is one bit per element."""
+    value = _existing(name).value
+    tensor = value.bits if isinstance(value, Mask) else value
+    return tensor.nbytes if isinstance(tensor, Tensor) else 0
+
+
+class _BlobMapping(Mapping[BlobLike, Any]):
+    """`workspace.blobs[name]` fetches, and assigning to it feeds."""
+
+    def __getitem__(self, name: BlobLike) -> Any:
+        if not HasBlob(name):
+            raise KeyError(name)
+        return FetchBlob(name)
+
+    def __setitem__(self, name: BlobLike, value: Any) -> None:
+        FeedBlob(name, value)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, BlobLike) and HasBlob(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(Blobs())
+
+    def __len__(self) -> int:
+        return len(current().blobs)
+
+
+blobs = _BlobMapping()

@@ -1,0 +1,9 @@
+from typing import Any
+
+from c2dropout.core.references import BlobReference, Blobs
+from c2dropout.model_helper import ModelHelper
+
+
+def concat(model: ModelHelper, blobs_in: Blobs, blob_out: str | BlobReference, **kwargs: Any) -> Any:
+    """Joins blobs along `axis`, or else along the channels of `order`."""
+    return model.net.Concat(blobs_in, [blob_out, "_" + blob_out + "_concat_dims"], **kwargs)[0]

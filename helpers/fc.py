@@ -1,0 +1,43 @@
+from typing import Any
+
+from c2dropout import initializers
+from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.model_helper import ModelHelper
+from c2dropout.parameter_info import ParameterTags
+
+Fill = tuple[str, dict[str, Any]]
+
+
+def fc(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: str | BlobReference | None,
+    dim_in: int,
+    dim_out: int,
+    weight_init: Fill | None = None,
+    bias_init: Fill | None = None,
+    WeightInitializer: type[initializers.Initializer] | None = None,
+    BiasInitializer: type[initializers.Initializer] | None = None,
+    enable_tensor_core: bool = False,
+    float16_compute: bool = False,
+    **kwargs: Any,
+) -> BlobReference:
+    """Adds a fully connected layer, with the parameters `<blob_out>_w` and `<blob_out>_b`.
+
+    An init is a fill operator and its arguments, such as `("GaussianFill", {"std": 0.01})`. The two flags only ever
+    permitted less precise arithmetic; here torch's settings decide that.
+    """
+    blob_out = blob_out or model.net.NextName()
+
+    def parameter(suffix: str, shape: list[int], initializer: initializers.Initializer, tag: str) -> BlobReference:
+        chosen = initializer if model.init_params else initializers.ExternalInitializer()
+        return model.create_param(blob_out + suffix, shape, chosen, tag)
+
+    weights = initializers.update_initializer(WeightInitializer, weight_init, ("XavierFill", {}))
+    biases = initializers.update_initializer(BiasInitializer, bias_init, ("ConstantFill", {}))
+    weight = parameter("_w", [dim_out, dim_in], weights, ParameterTags.WEIGHT)
+    bias = parameter("_b", [dim_out], biases, ParameterTags.BIAS)
+    if enable_tensor_core:
+        kwargs.setdefault("engine", "TENSORCORE")
+    output: BlobReference = model.net.FC([blob_in, weight, bias], blob_out, **kwargs)
+    return output

@@ -1,0 +1,140 @@
+"""Elementwise arithmetic, with NumPy's broadcasting or, given `broadcast=1`, Caffe2's older kind."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
+from c2dropout.core.registry import Run
+
+_ARGUMENTS = ("broadcast", "axis", "axis_str", "order")
+Align = Callable[[Tensor, Tensor], Tensor]
+
+
+def _alignment(op: Operator) -> Align:
+    """A function that views B so that it broadcasts against A. With `broadcast=1`, B lines up with A from `axis`."""
+    if not op.args.bool("broadcast", False):
+        if "axis" in op.args or "axis_str" in op.args:
+            raise ValueError("axis and axis_str need broadcast=1")
+        return lambda a, b: b
+    axis = op.args.int("axis", -1)
+    if letter := op.args.string("axis_str", ""):
+        order = op.args.string("order", "NCHW")
+        if len(letter) != 1 or letter not in order:
+            raise ValueError(f"axis_str must be one letter of {order}, got {letter!r}")
+        axis = order.index(letter)
+
+    def align(a: Tensor, b: Tensor) -> Tensor:
+        if b.numel() == 1:
+            return b.reshape(())
+        first = a.dim() - b.dim() if axis == -1 else axis
+        facing = a.shape[first : first + b.dim()] if first >= 0 else ()
+        if len(facing) < b.dim() or any(size not in (1, other) for size, other in zip(b.shape, facing, strict=True)):
+            raise ValueError(f"shape {list(b.shape)} does not line up with {list(a.shape)} from axis {first}")
+        return b.reshape(*b.shape, *[1] * (a.dim() - first - b.dim()))
+
+    return align
+
+
+def _register_binary(name: str, function: Callable[..., object]) -> None:
+    @register_operator(name, inputs=2, outputs=1, arguments=_ARGUMENTS, in_place=True)
+    def binary(op: Operator) -> Run:
+        (c,) = op.outputs
+        align = _alignment(op)
+
+        def run(a: Tensor, b: Tensor) -> None:
+            if a.dtype is not b.dtype:
+                raise TypeError(f"the inputs must have one type, got {a.dtype} and {b.dtype}")
+            b = align(a, b)
+            shape = a.shape if a.shape == b.shape else torch.broadcast_tensors(a, b)[0].shape
+            function(a, b, out=c.empty(shape, a.dtype))
+
+        return run
+
+
+def _divide(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc", out=out)
+
+
+def _reduce_into(output: Output, slope: Tensor, aligned: Tensor, original: Tensor) -> Tensor:
+    """Sums a gradient over the axes along which its input was broadcast."""
+    return output.copy(slope.sum_to_size(aligned.shape).reshape(original.shape))
+
+
+def _register_binary_gradient(name: str, slopes: Callable[..., tuple[Tensor, Tensor]], inputs: int = 3) -> None:
+    """dA, dB = <name>Gradient(dC, A, B[, C]), where `slopes` gives both in C's shape."""
+
+    @register_operator(f"{name}Gradient", inputs=inputs, outputs=2, arguments=_ARGUMENTS, in_place=[(0, 0), (0, 1)])
+    def binary_gradient(op: Operator) -> Run:
+        da, db = op.outputs
+        align = _alignment(op)
+
+        def run(dc: Tensor, a: Tensor, b: Tensor, *c: Tensor) -> None:
+            aligned = align(a, b)
+            # Where an output is dC's blob, dC itself must be read before that output is written.
+            steps = list(zip((da, db), slopes(dc, a, aligned, *c), (a, aligned), (a, b), strict=True))
+            for step in steps if steps[0][1] is dc else reversed(steps):
+                _reduce_into(*step)
+
+        return run
+
+
+_register_binary("Add", torch.add)
+_register_binary("Sub", torch.sub)
+_register_binary("Mul", torch.mul)
+_register_binary("Div", _divide)
+_register_binary_gradient("Add", lambda dc, a, b: (dc, dc))
+_register_binary_gradient("Sub", lambda dc, a, b: (dc, -dc))
+_register_binary_gradient("Mul", lambda dc, a, b: (dc * b, dc * a))
+_register_binary_gradient("Div", lambda dc, a, b, c: (dc / b, -dc * c / b), inputs=4)
+
+
+@register_gradient("Add", "Sub", "Mul", "Div")
+def binary_rule(g: Gradient) -> None:
+    kind = g.forward.type
+    a = g.input_value(0) if kind == "Mul" else g.inputs[0]
+    b = g.input_value(1) if kind in ("Mul", "Div") else g.inputs[1]
+    result = g.outputs if kind == "Div" else []
+    g.emit(f"{kind}Gradient", [g.output_grad(), a, b, *result], [g.input_grad(0), g.input_grad(1)])
+
+
+@register_operator("Scale", inputs=1, outputs=1, arguments=["scale"], in_place=True)
+def scale(op: Operator) -> Run:
+    (y,) = op.outputs
+    factor = op.args.float("scale", 1.0)
+    return lambda x: torch.mul(x, factor, out=y.like(x))
+
+
+@register_operator("Negative", inputs=1, outputs=1, in_place=True)
+def negative(op: Operator) -> Run:
+    (y,) = op.outputs
+    return lambda x: torch.neg(x, out=y.like(x))
+
+
+@register_gradient("Scale", "Negative")
+def linear_rule(g: Gradient) -> None:
+    g.emit(g.forward.type, [g.output_grad()], [g.input_grad()])
+
+
+@register_operator("Sqr", inputs=1, outputs=1, in_place=True)
+def square(op: Operator) -> Run:
+    (y,) = op.outputs
+    return lambda x: torch.mul(x, x, out=y.like(x))
+
+
+@register_operator("Pow", inputs=1, outputs=1, arguments=["exponent"], in_place=True)
+def power(op: Operator) -> Run:
+    (y,) = op.outputs
+    exponent = op.args.float("exponent")
+    return lambda x: torch.pow(x, exponent, out=y.like(x))
+
+
+@register_gradient("Sqr", "Pow")
+def power_rule(g: Gradient) -> None:
+    exponent = 2.0 if g.forward.type == "Sqr" else g.args.float("exponent")
+    x, dy, dx = g.input_value(0), g.output_grad(), g.input_grad()
+    # At an exponent of 0 the gradient is 0 everywhere, and x ** -1 would make it NaN at x = 0.
+    g.emit("Pow", [x], [dx], exponent=exponent - 1 if exponent else 0.0)
+    g.emit("Mul", [dx, dy], [dx], inherit=False)
+    g.emit("Scale", [dx], [dx], inherit=False, scale=exponent)

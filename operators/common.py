@@ -1,0 +1,71 @@
+"""Checks and views that several operators need."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from c2dropout.core.shapes import ValuesUnknownError
+
+
+def canonical_axis(axis: int, rank: int, name: str = "axis") -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"{name} {axis} is out of range for {rank} dimensions")
+    return axis % rank
+
+
+def as_matrix(tensor: Tensor, axis: int, name: str = "axis") -> Tensor:
+    """The tensor with the axes before `axis` joined into rows, and the rest into columns."""
+    if axis == 1 and tensor.dim() == 2:
+        return tensor
+    axis = canonical_axis(axis, tensor.dim(), name)
+    return tensor.reshape(math.prod(tensor.shape[:axis]), math.prod(tensor.shape[axis:]))
+
+
+def as_scalar(tensor: Tensor, name: str) -> Tensor:
+    if tensor.numel() != 1:
+        raise ValueError(f"{name} must have one element, got shape {list(tensor.shape)}")
+    return tensor.reshape(()) if tensor.dim() else tensor
+
+
+def check_shape(tensor: Tensor, shape: Sequence[int], name: str) -> None:
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def check_alike(tensors: Sequence[Tensor], name: str = "the inputs") -> None:
+    first = tensors[0]
+    for other in tensors[1:]:
+        if other.shape != first.shape or other.dtype is not first.dtype:
+            found = [f"{tensor.dtype} {list(tensor.shape)}" for tensor in (first, other)]
+            raise ValueError(f"{name} must have one shape and type, got {found[0]} and {found[1]}")
+
+
+def check_integers(tensor: Tensor, name: str) -> None:
+    if tensor.dtype is not torch.int32 and tensor.dtype is not torch.int64:
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+
+
+def checked_indices(indices: Tensor, limit: int, name: str, lowest: int = 0) -> Tensor:
+    """The indices as flat int64, once they are known to lie in [lowest, limit).
+
+    On a GPU this waits for them. Left to ATen, a bad index would end the process's use of the device.
+    """
+    check_integers(indices, name)
+    flat = indices.reshape(-1)
+    if flat.numel() and not flat.is_meta:
+        least, most = torch.stack(torch.aminmax(flat)).tolist()
+        if least < lowest or most >= limit:
+            raise ValueError(
+                f"{name} must be between {lowest} and {limit - 1}, got {least if least < lowest else most}"
+            )
+    return flat.long()
+
+
+def read_integers(tensor: Tensor, name: str) -> list[int]:
+    """The values of a small tensor that describes a shape."""
+    if tensor.is_meta:
+        raise ValuesUnknownError
+    check_integers(tensor, name)
+    return tensor.reshape(-1).tolist()

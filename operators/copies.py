@@ -1,0 +1,41 @@
+"""Copies, within a device and between the CPU and a GPU."""
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator, stops_gradient
+from c2dropout.core.devices import HOST
+from c2dropout.core.registry import Run
+
+_OPPOSITES = {
+    "Copy": "Copy",
+    "CopyCPUToGPU": "CopyGPUToCPU",
+    "CopyGPUToCPU": "CopyCPUToGPU",
+    "CopyFromCPUInput": "EnsureCPUOutput",
+    "EnsureCPUOutput": "CopyFromCPUInput",
+}
+
+
+def _to_own_device(op: Operator) -> Run:
+    return op.outputs[0].copy
+
+
+def _to_host(op: Operator) -> Run:
+    return lambda x: op.outputs[0].copy(x, HOST)
+
+
+for _name in _OPPOSITES:
+    register_operator(
+        _name,
+        inputs=1,
+        outputs=1,
+        in_place=True,
+        any_device=[0],
+        shapes=lambda args, x: [x],
+        devices=["cuda"] if "GPU" in _name else ["cpu", "cuda"],
+    )(_to_host if _name in ("CopyGPUToCPU", "EnsureCPUOutput") else _to_own_device)
+
+register_operator("StopGradient", inputs=1, outputs=1, in_place=True)(_to_own_device)
+stops_gradient("StopGradient")
+
+
+@register_gradient(*_OPPOSITES)
+def copy_rule(g: Gradient) -> None:
+    g.emit(_OPPOSITES[g.forward.type], [g.output_grad()], [g.input_grad()])

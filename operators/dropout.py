@@ -1,0 +1,154 @@
+"""Dropout and DropoutGrad, on our kernels (DEFAULT) or on cuDNN (CUDNN)."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout import kernels
+from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
+from c2dropout.core.blobs import Mask
+from c2dropout.core.registry import DEFAULT, Run
+from c2dropout.kernels import checks, cudnn, packing
+from c2dropout.operators.common import as_scalar, check_shape
+
+CUDNN = "CUDNN"
+_ARGUMENTS = ("ratio", "is_test")
+
+
+def _ratio(args: Arguments) -> float:
+    return checks.check_ratio(args.float("ratio", 0.5), "ratio")
+
+
+def _shapes(args: Arguments, x: Tensor, *_: Tensor) -> list[Tensor]:
+    return [x, torch.empty_like(x, dtype=torch.bool)]
+
+
+@register_operator(
+    "Dropout", inputs=(1, 3), outputs=(1, 2), arguments=_ARGUMENTS, in_place=[(0, 0)], any_device=(1, 2), shapes=_shapes
+)
+def dropout(op: Operator) -> Run:
+    """Y, mask = Dropout(X[, ratio[, is_test]]). The two optional inputs replace the arguments of those names."""
+    return _Forward(op, use_cudnn=False)
+
+
+@register_engine("Dropout", CUDNN)
+def dropout_cudnn(op: Operator) -> Run | None:
+    return _Forward(op, use_cudnn=True) if _has_cudnn(op) else None
+
+
+def _has_cudnn(op: Operator) -> bool:
+    return op.device.type == "cuda" and cudnn.is_usable(op.device)
+
+
+class _Forward:
+    def __init__(self, op: Operator, use_cudnn: bool) -> None:
+        self._op = op
+        self._ratio = _ratio(op.args)
+        mode_is_fixed = op.input_count < 3
+        self._is_test = mode_is_fixed and op.args.bool("is_test", False)
+        if not self._is_test and len(op.outputs) < 2:
+            raise ValueError(f'training needs a second output for the mask, such as "_{op.outputs[0].name}_mask"')
+        if mode_is_fixed and "is_test" not in op.args:
+            warnings.warn(f"{op.label}: is_test is not set, so it drops as in training", stacklevel=2)
+        self._cudnn_state = None
+        if len(op.outputs) == 2:
+            self._masks = op.mask_stream
+            if use_cudnn and not self._is_test:
+                self._cudnn_state = op.randomness.cudnn_state(op.device, op.random_seed, self._masks)
+
+    def __call__(self, x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:
+        op, p = self._op, self._ratio
+        if x.dtype not in checks.DTYPES:
+            checks.check_input(x)
+        if ratio is not None:
+            p = checks.check_ratio(as_scalar(ratio, "ratio").item(), "ratio")
+        if self._is_test:
+            op.outputs[0].copy(x)
+            return
+        if is_test is not None and as_scalar(is_test, "is_test").item():
+            p = 0.0
+
+        y, mask = op.outputs
+        from_blob = ratio is not None
+        if p == 0:
+            y.copy(x)
+            mask.set(Mask(None, x.shape, op.device, p, from_blob))
+            return
+        bits, key, state = self._bits_for(x), self._masks.next_key(), self._cudnn_state
+        if state is not None and cudnn.serves(x, p):
+            op.engine = CUDNN
+            cudnn.forward(x, p, state, bits=bits, out=y.like(x))
+        else:
+            op.engine = DEFAULT
+            kernels.draw(x, p, key, bits=bits, out=y.like(x))
+        mask.set(Mask(bits, x.shape, op.device, p, from_blob))
+
+    def _bits_for(self, x: Tensor) -> Tensor:
+        last = self._op.outputs[1].previous()
+        if isinstance(last, Mask) and last.bits is not None and last.shape == x.shape and last.device == x.device:
+            return last.bits
+        with torch.inference_mode(False):
+            return packing.empty_bits(x.numel(), x.device)
+
+
+@register_operator(
+    "DropoutGrad",
+    inputs=(1, 2),
+    outputs=1,
+    arguments=_ARGUMENTS,
+    in_place=[(0, 0)],
+    opaque=[1],
+    shapes=lambda args, dy, *_: [dy],
+)
+def dropout_grad(op: Operator) -> Run:
+    """dX = DropoutGrad(dY, mask), or DropoutGrad(dY) in test mode. The mask is Dropout's, or any bool tensor."""
+    return _backward(op, use_cudnn=False)
+
+
+@register_engine("DropoutGrad", CUDNN)
+def dropout_grad_cudnn(op: Operator) -> Run | None:
+    return _backward(op, use_cudnn=True) if _has_cudnn(op) else None
+
+
+def _backward(op: Operator, use_cudnn: bool) -> Run:
+    (dx,) = op.outputs
+    ratio, ratio_is_given = _ratio(op.args), "ratio" in op.args
+    if op.args.bool("is_test", False):
+        del op.input_blobs[1:]  # In test mode a mask may be named, but nothing has written it.
+        return dx.copy
+    if op.input_count < 2:
+        raise ValueError("needs the mask as its second input, unless is_test is set")
+
+    def run(dy: Tensor, mask: object) -> None:
+        if dy.dtype not in checks.DTYPES:
+            checks.check_input(dy)
+        if isinstance(mask, Tensor) and mask.dtype is torch.bool:
+            mask = Mask(packing.pack(mask), mask.shape, mask.device, ratio, ratio_from_blob=False)
+        if not isinstance(mask, Mask):
+            found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+            raise TypeError(f"the mask must come from Dropout or be a bool tensor, got {found}")
+        if mask.device != dy.device:
+            raise ValueError(f"the mask is on {mask.device}, but the operator runs on {dy.device}")
+        check_shape(dy, mask.shape, "like its mask, the gradient")
+        p = ratio if ratio_is_given and not mask.ratio_from_blob else mask.ratio
+        if mask.bits is None:
+            dx.copy(dy)
+        elif use_cudnn and cudnn.serves(dy, p):
+            op.engine = CUDNN
+            cudnn.backward(dy, p, mask.bits, out=dx.like(dy))
+        else:
+            op.engine = DEFAULT
+            kernels.apply(dy, p, mask.bits, out=dx.like(dy))
+
+    return run
+
+
+@register_gradient("Dropout")
+def dropout_gradient(g: Gradient) -> None:
+    mode_is_fixed = len(g.inputs) < 3
+    mask = [] if mode_is_fixed and g.args.bool("is_test", False) else g.outputs[1:]
+    # With the mode in a blob, the mask says what the forward pass did, whatever the argument says.
+    overrides: dict[str, Any] = {} if mode_is_fixed else {"is_test": 0}
+    g.emit("DropoutGrad", [g.output_grad(), *mask], [g.input_grad()], **overrides)

@@ -1,0 +1,162 @@
+"""Operators that make a tensor from their arguments: constants, given values and random numbers."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Arguments, Operator, register_operator, stops_gradient
+from c2dropout.core.datatypes import torch_dtype
+from c2dropout.core.devices import HOST
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import as_scalar, read_integers
+
+_SHAPE_ARGUMENTS = ("shape", "extra_shape", "input_as_shape")
+Shape = Callable[..., Sequence[int]]
+Sampler = Callable[[Tensor, torch.Generator | None], object]
+
+
+def _shape_source(op: Operator) -> Shape:
+    """The output's shape as a function of the inputs: `shape`, or the first input's shape or values."""
+    shape, extra = op.args.ints("shape", ()), op.args.ints("extra_shape", ())
+    from_values = op.args.bool("input_as_shape", False)
+    if min((*shape, *extra), default=0) < 0:
+        raise ValueError(f"a shape must have no negative size, got {[*shape, *extra]}")
+    if not op.input_count:
+        if extra or from_values:
+            raise ValueError("extra_shape and input_as_shape need an input")
+        return lambda: shape
+    if shape:
+        raise ValueError("takes its shape from an input or from the shape argument, not both")
+    return lambda model, *_: (*(read_integers(model, "the shape") if from_values else model.shape), *extra)
+
+
+def _register_fill(name: str, most_inputs: int, *arguments: str) -> Callable[[Callable[[Operator], Run]], object]:
+    def decorate(factory: Callable[[Operator], Run]) -> None:
+        register_operator(
+            name,
+            inputs=(0, most_inputs),
+            outputs=1,
+            arguments=(*_SHAPE_ARGUMENTS, *arguments),
+            in_place=[(0, 0)],
+            any_device=range(most_inputs),
+        )(factory)
+        stops_gradient(name)
+
+    return decorate
+
+
+@_register_fill("ConstantFill", 2, "value", "dtype")
+def constant_fill(op: Operator) -> Run:
+    """Fills with `value`, or with the second input.
+
+    Without `dtype`, an integer value gives int64. Any other gives the first input's type if that is floating-point,
+    so that gradients and momenta match their tensors, and float32 if not.
+    """
+    (y,) = op.outputs
+    shape = _shape_source(op)
+    is_integer = op.args.field("value") == "i"
+    value = op.args.int("value") if is_integer else op.args.float("value", 0.0)
+    fixed_dtype = torch_dtype(op.args.int("dtype")) if "dtype" in op.args else torch.int64 if is_integer else None
+
+    def run(*inputs: Tensor) -> None:
+        dtype = fixed_dtype or (inputs[0].dtype if inputs and inputs[0].is_floating_point() else torch.float32)
+        if len(inputs) == 2:
+            y.empty(shape(*inputs), dtype).copy_(as_scalar(inputs[1], "the value"))
+        else:
+            y.empty(shape(*inputs), dtype).fill_(value)
+
+    return run
+
+
+def _register_given(name: str, usual_dtype: torch.dtype) -> None:
+    @_register_fill(name, 1, "values", "dtype")
+    def given_tensor_fill(op: Operator) -> Run:
+        (y,) = op.outputs
+        shape = _shape_source(op)
+        dtype = torch_dtype(op.args.int("dtype")) if "dtype" in op.args else usual_dtype
+        numbers = op.args.floats("values", ()) if dtype.is_floating_point else op.args.ints("values", ())
+        values = torch.tensor(numbers, dtype=dtype, device=op.device)
+
+        def run(*inputs: Tensor) -> None:
+            size = shape(*inputs)
+            if math.prod(size) != len(values):
+                raise ValueError(f"shape {list(size)} needs {math.prod(size)} values, got {len(values)}")
+            y.copy(values.view(tuple(size)))
+
+        return run
+
+
+_register_given("GivenTensorFill", torch.float32)
+_register_given("GivenTensorDoubleFill", torch.float64)
+_register_given("GivenTensorIntFill", torch.int32)
+_register_given("GivenTensorInt64Fill", torch.int64)
+_register_given("GivenTensorBoolFill", torch.bool)
+
+
+def _register_random(
+    name: str, make_sampler: Callable[[Arguments], Sampler], *arguments: str, dtype: torch.dtype = torch.float32
+) -> None:
+    @_register_fill(name, 1, *arguments)
+    def random_fill(op: Operator) -> Run:
+        (y,) = op.outputs
+        shape, sample = _shape_source(op), make_sampler(op.args)
+        generator = op.randomness.generator(op.random_seed, y.name)
+
+        def run(*inputs: Tensor) -> None:
+            out = y.empty(shape(*inputs), dtype)
+            if out.is_meta or not out.numel():
+                return
+            # Seeded values are drawn on the CPU, so that every device gets the same ones.
+            drawn = out if generator is None or out.is_cpu else torch.empty_like(out, device=HOST)
+            sample(drawn, generator)
+            out.copy_(drawn)
+
+        return run
+
+
+def _check_bounds(least: float, most: float) -> None:
+    if not least <= most:
+        raise ValueError(f"min must not exceed max, got {least} and {most}")
+
+
+def _uniform(args: Arguments) -> Sampler:
+    least, most = args.float("min", 0.0), args.float("max", 1.0)
+    _check_bounds(least, most)
+    return lambda out, generator: out.uniform_(least, most, generator=generator)
+
+
+def _uniform_integers(args: Arguments) -> Sampler:
+    least, most = args.int("min", 0), args.int("max", 1)
+    _check_bounds(least, most)
+    return lambda out, generator: out.random_(least, most + 1, generator=generator)
+
+
+def _gaussian(args: Arguments) -> Sampler:
+    mean, deviation = args.float("mean", 0.0), args.float("std", 1.0)
+    if not deviation >= 0:
+        raise ValueError(f"std must not be negative, got {deviation}")
+    return lambda out, generator: out.normal_(mean, deviation, generator=generator)
+
+
+def _fan(weights: Tensor, axis: int) -> int:
+    if weights.dim() <= axis:
+        raise ValueError(f"the shape must have at least {axis + 1} dimensions, got {list(weights.shape)}")
+    return weights.numel() // weights.shape[axis]
+
+
+def _xavier(out: Tensor, generator: torch.Generator | None) -> None:
+    bound = math.sqrt(3 / _fan(out, 0))
+    out.uniform_(-bound, bound, generator=generator)
+
+
+def _msra(out: Tensor, generator: torch.Generator | None) -> None:
+    out.normal_(0, math.sqrt(2 / _fan(out, 1)), generator=generator)
+
+
+_register_random("UniformFill", _uniform, "min", "max")
+_register_random("UniformIntFill", _uniform_integers, "min", "max", dtype=torch.int32)
+_register_random("GaussianFill", _gaussian, "mean", "std")
+_register_random("XavierFill", lambda args: _xavier)
+_register_random("MSRAFill", lambda args: _msra)

@@ -1,0 +1,60 @@
+"""FC: Y = X W' + b, with X flattened at `axis` and W at `axis_w`."""
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import as_matrix
+
+_ARGUMENTS = ("axis", "axis_w")
+
+
+def _matrices(x: Tensor, w: Tensor, axis: int, axis_w: int) -> tuple[Tensor, Tensor]:
+    rows, weights = as_matrix(x, axis), as_matrix(w, axis_w, "axis_w")
+    if rows.shape[1] != weights.shape[1]:
+        raise ValueError(
+            f"the input {list(x.shape)} has {rows.shape[1]} features, "
+            f"but the weights {list(w.shape)} expect {weights.shape[1]}"
+        )
+    if x.dtype is not w.dtype:
+        raise TypeError(f"the input is {x.dtype}, but the weights are {w.dtype}")
+    return rows, weights
+
+
+@register_operator("FC", inputs=3, outputs=1, arguments=_ARGUMENTS)
+def fc(op: Operator) -> Run:
+    (y,) = op.outputs
+    axis, axis_w = op.args.int("axis", 1), op.args.int("axis_w", 1)
+
+    def run(x: Tensor, w: Tensor, b: Tensor) -> None:
+        rows, weights = _matrices(x, w, axis, axis_w)
+        width = weights.shape[0]
+        if b.numel() != width:
+            raise ValueError(f"the bias must have {width} elements, got shape {list(b.shape)}")
+        out = y.empty((*x.shape[:axis], width), x.dtype)
+        torch.addmm(b if b.dim() == 1 else b.reshape(width), rows, weights.t(), out=out.view(rows.shape[0], width))
+
+    return run
+
+
+@register_operator("FCGradient", inputs=3, outputs=(2, 3), arguments=_ARGUMENTS)
+def fc_gradient(op: Operator) -> Run:
+    """dW, db[, dX] = FCGradient(X, W, dY)"""
+    dw, db, *dx = op.outputs
+    axis, axis_w = op.args.int("axis", 1), op.args.int("axis_w", 1)
+
+    def run(x: Tensor, w: Tensor, dy: Tensor) -> None:
+        rows, weights = _matrices(x, w, axis, axis_w)
+        dy = dy.reshape(rows.shape[0], weights.shape[0])
+        torch.mm(dy.t(), rows, out=dw.like(w).view(weights.shape))
+        torch.sum(dy, 0, out=db.empty(weights.shape[:1], w.dtype))
+        if dx:
+            torch.mm(dy, weights, out=dx[0].like(x).view(rows.shape))
+
+    return run
+
+
+@register_gradient("FC")
+def fc_rule(g: Gradient) -> None:
+    g.emit("FCGradient", [*g.inputs[:2], g.output_grad()], [g.input_grad(1), g.input_grad(2), g.input_grad(0)])

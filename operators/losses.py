@@ -1,0 +1,156 @@
+"""Classification losses, and accuracy."""
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import as_matrix, as_scalar, checked_indices
+
+_LEAST_PROBABILITY = 1e-20
+_SOFTMAX_ARGUMENTS = ("axis", "scale", "label_prob", "average_by_batch_size")
+
+
+def _label_column(labels: Tensor, rows: Tensor) -> Tensor:
+    if labels.numel() != rows.shape[0]:
+        raise ValueError(f"there must be one label for each of {rows.shape[0]} rows, got shape {list(labels.shape)}")
+    return checked_indices(labels, rows.shape[1], "labels").unsqueeze(1)
+
+
+class _SoftmaxLoss:
+    """What SoftmaxWithLoss and its gradient have in common."""
+
+    def __init__(self, op: Operator) -> None:
+        self.axis = op.args.int("axis", 1)
+        self.soft_labels = op.args.bool("label_prob", False)
+        self._scale = op.args.float("scale", 1.0)
+        self._by_batch_size = op.args.bool("average_by_batch_size", False)
+
+    def labels(self, labels: Tensor, rows: Tensor) -> Tensor:
+        if not self.soft_labels:
+            return _label_column(labels, rows)
+        if labels.numel() != rows.numel():
+            raise ValueError(f"with label_prob, labels must have shape {list(rows.shape)}, got {list(labels.shape)}")
+        return labels.reshape(rows.shape)
+
+    def row_factors(self, rows: Tensor, weights: Tensor | None) -> Tensor | float:
+        """What each row's cross entropy counts for in the loss."""
+        count = rows.shape[0]
+        if weights is None:
+            return self._scale / max(count, 1)
+        if weights.numel() != count:
+            raise ValueError(f"there must be one weight for each of {count} rows, got shape {list(weights.shape)}")
+        total = weights.sum()
+        shares = weights / count if self._by_batch_size else weights / total
+        return torch.where(total == 0, 0, shares * self._scale).reshape(count, 1)
+
+
+@register_operator("SoftmaxWithLoss", inputs=(2, 3), outputs=2, arguments=_SOFTMAX_ARGUMENTS)
+def softmax_with_loss(op: Operator) -> Run:
+    """P, loss = SoftmaxWithLoss(X, labels[, weights]): the mean cross entropy of the rows' softmax, times `scale`."""
+    probabilities, loss = op.outputs
+    form = _SoftmaxLoss(op)
+
+    def run(x: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        rows = as_matrix(x, form.axis)
+        labels, factors = form.labels(labels, rows), form.row_factors(rows, weights)
+        logs = torch.log_softmax(rows, 1, dtype=torch.promote_types(x.dtype, torch.float32))
+        terms = torch.where(labels == 0, 0, logs * labels) if form.soft_labels else logs.gather(1, labels)
+        loss.empty((), x.dtype).copy_(terms.mul_(-factors).sum())
+        torch.exp(logs, out=probabilities.like(x).view(rows.shape))
+
+    return run
+
+
+@register_operator("SoftmaxWithLossGradient", inputs=(4, 5), outputs=1, arguments=_SOFTMAX_ARGUMENTS)
+def softmax_with_loss_gradient(op: Operator) -> Run:
+    """dX = SoftmaxWithLossGradient(X, labels[, weights], P, dloss)"""
+    (dx,) = op.outputs
+    form = _SoftmaxLoss(op)
+
+    def run(x: Tensor, labels: Tensor, *rest: Tensor) -> None:
+        *weights, probabilities, slope = rest
+        rows = as_matrix(probabilities, form.axis)
+        labels, factors = form.labels(labels, rows), form.row_factors(rows, weights[0] if weights else None)
+        out = dx.like(x).view(rows.shape)
+        if form.soft_labels:
+            torch.sub(rows, labels, out=out)
+        else:
+            out.copy_(rows).scatter_(1, labels, rows.gather(1, labels).sub_(1))
+        out.mul_(as_scalar(slope, "the loss's gradient") * factors)
+
+    return run
+
+
+@register_gradient("SoftmaxWithLoss")
+def softmax_with_loss_rule(g: Gradient) -> None:
+    """As in Caffe2, only the loss passes a gradient back, and not P."""
+    if g.output_flows[1] is None:
+        raise ValueError(f'only its loss has a gradient, and not "{g.outputs[0]}"; use Softmax for that')
+    g.emit("SoftmaxWithLossGradient", [*g.inputs, g.outputs[0], g.output_grad(1)], [g.input_grad()])
+
+
+def _label_probabilities(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The label column, and the probability of each row's label, kept away from zero."""
+    rows = as_matrix(x, 1) if x.dim() > 1 else x.reshape(1, -1)
+    column = _label_column(labels, rows)
+    chosen = rows.gather(1, column).to(torch.promote_types(x.dtype, torch.float32))
+    return column, chosen.clamp_min_(_LEAST_PROBABILITY).view(-1)
+
+
+@register_operator("LabelCrossEntropy", inputs=2, outputs=1)
+def label_cross_entropy(op: Operator) -> Run:
+    """Minus the logarithm of each row's probability for its label."""
+    (y,) = op.outputs
+    return lambda x, labels: y.set(_label_probabilities(x, labels)[1].log_().neg_().to(x.dtype))
+
+
+@register_operator("LabelCrossEntropyGradient", inputs=3, outputs=1)
+def label_cross_entropy_gradient(op: Operator) -> Run:
+    (dx,) = op.outputs
+
+    def run(x: Tensor, labels: Tensor, dy: Tensor) -> None:
+        column, chosen = _label_probabilities(x, labels)
+        slopes = (-dy.reshape(chosen.shape) / chosen).to(x.dtype).unsqueeze(1)
+        out = dx.like(x).zero_()
+        (as_matrix(out, 1) if x.dim() > 1 else out.view(1, -1)).scatter_(1, column, slopes)
+
+    return run
+
+
+@register_operator("AveragedLoss", inputs=1, outputs=1)
+def averaged_loss(op: Operator) -> Run:
+    """The mean of all elements, or 0 of none."""
+    (y,) = op.outputs
+    return lambda x: y.empty((), x.dtype).copy_(x.mean() if x.numel() else x.sum())
+
+
+@register_operator("AveragedLossGradient", inputs=2, outputs=1)
+def averaged_loss_gradient(op: Operator) -> Run:
+    (dx,) = op.outputs
+    return lambda x, dy: dx.like(x).copy_(as_scalar(dy, "the loss's gradient") / max(x.numel(), 1))
+
+
+@register_gradient("LabelCrossEntropy", "AveragedLoss")
+def from_inputs(g: Gradient) -> None:
+    g.emit(f"{g.forward.type}Gradient", [*g.inputs, g.output_grad()], [g.input_grad()])
+
+
+@register_operator("Accuracy", inputs=2, outputs=1, arguments=["top_k"])
+def accuracy(op: Operator) -> Run:
+    """The share of rows whose label is among the `top_k` highest scores. Of equal scores, the earlier ranks higher."""
+    (y,) = op.outputs
+    top_k = op.args.int("top_k", 1)
+    if top_k < 1:
+        raise ValueError(f"top_k must be at least 1, got {top_k}")
+
+    def run(scores: Tensor, labels: Tensor) -> None:
+        if scores.dim() != 2:
+            raise ValueError(f"the scores must have two dimensions, got shape {list(scores.shape)}")
+        column = _label_column(labels, scores)
+        own = scores.gather(1, column)
+        earlier = torch.arange(scores.shape[1], device=scores.device) < column
+        rank = torch.where(earlier, scores >= own, scores > own).sum(1, keepdim=True)
+        y.set(((rank < top_k) & ~own.isnan()).to(torch.float32).mean())
+
+    return run

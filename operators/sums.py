@@ -1,0 +1,148 @@
+"""Operators that combine any number of tensors of one shape, or all the elements of one."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import as_scalar, check_alike
+
+
+@register_operator("Sum", inputs=(1, None), outputs=1, in_place=True)
+def add_up(op: Operator) -> Run:
+    (y,) = op.outputs
+
+    def run(*terms: Tensor) -> None:
+        check_alike(terms)
+        if len(terms) == 1:
+            y.copy(terms[0])
+            return
+        out = y.like(terms[0])
+        # The first addition overwrites the output, so a later term that is the output is set aside.
+        rest = [term.clone() if term is out else term for term in terms[2:]]
+        torch.add(terms[0], terms[1], out=out)
+        for term in rest:
+            out.add_(term)
+
+    return run
+
+
+@register_gradient("Sum")
+def sum_rule(g: Gradient) -> None:
+    for position in range(len(g.inputs)):
+        g.pass_on(position, g.output_flows[0])
+
+
+def weighted_terms(inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor]]:
+    if len(inputs) % 2:
+        raise ValueError(f"the inputs must be pairs of a tensor and its weight, got {len(inputs)} inputs")
+    return [(term, as_scalar(weight, "a weight")) for term, weight in zip(inputs[::2], inputs[1::2], strict=True)]
+
+
+@register_operator("WeightedSum", inputs=(2, None), outputs=1, in_place=[(0, 0)])
+def weighted_sum(op: Operator) -> Run:
+    """Y = WeightedSum(X0, w0, X1, w1, ...)"""
+    (y,) = op.outputs
+
+    def run(*inputs: Tensor) -> None:
+        (first, first_weight), *rest = weighted_terms(inputs)
+        check_alike(inputs[::2], "the terms")
+        out = y.like(first)
+        # SGD's first weight is 1, and on the CPU it is free to find that out.
+        if out is not first or not first.is_cpu or first_weight.item() != 1:
+            torch.mul(first, first_weight, out=out)
+        for term, weight in rest:
+            out.addcmul_(term, weight)
+
+    return run
+
+
+@register_operator(
+    "WeightedSumGradient", inputs=(3, None), outputs=(1, None), arguments=["grad_on_w"], in_place=[(0, 0)]
+)
+def weighted_sum_gradient(op: Operator) -> Run:
+    """The gradients of the terms, and with `grad_on_w` of the weights after those."""
+    count = op.input_count // 2
+    if len(op.outputs) != (2 * count if op.args.bool("grad_on_w", False) else count):
+        raise ValueError(f"{len(op.outputs)} outputs do not fit {count} terms")
+
+    def run(dy: Tensor, *inputs: Tensor) -> None:
+        terms = weighted_terms(inputs)
+        for output, term, weight in zip(op.outputs[count:], inputs[::2], inputs[1::2], strict=False):
+            output.copy((dy * term).sum().reshape(weight.shape))
+        for output, (_, weight) in reversed(list(zip(op.outputs, terms, strict=False))):
+            torch.mul(dy, weight, out=output.like(dy))
+
+    return run
+
+
+@register_gradient("WeightedSum")
+def weighted_sum_rule(g: Gradient) -> None:
+    positions = list(range(0, len(g.inputs), 2))
+    if g.args.bool("grad_on_w", False):
+        g.input_value(0)
+        positions += range(1, len(g.inputs), 2)
+    g.emit("WeightedSumGradient", [g.output_grad(), *g.inputs], [g.input_grad(position) for position in positions])
+
+
+@register_operator("Max", inputs=(1, None), outputs=1, in_place=True)
+def maximum(op: Operator) -> Run:
+    (y,) = op.outputs
+
+    def run(*inputs: Tensor) -> None:
+        check_alike(inputs)
+        y.copy(functools.reduce(torch.maximum, inputs))
+
+    return run
+
+
+@register_operator("MaxGradient", inputs=(3, None), outputs=(1, None))
+def maximum_gradient(op: Operator) -> Run:
+    """dX0, ... = MaxGradient(Y, dY, X0, ...). Every input that equals the maximum gets the whole gradient."""
+
+    def run(y: Tensor, dy: Tensor, *inputs: Tensor) -> None:
+        check_alike((y, dy, *inputs))
+        for output, x in zip(op.outputs, inputs, strict=True):
+            torch.mul(dy, x == y, out=output.like(dy))
+
+    return run
+
+
+@register_gradient("Max")
+def maximum_rule(g: Gradient) -> None:
+    positions = range(len(g.inputs))
+    inputs = [g.outputs[0], g.output_grad(), *map(g.input_value, positions)]
+    g.emit("MaxGradient", inputs, [g.input_grad(position) for position in positions])
+
+
+@register_operator("SumElements", inputs=1, outputs=1, arguments=["average"])
+def sum_elements(op: Operator) -> Run:
+    (y,) = op.outputs
+    average = op.args.bool("average", False)
+    return lambda x: y.empty((), x.dtype).copy_(x.mean() if average and x.numel() else x.sum())
+
+
+@register_operator("SumElementsGradient", inputs=2, outputs=1, arguments=["average"])
+def sum_elements_gradient(op: Operator) -> Run:
+    (dx,) = op.outputs
+    average = op.args.bool("average", False)
+    return lambda x, dy: dx.like(x).copy_(as_scalar(dy, "the gradient") / (max(x.numel(), 1) if average else 1))
+
+
+@register_gradient("SumElements")
+def sum_elements_rule(g: Gradient) -> None:
+    g.emit("SumElementsGradient", [g.inputs[0], g.output_grad()], [g.input_grad()])
+
+
+@register_operator("SumSqrElements", inputs=1, outputs=1, arguments=["average"])
+def sum_of_squares(op: Operator) -> Run:
+    (y,) = op.outputs
+    average = op.args.bool("average", False)
+
+    def run(x: Tensor) -> None:
+        flat = x.reshape(-1)
+        y.empty((), x.dtype).copy_(torch.dot(flat, flat) / (max(x.numel(), 1) if average else 1))
+
+    return run

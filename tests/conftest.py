@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from c2dropout import core, workspace
+from c2dropout.kernels import fallback
+from tests.support import DEVICES, option_for
+
+settings.register_profile(
+    "tests",
+    max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", "25")),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
+)
+settings.load_profile("tests")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device, and torch finds none")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    workspace.SwitchWorkspace("default")
+    workspace.ResetWorkspace()
+    fallback.warn_once.cache_clear()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Runs the test within each device's scope."""
+    with core.DeviceScope(option_for(request.param)):
+        yield request.param
+
+
+@pytest.fixture(params=["DEFAULT", "CUDNN"])
+def engine(request):
+    return request.param

@@ -1,0 +1,77 @@
+"""Compilation and its cache. None of this needs a GPU."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from c2dropout.kernels.cuda import compiler, variants
+from c2dropout.kernels.fallback import PerformanceWarning
+
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
+SOURCE = 'extern "C" __global__ void nothing() {}'
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("C2DROPOUT_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    calls, real = [], compiler._compile
+    monkeypatch.setattr(compiler, "_compile", lambda *arguments: calls.append(arguments) or real(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90"])
+def test_every_variant_compiles(target):
+    every = variants.every_variant()
+    with ThreadPoolExecutor(4) as pool:
+        images = list(pool.map(lambda variant: compiler.compile_cached(variant.source(), target), every))
+    for variant, image in zip(every, images, strict=True):
+        assert image.startswith(b"\x7fELF")
+        assert variant.name.encode() in image
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_an_error():
+    assert compiler.target_for((9, 0)) == "sm_90"
+    assert b".entry nothing" in compiler.compile_cached(SOURCE, compiler.target_for((99, 0)))
+    with pytest.raises(compiler.UnavailableError, match="cannot compile for sm_20"):
+        compiler.target_for((2, 0))
+
+
+def test_the_cache_is_keyed_on_source_target_headers_and_version(compilations, monkeypatch):
+    assert compiler.compile_cached(SOURCE, "sm_90") == compiler.compile_cached(SOURCE, "sm_90")
+    assert len(compilations) == 1
+    compiler.compile_cached(SOURCE + " ", "sm_90")
+    compiler.compile_cached(SOURCE, "sm_80")
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: "0.0")
+    compiler.compile_cached(SOURCE, "sm_90")
+    monkeypatch.setattr(compiler, "_headers", lambda: {b"other.cuh": b""})
+    compiler.compile_cached(SOURCE, "sm_90")
+    assert len(compilations) == 5
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_a_damaged_entry_is_replaced(cache, compilations, damage):
+    image = compiler.compile_cached(SOURCE, "sm_90")
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiler.compile_cached(SOURCE, "sm_90") for _ in range(2)] == [image, image]
+    assert len(compilations) == 2
+
+
+def test_an_unwritable_cache_only_warns(cache, monkeypatch):
+    (cache / "file").touch()
+    monkeypatch.setenv("C2DROPOUT_CACHE_DIR", str(cache / "file" / "below"))
+    with pytest.warns(PerformanceWarning, match="cannot write the kernel cache"):
+        assert compiler.compile_cached(SOURCE, "sm_90").startswith(b"\x7fELF")
+
+
+def test_a_failed_compilation_shows_the_log():
+    with pytest.raises(RuntimeError, match="undeclared_name"):
+        compiler.compile_cached("__global__ void f() { undeclared_name; }", "sm_90")

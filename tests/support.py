@@ -1,0 +1,65 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from c2dropout import core, workspace
+from c2dropout.proto import caffe2_pb2
+from tests.spec import mask_stream
+
+ROOT = Path(__file__).parent.parent
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+def option_for(device, seed=None):
+    return core.DeviceOption(caffe2_pb2.CUDA if device == "cuda" else caffe2_pb2.CPU, random_seed=seed)
+
+
+def reference_mask(shape, p, seed, offset=0, start=0):
+    return torch.from_numpy(mask_stream.keep(int(np.prod(shape)), p, seed, offset, start)).reshape(tuple(shape))
+
+
+def reference_values(x, kept, p):
+    real = torch.float64 if x.dtype is torch.float64 else torch.float32
+    scale = torch.tensor(1 / (1 - p) if p < 1 else 0, dtype=real)
+    return (x.cpu().to(real) * torch.where(torch.as_tensor(kept).cpu(), scale, 0)).to(x.dtype)
+
+
+def assert_same_bits(actual, expected):
+    """Signs of zero count. A NaN need only be some NaN."""
+    actual, expected = actual.cpu(), expected.cpu()
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.itemsize]
+    assert torch.equal(*(each.masked_fill(each.isnan(), 0).view(integers) for each in (actual, expected)))
+
+
+def assert_rate(events, rate):
+    """The share of true events is within five standard deviations of `rate`."""
+    events = np.asarray(events)
+    assert abs(events.mean() - rate) <= 5 * np.sqrt(rate * (1 - rate) / events.size)
+
+
+def assert_independent(first, second, p):
+    assert_rate(np.asarray(first) == np.asarray(second), p**2 + (1 - p) ** 2)
+
+
+def run_operator(kind, inputs, outputs=1, **arguments):
+    """Feeds the inputs as in0, in1 and so on, runs one operator, and fetches its outputs."""
+    for position, value in enumerate(inputs):
+        workspace.FeedBlob(f"in{position}", value)
+    names = [f"out{position}" for position in range(outputs)] if isinstance(outputs, int) else outputs
+    workspace.RunOperatorOnce(core.CreateOperator(kind, [f"in{i}" for i in range(len(inputs))], names, **arguments))
+    return workspace.FetchBlobs(names)
+
+
+def run_python(*arguments, check=True, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False, **options
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
