@@ -53,9 +53,11 @@ def checked_indices(indices: Tensor, limit: int, name: str, lowest: int = 0) -> 
     On a GPU this waits for them. Left to ATen, a bad index would end the process's use of the device.
     """
     check_integers(indices, name)
-    flat = indices.reshape(-1)
+    flat = indices if indices.dim() == 1 else indices.reshape(-1)
     if flat.numel() and not flat.is_meta:
-        least, most = torch.stack(torch.aminmax(flat)).tolist()
+        # For a batch of labels, one call into ATen costs more than Python's own min and max.
+        values = (flat if flat.numel() <= 256 else torch.stack(torch.aminmax(flat))).tolist()
+        least, most = min(values), max(values)
         if least < lowest or most >= limit:
             raise ValueError(
                 f"{name} must be between {lowest} and {limit - 1}, got {least if least < lowest else most}"

@@ -1,3 +1,4 @@
+import copy
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from c2dropout import core, workspace
+from c2dropout.core import registry
 from c2dropout.kernels import fallback
 from tests.support import DEVICES, option_for
 
@@ -42,3 +44,11 @@ def device(request):
 @pytest.fixture(params=["DEFAULT", "CUDNN"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Undoes whatever the test registers."""
+    registry.operator_types()
+    for name in ("_entries", "_engine_names", "_global_preferences", "_operator_preferences"):
+        monkeypatch.setattr(registry, name, copy.deepcopy(getattr(registry, name)))

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -63,3 +64,7 @@ def run_python(*arguments, check=True, **options):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)

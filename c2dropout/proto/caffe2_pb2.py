@@ -11,11 +11,17 @@ _COMPILED = descriptor_pb2.FileDescriptorSet.FromString((resources.files(__packa
 DESCRIPTOR = _POOL.AddSerializedFile(_COMPILED.file[0].SerializeToString())
 
 
+def _reduce(message: Any) -> tuple[Any, ...]:
+    # Protobuf's own looks a nested message up in the default pool.
+    return type(message), (), message.__getstate__()
+
+
 def _message(name: str) -> Any:
     """The class for a message, named so that pickle finds it here."""
     descriptor = _POOL.FindMessageTypeByName(f"caffe2.{name}")
     made = message_factory.GetMessageClass(descriptor)
     made.__module__, made.__qualname__ = __name__, name
+    made.__reduce__ = _reduce  # type: ignore[method-assign,assignment]
     for nested in descriptor.nested_types:
         setattr(made, nested.name, _message(f"{name}.{nested.name}"))
     return made

@@ -44,7 +44,10 @@ def arrays(
 ) -> Strategy:
     chosen = elements_of_type(dtype) if elements is None else elements
     # Old tests pass st.floats() of width 64 for float32 arrays, which hypothesis would refuse.
-    return numpy_strategies.arrays(dtype, tuple(dims), elements=chosen.map(np.dtype(dtype).type), unique=unique)
+    kind = np.dtype(dtype)
+    return numpy_strategies.arrays(
+        dtype, tuple(dims), elements=chosen.map(lambda value: kind.type(value).item()), unique=unique
+    )
 
 
 def _shapes(min_dim: int, max_dim: int, **sizes: int) -> Strategy:

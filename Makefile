@@ -1,0 +1,42 @@
+# Every target makes the environment in .venv first. To test on another torch: make TORCH=torch==2.11.0 VENV=.venv-2.11
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/cpu/*.cc c2dropout/kernels/cpu/*.h)
+
+.PHONY: demo test lint benchmark proto
+
+demo: $(VENV)/built
+	$(BIN)/python examples/digits.py
+
+test: lint
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/built $(VENV)/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p c2dropout -p benchmarks
+	$(BIN)/mypy examples setup.py
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/built
+	$(BIN)/pip install -q -e '.[benchmarks]'
+	$(BIN)/python -m benchmarks
+
+proto: $(VENV)/tools
+	cd c2dropout/proto && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=caffe2.binpb caffe2.proto
+
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q --upgrade 'pip>=25.1'
+	$(BIN)/pip install -q '$(TORCH)'
+	touch $@
+
+$(VENV)/built: $(VENV)/created pyproject.toml $(NATIVE)
+	$(BIN)/pip install -q -e '.[examples]'
+	touch $@
+
+$(VENV)/tools: $(VENV)/created pyproject.toml
+	$(BIN)/pip install -q --group dev
+	touch $@

@@ -1,0 +1,42 @@
+"""A whole training step of a perceptron with dropout, on the CPU."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from benchmarks import original
+from benchmarks.timing import OURS, Comparison, Options, Work, race
+from c2dropout import workspace
+
+
+def _torch_step() -> Work:
+    model = nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Dropout(0.1), nn.Linear(1024, 10))
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    # A Caffe2 net always works out its input's gradient.
+    x, labels = torch.randn(128, 784, requires_grad=True), torch.randint(10, [128])
+
+    def step() -> None:
+        optimizer.zero_grad()
+        x.grad = None
+        nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+
+    return step
+
+
+def _products() -> Work:
+    """The first layer's three matrix products, which every entrant must do."""
+    x, w, h = torch.randn(128, 784), torch.randn(1024, 784), torch.empty(128, 1024)
+    dx, dw = torch.empty_like(x), torch.empty_like(w)
+    return lambda: (torch.mm(x, w.t(), out=h), torch.mm(h.t(), x, out=dw), torch.mm(h, w, out=dx))
+
+
+def run(options: Options) -> Iterator[Comparison]:
+    if options.device.type != "cpu":
+        return
+    workspace.ResetWorkspace()
+    net = original.models().mlp()
+    times = race({OURS: lambda: workspace.RunNet(net), "torch": _torch_step(), "its products": _products()}, rounds=61)
+    times |= original.time_original("mlp", options)
+    yield Comparison("784-1024-10 MLP step, batch 128", times, at_least={"torch": 1, "Caffe2": 2.5})

@@ -1,0 +1,111 @@
+"""Adding operators, engines and gradients, and choosing among engines."""
+
+import numpy as np
+import pytest
+import torch
+
+from c2dropout import core, workspace
+from c2dropout.core import registry
+from c2dropout.proto import caffe2_pb2
+from c2dropout.testing import GradientChecker
+from tests.support import run_operator, run_python
+
+pytestmark = pytest.mark.usefixtures("scratch_registry")
+X = np.array([[1.0, -2.0]], np.float32)
+
+
+@pytest.fixture
+def cube():
+    @core.register_operator("Cube", inputs=1, outputs=1)
+    def default(op):
+        return lambda x: torch.pow(x, 3, out=op.outputs[0].like(x))
+
+    for name in ("A", "B"):
+        core.register_engine("Cube", name)(default)
+    core.register_engine("Cube", "GPU_ONLY", devices=["cuda"])(default)
+    core.register_engine("Cube", "DECLINES")(lambda op: None)
+
+
+def chosen(engine=None):
+    net = core.Net("net")
+    net.Cube("x", "y", engine=engine)
+    workspace.CreateNet(net, input_blobs=["x"])
+    return workspace.engines_used(net)[0].engine
+
+
+def test_a_users_operator_runs_differentiates_and_infers_shapes(cube):
+    @core.register_gradient("Cube")
+    def rule(g):
+        g.emit("Mul", [g.output_grad(), g.input_value(0)], [g.input_grad()])
+        g.emit("Mul", [g.input_grad(), g.input_value(0)], [g.input_grad()])
+        g.emit("Scale", [g.input_grad()], [g.input_grad()], scale=3.0)
+
+    assert run_operator("Cube", [X])[0].tolist() == [[1, -8]]
+    op = core.CreateOperator("Cube", "x", "y")
+    assert GradientChecker(1e-3, 1e-2).CheckSimple(op, [X], 0, [0], ensure_outputs_are_inferred=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [(None, "DEFAULT"), ("", "DEFAULT"), ("B,A", "B"), ("GPU_ONLY, DECLINES,CUDNN,A", "A"), ("NNPACK", "DEFAULT")],
+)
+def test_engine_lists(cube, engine, expected):
+    assert chosen(engine) == expected
+
+
+def test_an_engine_nobody_has_heard_of_warns(cube):
+    with pytest.warns(UserWarning, match="engine CUDDN is unknown and skipped; did you mean CUDNN"):
+        assert chosen("CUDDN,B") == "B"
+
+
+def test_preferences_come_after_the_operators_own_engines(cube):
+    core.SetGlobalEnginePref({caffe2_pb2.CPU: ["A"], caffe2_pb2.CUDA: ["B"]})
+    assert (chosen(), chosen("DECLINES"), chosen("B"), chosen("DEFAULT")) == ("A", "A", "B", "DEFAULT")
+    core.SetOpEnginePref("Cube", {caffe2_pb2.CPU: ["B"]})
+    assert chosen() == "B"
+    core.SetEnginePref({}, {})
+    assert chosen() == "DEFAULT"
+    core.SetPerOpEnginePref({caffe2_pb2.CPU: {"Cube": ["DECLINES", "A"]}})
+    assert chosen() == "A"
+
+
+def test_the_environment_forces_an_engine(cube, monkeypatch):
+    for forced, expected in [("A", "A"), ("DEFAULT", "DEFAULT"), ("CUDNN", "B"), ("DECLINES", "DEFAULT")]:
+        monkeypatch.setenv("C2DROPOUT_ENGINE", forced)
+        assert chosen("B") == expected
+    monkeypatch.setenv("C2DROPOUT_ENGINE", "cudnn")
+    with pytest.raises(core.OperatorError, match="C2DROPOUT_ENGINE names no engine: 'cudnn'; did you mean CUDNN"):
+        chosen()
+
+
+def test_dropout_has_both_engines_on_both_devices():
+    for kind in ("Dropout", "DropoutGrad"):
+        assert set(registry.entry(kind).engines) == {(d, e) for d in ("cpu", "cuda") for e in ("DEFAULT", "CUDNN")}
+        assert core.IsOperatorWithEngine(kind, "CUDNN")
+    assert not core.IsOperatorWithEngine("Relu", "CUDNN")
+
+
+@pytest.mark.parametrize(
+    ("decorator", "message"),
+    [
+        (lambda: core.register_operator("Relu", inputs=1, outputs=1), "already registered"),
+        (lambda: core.register_operator("New", inputs=1, outputs=1, devices="cpu"), "devices must be a list"),
+        (lambda: core.register_engine("Dropout", "CUDNN"), "already has engine"),
+        (lambda: core.register_engine("Dropout", "A,B"), "without commas"),
+        (lambda: core.register_engine("Dropuot", "A"), "did you mean Dropout"),
+        (lambda: core.register_gradient("Relu"), "already has a gradient"),
+    ],
+)
+def test_bad_registrations(decorator, message):
+    with pytest.raises(ValueError, match=message):
+        decorator()(lambda op: None)
+    assert not core.IsOperator("New")
+
+
+def test_operators_load_at_the_first_look_up():
+    run_python(
+        "-c",
+        "import sys, c2dropout; assert 'torch' not in sys.modules\n"
+        "from c2dropout import brew, core, workspace; assert 'c2dropout.operators' not in sys.modules\n"
+        "assert core.IsOperator('Dropout')",
+    )

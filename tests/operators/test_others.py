@@ -1,0 +1,130 @@
+"""The operators other than dropout, where tests/recorded does not cover them."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from c2dropout import core, workspace
+from c2dropout.testing import GradientChecker
+from tests.support import option_for, run_operator
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+GRADIENTS = {
+    "FC": lambda r, n, m: ([r(n, m), r(2, m), r(2)], {}),
+    "Relu": lambda r, n, m: ([r(n, m)], {}),
+    "Tanh": lambda r, n, m: ([r(n, m)], {}),
+    "Sigmoid": lambda r, n, m: ([r(n, m)], {}),
+    "Softmax": lambda r, n, m: ([r(n, m, 2)], {}),
+    "Sum": lambda r, n, m: ([r(n, m), r(n, m), r(n, m)], {}),
+    "Add": lambda r, n, m: ([r(n, m), r(m)], {}),
+    "Sub": lambda r, n, m: ([r(n, m), r(n, m)], {}),
+    "Div": lambda r, n, m: ([r(n, m), r(n)], {"broadcast": 1, "axis": 0}),
+    "Concat": lambda r, n, m: ([r(n, m), r(n, 2)], {}),
+    "Split": lambda r, n, m: ([r(n, 2 * m)], {}),
+    "Gather": lambda r, n, m: ([r(n, m), ints(0, n - 1, -1)], {}),
+    "SoftmaxWithLoss": lambda r, n, m: ([r(n, m), np.arange(n) % m], {"scale": 0.5}),
+}
+IN_PLACE = {"Relu", "Tanh", "Sigmoid", "Softmax", "Sum", "Add", "Sub", "Div"}
+
+
+@pytest.mark.parametrize("kind", GRADIENTS)
+@given(n=st.integers(1, 3), m=st.integers(1, 3), in_place=st.booleans())
+def test_gradients(device, kind, n, m, in_place):
+    random = np.random.default_rng(n * m)
+    inputs, arguments = GRADIENTS[kind](
+        lambda *shape: random.uniform(0.3, 1, shape) * random.choice([-1, 1], shape), n, m
+    )
+    names = [f"in{position}" for position in range(len(inputs))]
+    outputs = ["y", "z"] if kind in ("Concat", "Split", "SoftmaxWithLoss") else ["y"]
+    op = core.CreateOperator(kind, names, names[:1] if in_place and kind in IN_PLACE else outputs, **arguments)
+    with_gradients = {"Split": [0, 1], "SoftmaxWithLoss": [1]}.get(kind, [0])
+    for position in (i for i, value in enumerate(inputs) if value.dtype.kind == "f"):
+        checker = GradientChecker(1e-5, 1e-5)
+        assert checker.CheckSimple(op, inputs, position, with_gradients, ensure_outputs_are_inferred=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "arguments", "message"),
+    [
+        (
+            "FC",
+            [ones(2, 3), ones(4, 5), ones(4)],
+            {},
+            r"input \[2, 3\] has 3 features, but the weights \[4, 5\] expect 5",
+        ),
+        ("FC", [ones(2, 3), ones(4, 3), ones(3)], {}, "bias must have 4 elements"),
+        ("FC", [ones(2, 3, dtype="f8"), ones(4, 3), ones(4)], {}, "input is torch.float64, but the weights are"),
+        ("FC", [ones(3), ones(4, 3), ones(4)], {}, "axis 1 is out of range for 1 dimensions"),
+        ("SoftmaxWithLoss", [ones(2, 3), ints(0, 3)], {}, "labels must be between 0 and 2, got 3"),
+        ("SoftmaxWithLoss", [ones(2, 3), ints(-100, 0)], {}, "got -100"),
+        ("SoftmaxWithLoss", [ones(300, 3), np.arange(300)], {}, "got 299"),
+        ("SoftmaxWithLoss", [ones(2, 3), ints(0)], {}, "one label for each of 2 rows"),
+        ("SoftmaxWithLoss", [ones(2, 3), ones(2)], {}, "labels must be int32 or int64"),
+        ("LabelCrossEntropy", [ones(2, 3), ints(0, 7)], {}, "got 7"),
+        ("Accuracy", [ones(2, 3), ints(0, 7)], {}, "got 7"),
+        ("Gather", [ones(2, 3), ints(2)], {}, "indices must be between -2 and 1, got 2"),
+        ("Gather", [ones(2, 3), ints(0)], {"match_outer": 1}, "not supported"),
+        ("SparseToDense", [ints(5), ones(1, 3), ones(2, 3)], {}, "got 5"),
+        ("ScatterWeightedSum", [ones(2, 3), ones(1), ints(9), ones(1, 3), ones(1)], {}, "got 9"),
+        ("UnsortedSegmentSum", [ones(1, 3), ints(-1)], {}, "got -1"),
+        ("Sum", [ones(2, 3), ones(3)], {}, "one shape and type"),
+        ("Add", [ones(2, 3), ones(2)], {"broadcast": 1}, "does not line up"),
+        ("Add", [ones(2, 3), ones(2)], {"axis": 0}, "need broadcast=1"),
+        ("Concat", [ones(2, 3), ones(3, 3)], {}, "differ outside axis 1"),
+        ("Split", [ones(2, 3)], {}, "cannot split an axis of length 3 into 2 outputs"),
+        ("Relu", [np.array(["a"])], {}, "must be a tensor of numbers"),
+        ("ConstantFill", [], {"shape": [-1]}, "no negative size"),
+        ("GivenTensorFill", [], {"shape": [2], "values": [1.0]}, "needs 2 values, got 1"),
+        ("UniformFill", [], {"min": 2.0}, "min must not exceed max"),
+        ("LearningRate", [np.array([1])], {"base_lr": 1.0, "policy": "stpe"}, "did you mean step"),
+        ("LearningRate", [np.array([1])], {"base_lr": 1.0, "policy": "step"}, "argument stepsize is required"),
+    ],
+)
+def test_bad_input_is_named_and_the_device_still_works(device, kind, inputs, arguments, message):
+    with pytest.raises(core.OperatorError, match=f"{kind}: .*{message}"):
+        run_operator(kind, inputs, 2 if kind in ("SoftmaxWithLoss", "Split") else 1, **arguments)
+    assert run_operator("Negative", [ones(1)])[0] == -1
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "mean", "deviation"),
+    [
+        ("UniformFill", {"min": -1.0, "max": 3.0}, 1, 4 / 12**0.5),
+        ("UniformIntFill", {"min": 1, "max": 3}, 2, (2 / 3) ** 0.5),
+        ("GaussianFill", {"mean": 2.0, "std": 0.5}, 2, 0.5),
+        ("XavierFill", {}, 0, (1 / 60) ** 0.5),
+        ("MSRAFill", {}, 0, (2 / 5000) ** 0.5),
+    ],
+)
+@pytest.mark.parametrize("seed", [None, 1])
+def test_random_fills(device, kind, arguments, mean, deviation, seed):
+    (values,) = run_operator(kind, [], shape=[1000, 12, 5], random_seed=seed, **arguments)
+    assert values.mean() == pytest.approx(mean, abs=deviation / 50)
+    assert values.std() == pytest.approx(deviation, rel=0.02)
+
+
+def test_a_seed_gives_each_blob_its_own_values_on_every_device(device):
+    here, other = (run_operator("GaussianFill", [], [name], shape=[9], random_seed=1) for name in "ab")
+    on_cpu = run_operator("GaussianFill", [], ["a"], shape=[9], device_option=option_for("cpu", 1))
+    assert np.array_equal(here, on_cpu)
+    assert not np.array_equal(here, other)
+
+
+def test_an_empty_batch(device):
+    net = core.Net("net")
+    loss = net.FC(["x", "w", "b"]).Softmax().SoftmaxWithLoss("label", 2)[1]
+    net.AddGradientOperators([loss])
+    for name, value in {"x": ones(0, 3), "w": ones(2, 3), "b": ones(2), "label": ints()}.items():
+        workspace.FeedBlob(name, value)
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlob(loss) == 0
+    assert workspace.FetchBlob("w_grad").tolist() == [[0] * 3] * 2

@@ -1,0 +1,32 @@
+"""The examples, and the code in the README and docs, run."""
+
+import re
+
+import pytest
+
+from tests.support import ROOT, python_blocks, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+@pytest.mark.usefixtures("scratch_registry")
+def test_code_blocks_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        exec(compile(block, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_digits_example(device, engine):
+    arguments = ["--device", device, "--engine", engine, "--epochs", 10, "--seeds", 2]
+    printed = run_python(ROOT / "examples" / "digits.py", *arguments).stdout
+    accuracies = [float(found) for found in re.findall(r"accuracy ([\d.]+)%", printed)]
+    assert len(accuracies) == 2
+    assert min(accuracies) > 90

@@ -1,0 +1,119 @@
+"""The checkers pass what is right, and fail what is wrong."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from c2dropout import core, workspace
+from c2dropout.testing import DeviceChecker, GradientChecker, NetGradientChecker
+from c2dropout.testing import hypothesis_test_util as hu
+from tests.support import option_for
+
+X = np.linspace(0.5, 1.5, 24, dtype=np.float32).reshape(4, 6)
+DROPOUT = core.CreateOperator("Dropout", "x", ["y", "mask"], ratio=0.25, is_test=0)
+
+
+def gradient_operator(kind, *inputs, **arguments):
+    return core.CreateOperator(kind, inputs, "x_grad", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("grad_ops", "right"),
+    [
+        (None, True),
+        ([gradient_operator("DropoutGrad", "y_grad", "mask", ratio=0.25)], True),
+        ([gradient_operator("DropoutGrad", "y_grad", "mask", ratio=0.3)], False),
+        ([gradient_operator("Copy", "y_grad")], False),
+        ([gradient_operator("Scale", "y_grad", scale=float("nan"))], False),
+        ([gradient_operator("SumElements", "y_grad")], False),
+        (
+            [
+                core.CreateOperator("Dropout", "x", ["other", "other_mask"], ratio=0.25, is_test=0),
+                gradient_operator("DropoutGrad", "y_grad", "other_mask"),
+            ],
+            False,
+        ),
+    ],
+    ids=["registered", "by hand", "wrong ratio", "unscaled", "nan", "wrong shape", "another mask"],
+)
+def test_a_wrong_gradient_fails_the_checker(device, engine, grad_ops, right):
+    workspace.FeedBlob("x", np.float32(7))
+    op = core.CreateOperator("Dropout", "x", ["y", "mask"], ratio=0.25, is_test=0, engine=engine)
+    assert GradientChecker(0.05, 0.005, option_for(device)).CheckSimple(op, [X], 0, [0], grad_ops)[0] is right
+    assert (workspace.Blobs(), workspace.FetchBlob("x")) == (["x"], 7)
+
+
+@pytest.mark.parametrize("stop", [False, True])
+def test_the_net_checker(device, stop):
+    net = core.Net("net")
+    hidden = net.Dropout("x", ["h", "mask"], is_test=0)[0].Tanh()
+    y = net.Mul([hidden, net.StopGradient("x") if stop else "x"], "y")
+    if stop:
+        with pytest.raises(AssertionError, match="but differences give"):
+            NetGradientChecker.Check(net, [y], {"x": X}, "x", 1e-2, 1e-2)
+    else:
+        NetGradientChecker.Check(net, [y], {"x": X}, "x", 1e-2, 1e-2)
+    assert len(net.Proto().op) == 3 + stop
+
+
+def test_the_device_checker(device, caplog):
+    net = core.Net("net")
+    net.extend_ops([DROPOUT])
+    same = DeviceChecker(0, [option_for("cpu"), option_for(device)])
+    different = DeviceChecker(0.1, [option_for("cpu", seed=1), option_for(device, seed=2)])
+    assert same.CheckSimple(DROPOUT, [X], [0, 1]) and same.CheckNet(net, {"x": X})
+    assert not different.CheckSimple(DROPOUT, [X], [0]) and not different.CheckNet(net, {"x": X}, ignore=["y"])
+    assert '"mask" is' in caplog.text
+
+
+@pytest.mark.usefixtures("scratch_registry")
+class TestAssertions(hu.HypothesisTestCase):
+    square = core.CreateOperator("Sqr", "x", "y")
+
+    def test_reference_checks(self):
+        def check(power, factor):
+            self.assertReferenceChecks(
+                hu.cpu_do,
+                self.square,
+                [X],
+                lambda x: [x**power],
+                output_to_grad="y",
+                grad_reference=lambda dy, outputs, inputs: [factor * dy * inputs[0]],
+            )
+
+        check(2, 2)
+        self.assertRaisesRegex(AssertionError, '"y" differs', check, 3, 2)
+        self.assertRaisesRegex(AssertionError, '"x_grad" differs', check, 2, 1)
+
+    def test_a_wrong_shape_rule_fails(self):
+        core.register_operator("Lies", inputs=1, outputs=1, shapes=lambda args, x: [x.t()])(
+            lambda op: op.outputs[0].copy
+        )
+        with self.assertRaisesRegex(AssertionError, "is inferred"):
+            self.assertReferenceChecks(hu.cpu_do, core.CreateOperator("Lies", "x", "y"), [X], lambda x: [x])
+
+    def test_gradient_and_device_checks(self):
+        with self.assertRaisesRegex(AssertionError, "but differences give"):
+            self.assertGradientChecks(hu.cpu_do, DROPOUT, [X], 0, [0], [gradient_operator("Copy", "y_grad")])
+        with self.assertRaisesRegex(AssertionError, "different results"):
+            self.assertDeviceChecks([option_for("cpu", 1), option_for("cpu", 2)], DROPOUT, [X], [1])
+
+    def test_validation_and_errors(self):
+        seen = {}
+        self.assertValidationChecks(hu.cpu_do, DROPOUT, [X], seen.update)
+        assert list(seen) == ["x", "y", "mask"]
+        self.assertRunOpRaises(hu.cpu_do, DROPOUT, [np.arange(3)], regexp="int64")
+        self.assertRaises(AssertionError, self.assertRunOpRaises, hu.cpu_do, DROPOUT, [X])
+
+    @given(
+        pair=hu.tensors(2, min_dim=2, max_dim=3, min_value=2, max_value=4),
+        row=hu.tensor1d(3, 6, np.int32),
+        wide=hu.tensor(elements=st.floats(0.1, 0.9)),
+        value=hu.floats(0.1, 0.9),
+    )
+    def test_strategies(self, pair, row, wide, value):
+        assert pair[0].shape == pair[1].shape and pair[0].ndim in (2, 3) and set(pair[0].shape) <= {2, 3, 4}
+        assert pair[0].dtype == wide.dtype == np.float32 and abs(pair[0]).max() <= 1
+        assert row.dtype == np.int32 and 3 <= len(row) <= 6
+        assert float(np.float32(value)) == value
