@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/cpu/*.cc c2dropout/kernels/cpu/*.h)
 
-.PHONY: demo test lint benchmark proto
+.PHONY: demo test lint benchmark sanitize proto
 
 demo: $(VENV)/built
 	$(BIN)/python examples/digits.py
@@ -23,6 +23,9 @@ lint: $(VENV)/built $(VENV)/tools
 benchmark: $(VENV)/built
 	$(BIN)/pip install -q -e '.[benchmarks]'
 	$(BIN)/python -m benchmarks
+
+sanitize: $(VENV)/built $(VENV)/tools
+	tests/sanitize.sh $(BIN)/python
 
 proto: $(VENV)/tools
 	cd c2dropout/proto && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=caffe2.binpb caffe2.proto

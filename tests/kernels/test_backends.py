@@ -69,6 +69,7 @@ def restore_threads():
     torch.set_num_threads(count)
 
 
+@pytest.mark.sanitize
 def test_vectors(subject):
     for vector in MASK_VECTORS:
         x, bits = subject.random(vector["n"]), kernels.empty_bits(vector["n"], subject.device)
@@ -76,6 +77,7 @@ def test_vectors(subject):
         assert bits.cpu().numpy().tobytes().hex() == vector["bits"]
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @given(size=st.one_of(st.integers(0, 600), st.integers(0, 20_000)), p=ratios, key=keys, start=starts)
 def test_equals_the_reference(subject, dtype, size, p, key, start):
@@ -117,6 +119,7 @@ def test_every_half_precision_value_rounds_once(subject, dtype, p):
         assert_same_bits(subject.apply(x, p, bits), reference_values(x, bool(byte), p))
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_special_values(subject, dtype):
     info = torch.finfo(dtype)
@@ -142,6 +145,7 @@ def test_masks_are_uncorrelated(subject):
         assert_independent(pairs[0::2], pairs[1::2], p)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("moved", ["input", "output", "bits"])
 def test_any_alignment_and_nothing_outside_is_written(subject, dtype, moved):
@@ -163,6 +167,7 @@ def test_any_alignment_and_nothing_outside_is_written(subject, dtype, moved):
             assert (buffers[name] == 77).all()
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_in_place_bumps_the_version(subject, dtype):
     x = subject.random(5000, dtype)
@@ -172,6 +177,7 @@ def test_in_place_bumps_the_version(subject, dtype):
     assert x._version > version
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 5), (1, 1, 1)])
 def test_degenerate_shapes(subject, shape):
     subject.check(subject.random(shape), 0.5, Key(0))

@@ -36,6 +36,7 @@ def served_by_cudnn(device, engine, dtype=torch.float32):
     return (device, engine) == ("cuda", "CUDNN") and dtype is not torch.bfloat16
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @given(
@@ -163,6 +164,7 @@ def test_test_mode_in_place_touches_nothing(device, engine):
     assert (workspace.fetch_tensor("x").data_ptr(), before._version) == (before.data_ptr(), version)
 
 
+@pytest.mark.sanitize
 def test_the_gradient_takes_a_fed_bool_mask(device, engine):
     dy, mask = np.arange(35, dtype=np.float32).reshape(5, 7), np.arange(35).reshape(5, 7) % 3 > 0
     assert np.array_equal(run_operator("DropoutGrad", [dy, mask], ratio=0.75, engine=engine)[0], dy * mask * 4)
