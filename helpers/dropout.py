@@ -14,6 +14,8 @@ def dropout(
     """
     if kwargs.get("is_test") is None:
         raise AssertionError("brew.dropout needs is_test: False to train, True to predict")
+    if isinstance(use_cudnn, float):
+        raise TypeError(f"brew.dropout: use_cudnn must be true or false, got {use_cudnn}; pass the ratio as ratio=")
     kwargs["engine"] = kwargs.get("engine") or ("CUDNN" if use_cudnn else "DEFAULT")
     name = blob_out.decode() if isinstance(blob_out, bytes) else blob_out
     output: BlobReference = model.net.Dropout(blob_in, [name, "_" + name + "_mask"], **kwargs)[0]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.operators.common import check_shape
 
 _ARGUMENTS = ("broadcast", "axis", "axis_str", "order")
 Align = Callable[[Tensor, Tensor], Tensor]
@@ -42,19 +43,27 @@ def _register_binary(name: str, function: Callable[..., object]) -> None:
     def binary(op: Operator) -> Run:
         (c,) = op.outputs
         align = _alignment(op)
+        overwritten = [position for position, name in enumerate(op.definition.input) if name == c.name]
 
         def run(a: Tensor, b: Tensor) -> None:
             if a.dtype is not b.dtype:
                 raise TypeError(f"the inputs must have one type, got {a.dtype} and {b.dtype}")
-            b = align(a, b)
-            shape = a.shape if a.shape == b.shape else torch.broadcast_tensors(a, b)[0].shape
-            function(a, b, out=c.empty(shape, a.dtype))
+            aligned = align(a, b)
+            shape = a.shape if a.shape == aligned.shape else torch.broadcast_tensors(a, aligned)[0].shape
+            for position in overwritten:
+                check_shape((a, b)[position], shape, "to be written over, an input")
+            function(a, aligned, out=c.empty(shape, a.dtype))
 
         return run
 
 
 def _divide(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc", out=out)
+    if a.is_floating_point():
+        torch.div(a, b, out=out)
+        return
+    # Dividing the least integer by -1 traps on x86, and would end the process.
+    negates = b == -1 if b.is_signed() else torch.zeros_like(b, dtype=torch.bool)
+    torch.div(torch.where(negates, -a, a), b.masked_fill(negates, 1), rounding_mode="trunc", out=out)
 
 
 def _reduce_into(output: Output, slope: Tensor, aligned: Tensor, original: Tensor) -> Tensor:

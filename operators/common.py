@@ -43,7 +43,8 @@ def check_alike(tensors: Sequence[Tensor], name: str = "the inputs") -> None:
 
 
 def check_integers(tensor: Tensor, name: str) -> None:
-    if tensor.dtype is not torch.int32 and tensor.dtype is not torch.int64:
+    # Shape inference takes every blob for float32 unless it is told otherwise.
+    if tensor.dtype is not torch.int32 and tensor.dtype is not torch.int64 and not tensor.is_meta:
         raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
 
 

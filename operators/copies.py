@@ -22,6 +22,7 @@ def _to_host(op: Operator) -> Run:
 
 
 for _name in _OPPOSITES:
+    _is_to_host = _name in ("CopyGPUToCPU", "EnsureCPUOutput")
     register_operator(
         _name,
         inputs=1,
@@ -29,8 +30,9 @@ for _name in _OPPOSITES:
         in_place=True,
         any_device=[0],
         shapes=lambda args, x: [x],
+        writes_to_host=_is_to_host,
         devices=["cuda"] if "GPU" in _name else ["cpu", "cuda"],
-    )(_to_host if _name in ("CopyGPUToCPU", "EnsureCPUOutput") else _to_own_device)
+    )(_to_host if _is_to_host else _to_own_device)
 
 register_operator("StopGradient", inputs=1, outputs=1, in_place=True)(_to_own_device)
 stops_gradient("StopGradient")

@@ -15,6 +15,7 @@ from c2dropout.operators.common import as_scalar, check_shape
 
 CUDNN = "CUDNN"
 _ARGUMENTS = ("ratio", "is_test")
+_OTHER_NAMES_FOR_RATIO = ("p", "prob", "rate", "keep_prob", "dropout", "dropout_ratio", "dropout_rate")
 
 
 def _ratio(args: Arguments) -> float:
@@ -52,10 +53,13 @@ class _Forward:
             raise ValueError(f'training needs a second output for the mask, such as "_{op.outputs[0].name}_mask"')
         if mode_is_fixed and "is_test" not in op.args:
             warnings.warn(f"{op.label}: is_test is not set, so it drops as in training", stacklevel=2)
+        for name in _OTHER_NAMES_FOR_RATIO if "ratio" not in op.args and op.input_count < 2 else ():
+            if name in op.args:
+                warnings.warn(f"{op.label}: argument {name} is ignored; the chance of dropping is ratio", stacklevel=2)
         self._cudnn_state = None
-        if len(op.outputs) == 2:
+        if not self._is_test:
             self._masks = op.mask_stream
-            if use_cudnn and not self._is_test:
+            if use_cudnn:
                 self._cudnn_state = op.randomness.cudnn_state(op.device, op.random_seed, self._masks)
 
     def __call__(self, x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:

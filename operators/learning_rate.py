@@ -1,6 +1,7 @@
 """LearningRate: `base_lr` times a factor that its policy gives for the iteration."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from c2dropout.core import Arguments, Operator, register_operator
 from c2dropout.core.errors import suggestion
 from c2dropout.core.registry import Run
+from c2dropout.core.schema import HELPER_ARGUMENTS
 from c2dropout.operators.common import as_scalar, check_integers
 
 Policy = Callable[[int], float]
@@ -115,6 +117,9 @@ def learning_rate(op: Operator) -> Run:
     if name not in _POLICIES:
         raise ValueError(f"policy must be one of {', '.join(_POLICIES)}, got {name!r}{suggestion(name, _POLICIES)}")
     policy = _POLICIES[name](op.args)
+    # build_sgd sends every keyword that it does not know here, so this is where a slip in one can be seen.
+    if unknown := [each for each in op.args.unread() if each not in (*_ARGUMENTS, *HELPER_ARGUMENTS)]:
+        warnings.warn(f"{op.label}: ignoring {', '.join(unknown)}, which no learning rate policy takes", stacklevel=2)
 
     def run(iteration: Tensor) -> None:
         check_integers(iteration, "the iteration")

@@ -1,5 +1,7 @@
 """Classification losses, and accuracy."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -87,6 +89,10 @@ def softmax_with_loss_rule(g: Gradient) -> None:
     """As in Caffe2, only the loss passes a gradient back, and not P."""
     if g.output_flows[1] is None:
         raise ValueError(f'only its loss has a gradient, and not "{g.outputs[0]}"; use Softmax for that')
+    if g.output_flows[0] is not None:
+        warnings.warn(
+            f'SoftmaxWithLoss passes no gradient back from "{g.outputs[0]}"; use Softmax for that', stacklevel=2
+        )
     g.emit("SoftmaxWithLossGradient", [*g.inputs, g.outputs[0], g.output_grad(1)], [g.input_grad()])
 
 

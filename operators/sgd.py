@@ -30,10 +30,15 @@ def _count(output: Output, count: Tensor) -> None:
     output.copy(count, HOST).add_(1)
 
 
-@register_operator("Iter", inputs=1, outputs=1, in_place=True, any_device=[0], shapes=lambda args, count: [count])
+@register_operator("Iter", inputs=(0, 1), outputs=1, in_place=True, any_device=[0], shapes=lambda args, *count: count)
 def iterate(op: Operator) -> Run:
-    """Adds one to a counter, which stays on the CPU."""
-    return lambda count: _count(op.outputs[0], count)
+    """Adds one to a counter, which stays on the CPU. With no input the output is the counter, and starts from 0."""
+
+    def run(count: Tensor | None = None) -> None:
+        count = op.output_blobs[0].value if count is None else count
+        _count(op.outputs[0], torch.zeros(1, dtype=torch.int64, device=HOST) if count is None else count)
+
+    return run
 
 
 @register_operator(

@@ -70,6 +70,20 @@ def test_run_passes_arguments_and_the_exit_status(tmp_path):
     assert (done.returncode, done.stdout) == (3, "[0.0, 2.0] beside ['--', '--help', '-x']\n"), done.stderr
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_run_reaches_the_scripts_workers(tmp_path, method):
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing\n"
+        "from caffe2.python import core\n"
+        "def work(name): return core.IsOperator(name)\n"
+        "if __name__ == '__main__':\n"
+        "    from concurrent.futures import ProcessPoolExecutor\n"
+        f"    with ProcessPoolExecutor(1, multiprocessing.get_context({method!r})) as pool:\n"
+        "        print(pool.submit(work, 'Dropout').result())\n"
+    )
+    assert run_python("-m", "c2dropout", "run", tmp_path / "script.py", timeout=120).stdout == "True\n"
+
+
 def test_run_names_a_missing_script():
     done = run_python("-m", "c2dropout", "run", "nowhere.py", check=False)
     assert done.returncode == 2

@@ -25,6 +25,7 @@ def gradient_operator(kind, *inputs, **arguments):
         ([gradient_operator("DropoutGrad", "y_grad", "mask", ratio=0.25)], True),
         ([gradient_operator("DropoutGrad", "y_grad", "mask", ratio=0.3)], False),
         ([gradient_operator("Copy", "y_grad")], False),
+        ([gradient_operator("Scale", "y_grad", scale=1 / 0.75)], False),
         ([gradient_operator("Scale", "y_grad", scale=float("nan"))], False),
         ([gradient_operator("SumElements", "y_grad")], False),
         (
@@ -35,7 +36,7 @@ def gradient_operator(kind, *inputs, **arguments):
             False,
         ),
     ],
-    ids=["registered", "by hand", "wrong ratio", "unscaled", "nan", "wrong shape", "another mask"],
+    ids=["registered", "by hand", "wrong ratio", "unscaled", "no mask", "nan", "wrong shape", "another mask"],
 )
 def test_a_wrong_gradient_fails_the_checker(device, engine, grad_ops, right):
     workspace.FeedBlob("x", np.float32(7))

@@ -104,6 +104,15 @@ def test_nor_into_one_that_was_fetched_and_fed_back(device):
     assert (workspace.FetchBlob("y") == 4).all()
 
 
+def test_nor_into_one_that_came_back_by_way_of_numpy():
+    workspace.FeedBlob("x", ONES)
+    workspace.RunNet(net := doubling())
+    workspace.feed_tensor("kept", torch.from_numpy(workspace.fetch_tensor("y").numpy()[1:]))
+    workspace.FeedBlob("x", ONES * 5)
+    workspace.RunNet(net.Name().encode())
+    assert (workspace.FetchBlob("kept") == 2).all()
+
+
 def test_a_fetched_tensor_outlives_a_feed():
     workspace.FeedBlob("x", ONES)
     fetched = workspace.fetch_tensor("x")

@@ -5,6 +5,7 @@ import importlib.abc
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 __all__ = ["install"]
@@ -50,3 +51,4 @@ def install() -> None:
     if "caffe2" in sys.modules:
         raise RuntimeError("another caffe2 package has been imported already; call install() before any import of it")
     sys.meta_path.insert(0, _Importer())
+    sys.path.insert(1, str(Path(__file__).with_name("children")))

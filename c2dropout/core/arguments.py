@@ -62,6 +62,7 @@ class Arguments:
 
     def __init__(self, messages: Iterable[caffe2_pb2.Argument]) -> None:
         self._messages: dict[str, caffe2_pb2.Argument] = {}
+        self._asked: set[str] = set()
         for message in messages:
             if self._messages.setdefault(message.name, message) != message:
                 raise ValueError(f"argument {message.name} is given twice, with different values")
@@ -72,12 +73,17 @@ class Arguments:
     def names(self) -> list[str]:
         return list(self._messages)
 
+    def unread(self) -> list[str]:
+        """The arguments that no getter has been asked for."""
+        return [name for name in self._messages if name not in self._asked]
+
     def field(self, name: str) -> str | None:
         """The message field that holds this argument. None if it is absent, or an empty list."""
         fields = self._messages[name].ListFields() if name in self else []
         return next((field.name for field, _ in fields if field.name != "name"), None)
 
     def _get(self, name: str, default: Any, fields: tuple[str, ...], expected: str) -> Any:
+        self._asked.add(name)
         if name not in self:
             if default is _REQUIRED:
                 raise ValueError(f"argument {name} is required")

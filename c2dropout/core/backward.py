@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from c2dropout.core import registry
+from c2dropout.core.devices import DeviceOption
 from c2dropout.core.errors import operator_label, suggestion
 from c2dropout.core.executor import blaming
 from c2dropout.core.gradient import Flow, Gradient, operator_beside
@@ -151,8 +152,13 @@ class _Walk:
         return total
 
     def _add_up(self, blob: str, terms: list[Flow], neighbour: caffe2_pb2.OperatorDef) -> Flow:
+        # The sum belongs where the terms are, which is not where the blob's reader is if that is a copy.
+        writer = self._last_writer.get(_names(terms[0])[-1], neighbour)
+        if registry.IsOperator(writer.type) and registry.entry(writer.type).schema.writes_to_host:
+            writer = caffe2_pb2.OperatorDef(device_option=DeviceOption(caffe2_pb2.CPU))
+
         def emit(kind: str, inputs: list[str], outputs: list[str], **arguments: Any) -> str:
-            self._emit(operator_beside(neighbour, kind, inputs, outputs, **arguments))
+            self._emit(operator_beside(writer, kind, inputs, outputs, **arguments))
             return outputs[0]
 
         sparse = [term for term in terms if isinstance(term, GradientSlice)]

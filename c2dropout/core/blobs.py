@@ -49,6 +49,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return tensor
 
 
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    first, second = a.untyped_storage(), b.untyped_storage()
+    return a.device == b.device and -first.nbytes() < first.data_ptr() - second.data_ptr() < second.nbytes()
+
+
 class Output:
     """An operator's handle on a blob that it writes. It reuses the blob's storage from run to run."""
 

@@ -75,6 +75,7 @@ def register_operator(
     any_device: Collection[int] = (),
     opaque: Collection[int] = (),
     shapes: ShapeRule | None = None,
+    writes_to_host: bool = False,
     devices: Collection[str] = ALL_DEVICES,
 ) -> Callable[[_F], _F]:
     """Adds an operator, with the decorated function as its DEFAULT engine.
@@ -84,13 +85,16 @@ def register_operator(
     (input, output) pairs that may be one blob, or is True for all. Inputs at the positions in `any_device` may be on
     another device than the operator; those in `opaque` arrive unchecked, and need not be tensors. Shapes are inferred
     by a run on meta tensors, unless `shapes(args, *meta_inputs)` is given to return the outputs as meta tensors.
+    `writes_to_host` says that the outputs are on the CPU wherever the operator runs.
     """
 
     def decorate(factory: _F) -> _F:
         if name in _loaded():
             raise ValueError(f"operator {name} is already registered")
         _check_devices(devices)
-        _entries[name] = Entry(Schema(name, inputs, outputs, arguments, in_place, any_device, opaque, shapes))
+        _entries[name] = Entry(
+            Schema(name, inputs, outputs, arguments, in_place, any_device, opaque, shapes, writes_to_host)
+        )
         return register_engine(name, DEFAULT, devices=devices)(factory)
 
     return decorate

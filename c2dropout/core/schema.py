@@ -14,7 +14,7 @@ Count = int | tuple[int, int | None]
 ShapeRule = Callable[..., Sequence[Tensor | None]]
 
 # A model's arg_scope puts these into every operator that a helper makes.
-_HELPER_ARGUMENTS = {"order", "use_cudnn", "cudnn_exhaustive_search", "exhaustive_search", "ws_nbytes_limit"}
+HELPER_ARGUMENTS = {"order", "use_cudnn", "cudnn_exhaustive_search", "exhaustive_search", "ws_nbytes_limit"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Schema:
     any_device: Collection[int] = ()
     opaque: Collection[int] = ()
     shapes: ShapeRule | None = None
+    writes_to_host: bool = False
 
     def check(self, definition: caffe2_pb2.OperatorDef) -> None:
         inputs, outputs = list(definition.input), list(definition.output)
@@ -46,7 +47,7 @@ class Schema:
     def warn_of_misspellings(self, arguments: Arguments, label: str) -> None:
         """Unknown arguments are ignored, as in Caffe2, but one that is nearly a known one is probably a slip."""
         for name in arguments.names():
-            if name in self.arguments or name in _HELPER_ARGUMENTS:
+            if name in self.arguments or name in HELPER_ARGUMENTS:
                 continue
             if meant := near_misses(name, (known for known in self.arguments if known not in arguments), 0.75):
                 warnings.warn(f"{label}: argument {name} is ignored; did you mean {meant[0]}?", stacklevel=2)

@@ -38,14 +38,19 @@ def _estimate(loss: Callable[[torch.Tensor], float], point: Any, step: float) ->
     return np.array(slopes).reshape(moved.shape)
 
 
+def _slant(shape: Sequence[int]) -> Array:
+    return np.asarray(np.random.default_rng(0).choice([-1, -0.75, -0.5, 0.5, 0.75, 1], tuple(shape)))
+
+
 def _agree(gradient: Array, estimate: Array, threshold: float) -> bool:
     return gradient.shape == estimate.shape and np.allclose(gradient, estimate, rtol=threshold, atol=threshold)
 
 
 class GradientChecker:
-    """Checks one operator, with half the sum of its squared outputs as the loss.
+    """Checks one operator, with the sum of y * y / 2 + r * y over its outputs as the loss.
 
-    Each run creates the operator anew with one seed, so a Dropout draws the same mask every time.
+    r is fixed, and is never zero. Without it, the gradient that comes in would be zero wherever the output is, and a
+    gradient that forgot a mask would pass. Each run creates the operator anew with one seed, so masks repeat.
     """
 
     def __init__(
@@ -93,7 +98,8 @@ class GradientChecker:
             values = [value if each == name else given for each, given in zip(op.input, inputs, strict=True)]
             harness.feed_inputs(op, values, devices)
             workspace.RunOperatorOnce(op)
-            return sum(float(np.square(workspace.FetchBlob(each), dtype=np.float64).sum()) for each in outputs) / 2
+            results = [workspace.FetchBlob(each).astype(np.float64) for each in outputs]
+            return sum(float((y * (y / 2 + _slant(y.shape))).sum()) for y in results)
 
         with harness.temp_workspace(self._workspace_name):
             if ensure_outputs_are_inferred:
@@ -101,7 +107,8 @@ class GradientChecker:
                 check_inferred_shapes(op, required=True)
             loss(point)
             for output in outputs:
-                workspace.feed_tensor(f"{output}_grad", workspace.fetch_tensor(output).clone())
+                y = workspace.fetch_tensor(output)
+                workspace.feed_tensor(f"{output}_grad", y + torch.from_numpy(_slant(y.shape)).to(y))
             workspace.RunOperatorsOnce(
                 harness.placed(each, caffe2_pb2.OperatorDef, op.device_option) for each in grad_ops
             )

@@ -24,6 +24,8 @@ NetLike = Net | Any
 
 
 def GetNetName(net: NetLike) -> str:
+    if isinstance(net, bytes) and net.decode(errors="replace") in current().nets:
+        return net.decode()
     return net if isinstance(net, str) else str(as_net_definition(net).name)
 
 

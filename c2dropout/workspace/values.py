@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from torch import Tensor
 
 from c2dropout.core import scope
-from c2dropout.core.blobs import Blob, Mask, Output
+from c2dropout.core.blobs import Blob, Mask, Output, share_memory
 from c2dropout.core.devices import torch_device
 from c2dropout.core.errors import suggestion
 from c2dropout.core.references import BlobLike, blob_name
@@ -111,14 +111,16 @@ def FetchBlobs(names: Iterable[BlobLike]) -> list[Any]:
 
 
 def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
-    """Makes a blob share `tensor`'s memory, on its device. Nets see later changes to it, and never write into it."""
+    """Makes a blob share `tensor`'s memory, on its device. Nets see later changes to it, and never write into it.
+
+    An operator that writes the blob gives it memory of its own, which ends the sharing.
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f'feed_tensor: blob "{blob_name(name)}" needs a torch.Tensor, got {type(tensor).__name__}')
     shared = _as_tensor(name, tensor)
     # If it came from fetch_tensor, the blob that it came from must stop writing into it.
-    storage = shared.untyped_storage().data_ptr()
     for lender in list(_lent):
-        if isinstance(lender.value, Tensor) and lender.value.untyped_storage().data_ptr() == storage:
+        if isinstance(lender.value, Tensor) and share_memory(lender.value, shared):
             lender.owned = False
     blob = _created(name)
     blob.value, blob.owned = shared, False

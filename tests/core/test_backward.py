@@ -7,6 +7,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from c2dropout import core, workspace
+from tests.support import option_for
 
 TORCH = {
     "Tanh": torch.tanh,
@@ -126,3 +127,18 @@ def test_gradient_for_one_operator():
     assert gradients == ["x_grad", "w_grad", "b_grad"]
     assert (made.type, made.input, made.is_gradient_op) == ("FCGradient", ["x", "w", "dy"], True)
     assert (made.engine, made.arg, made.device_option) == (op.engine, op.arg, op.device_option)
+
+
+@pytest.mark.parametrize("copy_first", [False, True])
+def test_terms_are_added_on_their_own_device(copy_first):
+    net = core.Net("net")
+    readers = [lambda: net.Relu("w"), lambda: net.CopyCPUToGPU("w", device_option=option_for("cuda"))]
+    net.AddGradientOperators([read() for read in readers[:: -1 if copy_first else 1]])
+    total = net.Proto().op[-1]
+    assert (total.type, total.device_option.device_type) == ("Sum", 0)
+
+
+def test_a_gradient_that_softmax_with_loss_ignores_warns():
+    net = core.Net("net")
+    with pytest.warns(UserWarning, match='passes no gradient back from "p"'):
+        net.AddGradientOperators(net.SoftmaxWithLoss(["x", "label"], ["p", "loss"]))

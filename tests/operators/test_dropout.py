@@ -256,3 +256,15 @@ def test_a_misspelt_argument_warns_and_others_do_not():
     run_operator("Dropout", [ONES], 2, is_test=0, comment="anything", **leaked)
     with pytest.warns(UserWarning, match="argument raito is ignored; did you mean ratio"):
         run_operator("Dropout", [ONES], 2, is_test=0, raito=0.1)
+
+
+@pytest.mark.parametrize("name", ["p", "keep_prob", "dropout_ratio"])
+def test_another_librarys_name_for_the_ratio_warns(name):
+    with pytest.warns(UserWarning, match=f"argument {name} is ignored"):
+        run_operator("Dropout", [ONES], 2, is_test=0, **{name: 0.1})
+
+
+def test_test_mode_leaves_torchs_generator_alone(device, engine):
+    before = torch.get_rng_state()
+    run_operator("Dropout", [ONES], 2, is_test=1, engine=engine)
+    assert torch.equal(torch.get_rng_state(), before)

@@ -78,6 +78,7 @@ def test_gradients(device, kind, n, m, in_place):
         ("UnsortedSegmentSum", [ones(1, 3), ints(-1)], {}, "got -1"),
         ("Sum", [ones(2, 3), ones(3)], {}, "one shape and type"),
         ("Add", [ones(2, 3), ones(2)], {"broadcast": 1}, "does not line up"),
+        ("Div", [ints(1), ones(1)], {}, "must have one type"),
         ("Add", [ones(2, 3), ones(2)], {"axis": 0}, "need broadcast=1"),
         ("Concat", [ones(2, 3), ones(3, 3)], {}, "differ outside axis 1"),
         ("Split", [ones(2, 3)], {}, "cannot split an axis of length 3 into 2 outputs"),
@@ -128,3 +129,25 @@ def test_an_empty_batch(device):
     workspace.RunNetOnce(net)
     assert workspace.FetchBlob(loss) == 0
     assert workspace.FetchBlob("w_grad").tolist() == [[0] * 3] * 2
+
+
+@pytest.mark.parametrize("kind", ["Add", "Sub", "Mul", "Div"])
+@pytest.mark.parametrize("small", [0, 1])
+def test_an_input_that_is_broadcast_cannot_be_written_over(kind, small):
+    inputs = [ones(3) if position == small else ones(2, 3) for position in range(2)]
+    with pytest.raises(core.OperatorError, match=r"to be written over, an input must have shape \[2, 3\]"):
+        run_operator(kind, inputs, [f"in{small}"])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_the_least_integer_over_minus_one_wraps(device, dtype):
+    least = np.iinfo(dtype).min
+    assert run_operator("Div", [np.array([least, 6, 7], dtype), np.array([-1, -1, 2], dtype)])[0].tolist() == [
+        least,
+        -6,
+        3,
+    ]
+
+
+def test_iter_without_an_input_starts_from_zero():
+    assert [run_operator("Iter", [])[0].tolist() for _ in range(2)] == [[1], [2]]
