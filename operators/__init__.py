@@ -10,6 +10,8 @@ from c2dropout.operators import (  # noqa: F401
     joining,
     learning_rate,
     losses,
+    lstm,
+    recurrent,
     sgd,
     sparse,
     sums,

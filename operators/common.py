@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from c2dropout.core.capture import RangeCheck, check_range
 from c2dropout.core.shapes import ValuesUnknownError
 
 
@@ -56,13 +57,7 @@ def checked_indices(indices: Tensor, limit: int, name: str, lowest: int = 0) -> 
     check_integers(indices, name)
     flat = indices if indices.dim() == 1 else indices.reshape(-1)
     if flat.numel() and not flat.is_meta:
-        # For a batch of labels, one call into ATen costs more than Python's own min and max.
-        values = (flat if flat.numel() <= 256 else torch.stack(torch.aminmax(flat))).tolist()
-        least, most = min(values), max(values)
-        if least < lowest or most >= limit:
-            raise ValueError(
-                f"{name} must be between {lowest} and {limit - 1}, got {least if least < lowest else most}"
-            )
+        check_range(RangeCheck(flat, lowest, limit, name))
     return flat.long()
 
 

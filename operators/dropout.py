@@ -10,11 +10,12 @@ from c2dropout import kernels
 from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
 from c2dropout.core.blobs import Mask
 from c2dropout.core.registry import DEFAULT, Run
-from c2dropout.kernels import checks, cudnn, packing
+from c2dropout.kernels import checks, cudnn, packing, stream
+from c2dropout.kernels.cuda import AnyKey
 from c2dropout.operators.common import as_scalar, check_shape
 
 CUDNN = "CUDNN"
-_ARGUMENTS = ("ratio", "is_test")
+_ARGUMENTS = ("ratio", "is_test", "variational")
 _OTHER_NAMES_FOR_RATIO = ("p", "prob", "rate", "keep_prob", "dropout", "dropout_ratio", "dropout_rate")
 
 
@@ -30,13 +31,16 @@ def _shapes(args: Arguments, x: Tensor, *_: Tensor) -> list[Tensor]:
     "Dropout", inputs=(1, 3), outputs=(1, 2), arguments=_ARGUMENTS, in_place=[(0, 0)], any_device=(1, 2), shapes=_shapes
 )
 def dropout(op: Operator) -> Run:
-    """Y, mask = Dropout(X[, ratio[, is_test]]). The two optional inputs replace the arguments of those names."""
+    """Y, mask = Dropout(X[, ratio[, is_test]]). The two optional inputs replace the arguments of those names.
+
+    With `variational`, all time steps share a mask: those of a step net's run, or else those along the first axis.
+    """
     return _Forward(op, use_cudnn=False)
 
 
 @register_engine("Dropout", CUDNN)
 def dropout_cudnn(op: Operator) -> Run | None:
-    return _Forward(op, use_cudnn=True) if _has_cudnn(op) else None
+    return _Forward(op, use_cudnn=True) if not op.args.bool("variational", False) and _has_cudnn(op) else None
 
 
 def _has_cudnn(op: Operator) -> bool:
@@ -56,6 +60,9 @@ class _Forward:
         for name in _OTHER_NAMES_FOR_RATIO if "ratio" not in op.args and op.input_count < 2 else ():
             if name in op.args:
                 warnings.warn(f"{op.label}: argument {name} is ignored; the chance of dropping is ratio", stacklevel=2)
+        self._variational = op.args.bool("variational", False)
+        self._has_steps = op.clock.whole_sequence if op.clock else self._variational
+        self._held_key: AnyKey | None = None
         self._cudnn_state = None
         if not self._is_test:
             self._masks = op.mask_stream
@@ -74,20 +81,34 @@ class _Forward:
         if is_test is not None and as_scalar(is_test, "is_test").item():
             p = 0.0
 
+        if op.clock is None or op.clock.step == 0:
+            self._held_key = None
+
         y, mask = op.outputs
         from_blob = ratio is not None
         if p == 0:
             y.copy(x)
             mask.set(Mask(None, x.shape, op.device, p, from_blob))
             return
-        bits, key, state = self._bits_for(x), self._masks.next_key(), self._cudnn_state
+        bits, key, state = self._bits_for(x), self._next_key(x), self._cudnn_state
         if state is not None and cudnn.serves(x, p):
             op.engine = CUDNN
             cudnn.forward(x, p, state, bits=bits, out=y.like(x))
+        elif self._has_steps:
+            op.engine = DEFAULT
+            kernels.draw_steps(x, p, key, 0 if self._variational else stream.OFFSET_STEP, bits=bits, out=y.like(x))
         else:
             op.engine = DEFAULT
             kernels.draw(x, p, key, bits=bits, out=y.like(x))
         mask.set(Mask(bits, x.shape, op.device, p, from_blob))
+
+    def _next_key(self, x: Tensor) -> AnyKey:
+        if self._has_steps and x.dim() == 0:
+            raise ValueError("a variational mask is shared along the first axis, but the input has none")
+        if not self._variational:
+            return self._masks.next_key(len(x) if self._has_steps else 1)
+        self._held_key = self._held_key or self._masks.next_key()
+        return self._held_key
 
     def _bits_for(self, x: Tensor) -> Tensor:
         last = self._op.outputs[1].previous()
@@ -156,3 +177,9 @@ def dropout_gradient(g: Gradient) -> None:
     # With the mode in a blob, the mask says what the forward pass did, whatever the argument says.
     overrides: dict[str, Any] = {} if mode_is_fixed else {"is_test": 0}
     g.emit("DropoutGrad", [g.output_grad(), *mask], [g.input_grad()], **overrides)
+
+
+@register_gradient("DropoutGrad")
+def dropout_grad_gradient(g: Gradient) -> None:
+    """Applying a mask is linear, and is its own gradient."""
+    g.emit("DropoutGrad", [g.output_grad(), *g.inputs[1:]], [g.input_grad()])

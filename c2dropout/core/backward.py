@@ -86,7 +86,8 @@ class _Walk:
             self._release(*self._terms.pop(name, ()))
             if name in forward.input:
                 self._release(self.results.pop(name, None))
-        if any(flow is not None for flow in flows):
+        # ZeroGradient has no outputs: it is there only to give its input a gradient.
+        if any(flow is not None for flow in flows) or forward.type == "ZeroGradient":
             self._differentiate(forward, flows, self._seen[position])
         for name in self._first_reads[position]:
             self._settle(name, forward)

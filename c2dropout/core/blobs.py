@@ -1,5 +1,6 @@
 """What nets read and write at run time."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,7 @@ class Mask:
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     # A tensor made in inference mode could not be written to by a later run outside it.
-    with torch.inference_mode(False):
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
     if tensor.is_cpu:
         cpu.advise_huge_pages(tensor)
@@ -92,6 +93,10 @@ class Output:
     def previous(self) -> Any:
         """The value that is about to be replaced, if its memory may be used again."""
         return self._blob.value if self._blob.owned else None
+
+    def share(self, tensor: Tensor) -> None:
+        """Makes the result a tensor whose memory something else uses too. No operator will write into it."""
+        self._blob.value, self._blob.owned = tensor, False
 
     def set(self, value: object) -> None:
         """Makes `value` the result. It must share memory with no input: use `copy` for a view."""

@@ -2,13 +2,13 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 
 import torch
 
 from c2dropout.core.blobs import Blob
 from c2dropout.core.errors import OperatorError, operator_label, suggestion
-from c2dropout.core.operator import Operator
+from c2dropout.core.operator import Clock, Operator
 from c2dropout.core.randomness import Randomness
 from c2dropout.proto import caffe2_pb2, copy_of
 
@@ -33,7 +33,13 @@ def blaming(label: str) -> Iterator[None]:
 
 class BoundNet:
     def __init__(
-        self, net: caffe2_pb2.NetDef, blobs: MutableMapping[str, Blob], randomness: Randomness, *, named: bool = True
+        self,
+        net: caffe2_pb2.NetDef,
+        blobs: MutableMapping[str, Blob],
+        randomness: Randomness,
+        *,
+        named: bool = True,
+        clock: Clock | None = None,
     ) -> None:
         """Adds the net's outputs to `blobs`, but only if every operator binds. Later edits of `net` have no effect."""
         net = copy_of(net)
@@ -45,7 +51,9 @@ class BoundNet:
         for position, definition in enumerate(net.op):
             label = operator_label(definition.type, position, net.name if named else None)
             with blaming(label):
-                operator = Operator(definition, device_option_of(definition, net), label, visible, randomness)
+                operator = Operator(
+                    definition, device_option_of(definition, net), label, visible, randomness, clock=clock
+                )
                 operator.choose_engine()
             self.operators.append(operator)
         for name in net.external_output:
@@ -56,3 +64,19 @@ class BoundNet:
     def run(self) -> None:
         for operator in self.operators:
             operator.run()
+
+
+def bind_inner_net(op: Operator, net: caffe2_pb2.NetDef, blobs: MutableMapping[str, Blob], clock: Clock) -> BoundNet:
+    """Binds a net that `op` runs. It inherits the operator's device and seed, and the outer net's randomness."""
+    net, option = copy_of(net), copy_of(op.option)
+    option.MergeFrom(net.device_option)
+    net.device_option.CopyFrom(option)
+    bound = BoundNet(net, blobs, op.randomness, clock=clock)
+    op.inner_operators += bound.operators
+    return bound
+
+
+def with_inner_operators(operators: Iterable[Operator]) -> Iterator[Operator]:
+    for op in operators:
+        yield op
+        yield from with_inner_operators(op.inner_operators)

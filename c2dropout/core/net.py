@@ -251,10 +251,24 @@ class Net:
         if op_id_mask is not None:
             del clone.op[:]
             clone.op.extend(self._net.op[position] for position in op_id_mask)
-        lists = [clone.external_input, clone.external_output]
-        for names in lists + [names for each in clone.op for names in (each.input, each.output, each.control_input)]:
-            names[:] = [renames.get(old, old) for old in names]
+        _rename(clone, renames)
         return Net(clone, inplace=True)
+
+
+def _rename(net: caffe2_pb2.NetDef, renames: Mapping[str, str]) -> None:
+    lists = [names for op in net.op for names in (op.input, op.output, op.control_input)]
+    for names in (net.external_input, net.external_output, *lists):
+        names[:] = [renames.get(old, old) for old in names]
+    # An operator with step nets names their blobs in its arguments too, and their gradients by a suffix.
+    inner = {**{f"{old}_grad": f"{new}_grad" for old, new in renames.items()}, **renames}
+    encoded = {old.encode(): new.encode() for old, new in inner.items()}
+    for op in net.op:
+        for argument in op.arg if any(each.HasField("n") for each in op.arg) else ():
+            argument.strings[:] = [encoded.get(old, old) for old in argument.strings]
+            if argument.s in encoded:
+                argument.s = encoded[argument.s]
+            if argument.HasField("n"):
+                _rename(argument.n, inner)
 
 
 def as_net_definition(net: Net | caffe2_pb2.NetDef | bytes) -> caffe2_pb2.NetDef:

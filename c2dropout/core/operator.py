@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +17,16 @@ from c2dropout.core.randomness import MaskStream, Randomness
 from c2dropout.proto import caffe2_pb2
 
 
+@dataclass
+class Clock:
+    """What the operators inside a RecurrentNetwork know of time."""
+
+    whole_sequence: bool
+    """Whether a run covers many steps, along the first axis, and not one."""
+    step: int = 0
+    """The first step of this run."""
+
+
 class Operator:
     """What an engine is given when a net is created: `args`, `outputs`, `input_count`, `device` and `label`."""
 
@@ -27,6 +38,7 @@ class Operator:
         blobs: MutableMapping[str, Blob],
         randomness: Randomness,
         device: torch.device | None = None,
+        clock: Clock | None = None,
     ) -> None:
         """Creates the output blobs in `blobs`. `device` overrides the option's, for shape inference."""
         self.definition = definition
@@ -38,21 +50,30 @@ class Operator:
         self.device = device or torch_device(option)
         self.random_seed: int | None = option.random_seed if option.HasField("random_seed") else None
         self.randomness = randomness
+        self.clock = clock
+        self.inner_operators: list[Operator] = []
         self.engine = registry.DEFAULT
         """The engine that last ran. One that hands a run over to another says so here."""
 
+        self._blobs = blobs
+        self.input_blobs: list[Blob] = []
         for name in definition.input:
-            if name not in blobs:
-                raise ValueError(f'input "{name}" is not in the workspace{suggestion(name, blobs)}')
-        self.input_blobs = [blobs[name] for name in definition.input]
+            self.also_read(name)
         self.input_count = len(self.input_blobs)
         self.output_blobs = [blobs.setdefault(name, Blob(name)) for name in definition.output]
         self.outputs = [Output(blob, self.device) for blob in self.output_blobs]
 
+    def also_read(self, name: str) -> Blob:
+        """Adds a blob after the inputs that the definition lists."""
+        if name not in self._blobs:
+            raise ValueError(f'input "{name}" is not in the workspace{suggestion(name, self._blobs)}')
+        self.input_blobs.append(self._blobs[name])
+        return self._blobs[name]
+
     @functools.cached_property
     def mask_stream(self) -> MaskStream:
         """The keys for the mask in the last output."""
-        return self.randomness.mask_stream(self.random_seed, self.outputs[-1].name)
+        return self.randomness.mask_stream(self.random_seed, self.outputs[-1].name, self.device)
 
     def choose_engine(self) -> None:
         definition, kind = self.definition, device_kind(self.option.device_type)

@@ -1,14 +1,17 @@
 """Where a net's random numbers come from, and how its position is saved."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
+from c2dropout.core.blobs import allocate
 from c2dropout.core.devices import HOST
-from c2dropout.kernels import cudnn, stream
+from c2dropout.kernels import cudnn, stream, torch_private
+from c2dropout.kernels.cuda import AnyKey, DeviceKey
 
 STATE_VERSION = 1
 
@@ -19,12 +22,16 @@ class MaskStream:
 
     mask_name: str
     seed: int
+    device: torch.device
     offset: int = 0
+    uploaded: DeviceKey | None = None
+    """Where DeviceKeys has put this stream's seed and offset, and that offset."""
 
-    def next_key(self) -> stream.Key:
-        key = stream.Key(self.seed, self.offset)
-        self.offset += stream.OFFSET_STEP
-        return key
+    def next_key(self, steps: int = 1) -> AnyKey:
+        """The key for the first of so many masks."""
+        offset, base = self.offset, self.uploaded
+        self.offset += steps * stream.OFFSET_STEP
+        return stream.Key(self.seed, offset) if base is None else DeviceKey(base.base, offset - base.offset)
 
 
 class Randomness:
@@ -34,21 +41,21 @@ class Randomness:
         self._one_off = one_off
         self._drawn_seed: int | None = None
         self._occurrences: collections.Counter[str] = collections.Counter()
-        self._streams: list[MaskStream] = []
-        self._cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
+        self.streams: list[MaskStream] = []
+        self.cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
 
     def _occurrence(self, name: str) -> int:
         name = stream.without_device_scope(name)
         self._occurrences[name] += 1
         return self._occurrences[name] - 1
 
-    def mask_stream(self, random_seed: int | None, mask_name: str) -> MaskStream:
+    def mask_stream(self, random_seed: int | None, mask_name: str, device: torch.device) -> MaskStream:
         if random_seed is None:
             if self._drawn_seed is None:
                 self._drawn_seed = int(torch.randint(2**63 - 1, (), device=HOST))
             random_seed = self._drawn_seed
-        made = MaskStream(mask_name, stream.operator_seed(random_seed, mask_name, self._occurrence(mask_name)))
-        self._streams.append(made)
+        made = MaskStream(mask_name, stream.operator_seed(random_seed, mask_name, self._occurrence(mask_name)), device)
+        self.streams.append(made)
         return made
 
     def generator(self, random_seed: int | None, output_name: str) -> torch.Generator | None:
@@ -61,17 +68,17 @@ class Randomness:
 
     def cudnn_state(self, device: torch.device, random_seed: int | None, masks: MaskStream) -> cudnn.State:
         """The state shared by the operators with this device and seed. The first of them seeds it."""
-        if (device, random_seed) not in self._cudnn_states:
+        if (device, random_seed) not in self.cudnn_states:
             shared = self._one_off and random_seed is None
             state = cudnn.shared_state(device) if shared else cudnn.State(device, masks.seed)
-            self._cudnn_states[device, random_seed] = state
-        return self._cudnn_states[device, random_seed]
+            self.cudnn_states[device, random_seed] = state
+        return self.cudnn_states[device, random_seed]
 
     def get_state(self) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,
-            "streams": [{"mask": each.mask_name, "seed": each.seed, "offset": each.offset} for each in self._streams],
-            "cudnn": [state.to_bytes() for state in self._cudnn_states.values()],
+            "streams": [{"mask": each.mask_name, "seed": each.seed, "offset": each.offset} for each in self.streams],
+            "cudnn": [state.to_bytes() for state in self.cudnn_states.values()],
         }
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
@@ -86,10 +93,10 @@ class Randomness:
             contents = [bytes(memoryview(each)) for each in saved["cudnn"]]
         except (KeyError, TypeError) as error:
             raise ValueError(f"this is not a state from get_dropout_state ({type(error).__name__}: {error})") from None
-        expected = [stream.without_device_scope(each.mask_name) for each in self._streams]
+        expected = [stream.without_device_scope(each.mask_name) for each in self.streams]
         if names != expected:
             raise ValueError(f"the dropout state is for the masks {names}, but the net has {expected}")
-        states = list(self._cudnn_states.values())
+        states = list(self.cudnn_states.values())
         if len(contents) != len(states):
             raise ValueError(
                 f"the dropout state holds {len(contents)} cuDNN states, but the net uses {len(states)}: "
@@ -100,5 +107,42 @@ class Randomness:
 
         for state, content in zip(states, contents, strict=True):
             state.restore(content)
-        for each, key in zip(self._streams, keys, strict=True):
+        for each, key in zip(self.streams, keys, strict=True):
             each.seed, each.offset = key.seed, key.offset
+
+
+class DeviceKeys:
+    """Keeps the keys of a net's masks in a GPU's memory, where the kernels of a CUDA graph read them at each replay."""
+
+    def __init__(self, randomness: Randomness, device: torch.device) -> None:
+        self._streams = [each for each in randomness.streams if each.device == device]
+        self._states = list(randomness.cudnn_states.values())
+        self._table = allocate((len(self._streams), 2), torch.int64, device)
+        self._rows = self._table.unbind()
+        self._starts: list[int] = []
+
+    def upload(self) -> None:
+        """Starts a run, on the current stream."""
+        self._starts = [each.offset for each in self._streams]
+        for each, row in zip(self._streams, self._rows, strict=True):
+            each.uploaded = DeviceKey(row, each.offset)
+        if self._streams:
+            keys = np.array([(each.seed, each.offset) for each in self._streams], np.uint64)
+            # CUDA takes its own copy of pageable memory before this returns.
+            self._table.copy_(torch.from_numpy(keys.view(np.int64)), non_blocking=True)
+        for state in self._states:
+            state.claim(torch_private.current_raw_stream(state.device.index))
+
+    def rewind(self) -> list[int]:
+        """Goes back to the start of the run, and returns how far each stream had come."""
+        distances = [each.offset - start for each, start in zip(self._streams, self._starts, strict=True)]
+        self.advance([-distance for distance in distances])
+        return distances
+
+    def advance(self, distances: Sequence[int]) -> None:
+        for each, distance in zip(self._streams, distances, strict=True):
+            each.offset += distance
+
+    def close(self) -> None:
+        for each in self._streams:
+            each.uploaded = None

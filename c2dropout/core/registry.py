@@ -54,7 +54,7 @@ def entry(operator_type: str) -> Entry:
 
 
 def operator_types() -> list[str]:
-    return sorted(_loaded())
+    return sorted(name for name in _loaded() if not name.startswith("_"))
 
 
 def IsOperator(op_type: str) -> bool:

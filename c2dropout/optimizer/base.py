@@ -121,12 +121,16 @@ def add_updates(
     }
     devices = [written.get(info.name) or written.get(str(_values(info))) or _HOST for info in infos]
 
+    # A model on one device works out its multiplier there, so that a step never waits for the CPU.
+    places = {(device.HasField("device_type"), device.device_type, device.device_id) for device in devices}
+    home = devices[0] if len(places) == 1 else _HOST
     multiplier = None
     if max_gradient_norm is not None:
-        multiplier = _clipping_factor(model, infos, devices, max_gradient_norm)
+        multiplier = _clipping_factor(model, infos, devices, home, max_gradient_norm)
     if allow_lr_injection:
-        with core.DeviceScope(_HOST):
-            injected = model.param_init_net.ConstantFill([], LR_INJECTION, shape=[1], value=1.0)
+        injected = model.param_init_net.ConstantFill([], LR_INJECTION, shape=[1], value=1.0, device_option=_HOST)
+        with core.DeviceScope(home):
+            injected = model.net.CopyFromCPUInput(injected)
             multiplier = model.net.Mul([multiplier, injected], "lr_multiplier", broadcast=1) if multiplier else injected
     optimizer.add_lr_multiplier(multiplier)
 
@@ -144,17 +148,22 @@ def _values(info: ParameterInfo) -> Any:
 
 
 def _clipping_factor(
-    model: ModelHelper, infos: Sequence[ParameterInfo], devices: Sequence[caffe2_pb2.DeviceOption], limit: float
+    model: ModelHelper,
+    infos: Sequence[ParameterInfo],
+    devices: Sequence[caffe2_pb2.DeviceOption],
+    home: caffe2_pb2.DeviceOption,
+    limit: float,
 ) -> Any:
-    """A blob on the CPU with what the gradients must be multiplied by, for their joint norm to be at most `limit`."""
+    """A blob on `home` with what the gradients must be multiplied by, for their joint norm to be at most `limit`."""
     if not limit > 0:
         raise ValueError(f"max_gradient_norm must be positive, got {limit}")
     net, squares = model.net, []
     with core.NameScope("norm_clipped_grad_update"):
         for position, (info, device) in enumerate(zip(infos, devices, strict=True)):
             with core.DeviceScope(device):
-                squares.append(net.EnsureCPUOutput(net.SumSqrElements(_values(info), f"grad_{position}_squared_sum")))
-        with core.DeviceScope(_HOST):
+                square = net.SumSqrElements(_values(info), f"grad_{position}_squared_sum")
+                squares.append(net.EnsureCPUOutput(square) if home is _HOST else square)
+        with core.DeviceScope(home):
             norm = net.Pow(net.Sum(squares, "grad_squared_full_sum"), "global_norm", exponent=0.5)
             allowed = model.param_init_net.ConstantFill([], "clip_norm", shape=[], value=float(limit))
             return net.Div([allowed, net.Max([norm, allowed], "max_norm")], "norm_ratio")

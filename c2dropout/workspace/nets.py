@@ -10,7 +10,8 @@ import torch
 from c2dropout.core.blobs import Mask
 from c2dropout.core.datatypes import data_type, torch_dtype
 from c2dropout.core.errors import OperatorError, suggestion
-from c2dropout.core.executor import BoundNet
+from c2dropout.core.executor import BoundNet, with_inner_operators
+from c2dropout.core.graphed_net import GraphedNet
 from c2dropout.core.net import Net, as_net_definition
 from c2dropout.core.randomness import Randomness
 from c2dropout.core.references import BlobLike, blob_name
@@ -40,17 +41,22 @@ def _created(net: NetLike) -> BoundNet:
     return nets[name]
 
 
-def CreateNet(net: NetLike, overwrite: bool = False, input_blobs: Iterable[BlobLike] | None = None) -> bool:
+def CreateNet(
+    net: NetLike, overwrite: bool = False, input_blobs: Iterable[BlobLike] | None = None, *, cuda_graph: bool = False
+) -> bool:
     """Checks a net and binds its operators, for `RunNet`. Its masks start from the beginning of their streams.
 
     Each input must be in the workspace, though it needs no value yet; `input_blobs` creates empty ones.
+    With `cuda_graph`, runs with unchanged shapes replay one CUDA graph. A net that cannot warns, and runs as usual.
     """
     definition, space = as_net_definition(net), current()
     if definition.name in space.nets and not overwrite:
         raise RuntimeError(f'the workspace has a net "{definition.name}" already; pass overwrite=True to replace it')
     for name in input_blobs or ():
         CreateBlob(name)
-    space.nets[definition.name] = BoundNet(definition, space.blobs, Randomness(one_off=False))
+    space.nets[definition.name] = (GraphedNet if cuda_graph else BoundNet)(
+        definition, space.blobs, Randomness(one_off=False)
+    )
     return True
 
 
@@ -99,8 +105,12 @@ class EngineUse(NamedTuple):
 
 
 def engines_used(net: NetLike) -> list[EngineUse]:
-    """For each operator of a created net, in order, the engine of its last run, or before that the one chosen."""
-    return [EngineUse(op.definition.type, tuple(op.definition.output), op.engine) for op in _created(net).operators]
+    """For each operator of a created net, in order, the engine of its last run, or before that the one chosen.
+
+    The operators inside a RecurrentNetwork follow it.
+    """
+    operators = [op for op in with_inner_operators(_created(net).operators) if not op.definition.type.startswith("_")]
+    return [EngineUse(op.definition.type, tuple(op.definition.output), op.engine) for op in operators]
 
 
 def get_dropout_state(net: NetLike) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from c2dropout.core import scope
 from c2dropout.core.blobs import Blob, Mask, Output, share_memory
 from c2dropout.core.devices import torch_device
 from c2dropout.core.errors import suggestion
+from c2dropout.core.graph import is_written_by_a_graph
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.kernels.checks import check_plain
 from c2dropout.proto import as_message, caffe2_pb2
@@ -118,6 +119,8 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f'feed_tensor: blob "{blob_name(name)}" needs a torch.Tensor, got {type(tensor).__name__}')
     shared = _as_tensor(name, tensor)
+    if shared.is_cuda and is_written_by_a_graph(shared):
+        shared = shared.clone()  # A graph's addresses are fixed, so it cannot be told to write elsewhere.
     # If it came from fetch_tensor, the blob that it came from must stop writing into it.
     for lender in list(_lent):
         if isinstance(lender.value, Tensor) and share_memory(lender.value, shared):

@@ -27,9 +27,9 @@ def compilations(monkeypatch):
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])
 def test_every_variant_compiles(target):
-    every = variants.every_variant()
+    every = variants.every_kernel()
     with ThreadPoolExecutor(4) as pool:
-        images = list(pool.map(lambda variant: compiler.compile_cached(variant.source(), target), every))
+        images = list(pool.map(lambda variant: compiler.compile_cached(variant.source, target), every))
     for variant, image in zip(every, images, strict=True):
         assert image.startswith(b"\x7fELF")
         assert variant.name.encode() in image

@@ -82,7 +82,7 @@ def test_a_state_used_from_two_streams_gives_the_masks_of_one():
     net = two_layers(1)
     expected = [workspace.RunNet(net) and workspace.FetchBlob("m0") for _ in range(2)]
     workspace.CreateNet(net, overwrite=True)
-    state = next(iter(workspace.spaces.current().nets[net.Name()].randomness._cudnn_states.values()))
+    state = next(iter(workspace.spaces.current().nets[net.Name()].randomness.cudnn_states.values()))
     x, results = workspace.fetch_tensor("x"), []
     torch.cuda.synchronize()
     for stream, delay in [(torch.cuda.Stream(), 100_000_000), (torch.cuda.Stream(), 0)]:

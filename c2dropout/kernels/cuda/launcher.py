@@ -2,20 +2,21 @@
 
 import ctypes
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from c2dropout.kernels import torch_private
 from c2dropout.kernels.cuda import compiler
-from c2dropout.kernels.cuda.variants import JOB, THREADS, Variant
+from c2dropout.kernels.cuda.variants import THREADS, CellVariant, Kernel, Variant
 
 
 class _Arguments(threading.local):
     """One thread's argument block. The driver copies it during the launch call."""
 
     def __init__(self) -> None:
-        self.job = ctypes.create_string_buffer(JOB.size)
+        self.job = ctypes.create_string_buffer(256)
         self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.job))
         self.address = ctypes.addressof(self.pointers)
 
@@ -32,32 +33,33 @@ class Launcher:
         (device,) = self._checked(driver.cuDeviceGet(device_index))
         (self._context,) = self._checked(driver.cuDevicePrimaryCtxRetain(device))
         self._context_address = int(self._context)
-        self._functions: dict[Variant, tuple[Any, int]] = {}
+        self._functions: dict[Variant | CellVariant, tuple[Any, Kernel]] = {}
         self._loading = threading.Lock()
         self._arguments = _Arguments()
 
-    def launch(self, variant: Variant, size: int, job: tuple[float, ...]) -> None:
+    def launch(self, variant: Variant | CellVariant, size: int, job: Sequence[float]) -> None:
         driver, arguments = self._driver, self._arguments
         # The tensor's device need not be the current one, and a new thread has no context at all.
         foreign = int(driver.cuCtxGetCurrent()[1]) != self._context_address
         if foreign:
             self._checked(driver.cuCtxPushCurrent(self._context))
         try:
-            function, block_elements = self._functions.get(variant) or self._load(variant)
-            JOB.pack_into(arguments.job, 0, *job)
-            blocks, stream = -(-size // block_elements), torch_private.current_raw_stream(self._index)
+            function, kernel = self._functions.get(variant) or self._load(variant)
+            kernel.argument.pack_into(arguments.job, 0, *job)
+            blocks, stream = -(-size // kernel.block_elements), torch_private.current_raw_stream(self._index)
             self._checked(driver.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments.address, 0))
         finally:
             if foreign:
                 driver.cuCtxPopCurrent()
 
-    def _load(self, variant: Variant) -> tuple[Any, int]:
+    def _load(self, variant: Variant | CellVariant) -> tuple[Any, Kernel]:
         with self._loading:
             if variant not in self._functions:
-                image = compiler.compile_cached(variant.source(), self._target)
+                kernel = variant.kernel()
+                image = compiler.compile_cached(kernel.source, self._target)
                 (module,) = self._checked(self._driver.cuModuleLoadData(image))
-                (function,) = self._checked(self._driver.cuModuleGetFunction(module, variant.name.encode()))
-                self._functions[variant] = function, variant.block_elements
+                (function,) = self._checked(self._driver.cuModuleGetFunction(module, kernel.name.encode()))
+                self._functions[variant] = function, kernel
             return self._functions[variant]
 
     def _checked(self, result: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,0 +1,141 @@
+"""Captures a list of operators as one CUDA graph, and replays it on whatever their input blobs then hold."""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from c2dropout.core import capture
+from c2dropout.core.blobs import Blob, allocate, share_memory
+from c2dropout.core.errors import OperatorError
+from c2dropout.core.executor import blaming, with_inner_operators
+from c2dropout.core.operator import Operator
+
+_live: "weakref.WeakSet[Graph]" = weakref.WeakSet()
+
+
+class NotCapturedError(Exception):
+    """Why a net cannot be a graph."""
+
+
+def is_written_by_a_graph(tensor: Tensor) -> bool:
+    """Whether a replay would write this memory, whichever blob holds it by then."""
+    address = tensor.data_ptr()
+    return any(start <= address < end for graph in _live for start, end in graph.address_ranges)
+
+
+_capture_stream = functools.cache(torch.cuda.Stream)
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    # Waiting for the GPU would break the capture beyond repair. In this mode torch raises just before it would wait.
+    mode, stream = torch.cuda.get_sync_debug_mode(), _capture_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.device(device), torch.cuda.stream(stream), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            torch.cuda.set_sync_debug_mode("error")
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            graph.capture_end()
+    torch.cuda.current_stream(device).wait_stream(stream)
+
+
+class Graph:
+    def __init__(self, operators: Sequence[Operator], inputs: Sequence[Blob], device: torch.device) -> None:
+        """`inputs` are the blobs on `device` that the operators read before they write. This runs nothing."""
+        everything = list(with_inner_operators(operators))
+        # The graph has only addresses, so whatever it might use is kept alive here.
+        self._before = {
+            blob: (blob.value, blob.owned) for op in everything for blob in (*op.input_blobs, *op.output_blobs)
+        }
+        self._written = {blob for op in operators for blob in op.output_blobs}
+        self._sources = {
+            blob: blob.value if blob.owned else allocate(blob.value.shape, blob.value.dtype, device) for blob in inputs
+        }
+        self._checks: list[tuple[str, capture.RangeCheck]] = []
+        self._graph = torch.cuda.CUDAGraph()
+        try:
+            for blob, source in self._sources.items():
+                blob.value, blob.owned = source, True
+            with _capturing(self._graph, device):
+                for op in operators:
+                    self._capture(op)
+                self._carry_over()
+            self._results = {blob: (blob.value, blob.owned) for blob in self._written}
+        except torch.OutOfMemoryError:
+            raise NotCapturedError("the GPU has too little free memory") from None
+        except RuntimeError as error:
+            reason = str(error).replace("called a synchronizing CUDA operation", "it waits for the GPU")
+            raise NotCapturedError(reason) from error
+        finally:
+            for blob, (value, owned) in self._before.items():
+                blob.value, blob.owned = value, owned
+
+        self._changed = [value for value, _ in self._results.values() if isinstance(value, Tensor) and value.is_cuda]
+        storages = [tensor.untyped_storage() for tensor in (*self._changed, *self._sources.values())]
+        self.address_ranges = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+        _live.add(self)
+
+    def _capture(self, op: Operator) -> None:
+        checks = capture.deferred.checks = []
+        try:
+            op.run()
+        finally:
+            capture.deferred.checks = None
+        untouched = [source for blob, source in self._sources.items() if blob not in self._written]
+        for check in checks:
+            if not any(share_memory(check.values, source) for source in untouched):
+                raise OperatorError(f"{op.label}: {check.name} come from the net's own results, and must be checked")
+            if not any(_same_check(check, earlier) for _, earlier in self._checks):
+                self._checks.append((op.label, check))
+
+    def _carry_over(self) -> None:
+        """An input that was replaced, and not updated in place, must be where the next replay looks for it."""
+        moved = {blob: source for blob, source in self._sources.items() if blob.value is not source}
+        for blob, source in moved.items():
+            if not isinstance(blob.value, Tensor) or (blob.value.shape, blob.value.dtype) != (
+                source.shape,
+                source.dtype,
+            ):
+                raise OperatorError(f'it changes the shape or type of its input "{blob.name}"')
+        # A result that is a view of such an input keeps this run's values.
+        for blob in self._written:
+            if isinstance(blob.value, Tensor) and any(share_memory(blob.value, each) for each in moved.values()):
+                blob.value = blob.value.clone()
+        for blob, source in moved.items():
+            blob.value, blob.owned = source.copy_(blob.value), True
+
+    def replay(self) -> None:
+        for blob, source in self._sources.items():
+            if blob.value is not source:
+                source.copy_(blob.value)
+                if blob.owned:
+                    blob.value = source
+        if self._checks:
+            summaries = [check.summary() for _, check in self._checks]
+            found = torch.cat(summaries).cpu().split_with_sizes([len(summary) for summary in summaries])
+            for (label, check), values in zip(self._checks, found, strict=True):
+                with blaming(label):
+                    check.verify(values.tolist())
+        self._graph.replay()
+        increment_version(self._changed)
+        for blob, (value, owned) in self._results.items():
+            blob.value, blob.owned = value, owned
+
+
+def _same_check(a: capture.RangeCheck, b: capture.RangeCheck) -> bool:
+    return (a.values.data_ptr(), len(a.values), a.lowest, a.limit) == (
+        b.values.data_ptr(),
+        len(b.values),
+        b.lowest,
+        b.limit,
+    )

@@ -1,0 +1,173 @@
+"""An LSTM layer over a sequence, with Caffe2's gate order: input, forget, output, candidate.
+
+Each step is one matrix product and one cell. On CUDA the cell is one kernel; elsewhere it is a few ATen calls.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from c2dropout.kernels import checks
+from c2dropout.kernels.cuda import CudaBackend
+from c2dropout.kernels.cuda.variants import CellVariant
+from c2dropout.kernels.dropout import backend_for
+
+_aten = torch.ops.aten
+
+
+@dataclass
+class Tape:
+    """A layer's values over T steps of N sequences with H units."""
+
+    gates: Tensor
+    """[T, N, 4H]: the input's part of the gates at first, and the activated gates after `forward`."""
+    h: Tensor
+    """[T + 1, N, H], the initial state first."""
+    c: Tensor
+    lengths: Tensor | None
+    """[N], int64. A sequence keeps its state from its length on, or with `drop_states` has zeros."""
+    first_step: int
+    drop_states: bool
+
+    def check(self) -> None:
+        count, batch, width = self.h.shape
+        _check_sequence(self.gates, (count - 1, batch, 4 * width), self.h)
+        for state in (self.h, self.c):
+            _check_sequence(state, self.h.shape, self.h)
+        if self.lengths is not None:
+            checks.check_plain(self.lengths, "the lengths")
+            found = self.lengths.shape, self.lengths.dtype, self.lengths.device, self.lengths.is_contiguous()
+            if found != ((batch,), torch.int64, self.h.device, True):
+                raise ValueError(f"the lengths must be contiguous int64 [{batch}] on {self.h.device}")
+
+    def finished(self, step: int) -> Tensor | None:
+        return None if self.lengths is None else (self.lengths <= self.first_step + step).unsqueeze(1)
+
+
+def _check_sequence(tensor: Tensor, shape: tuple[int, ...], model: Tensor) -> None:
+    checks.check_input(tensor)
+    if (tensor.shape, tensor.dtype, tensor.device) != (shape, model.dtype, model.device) or not tensor.is_contiguous():
+        raise ValueError(
+            f"expected contiguous {model.dtype} {list(shape)} on {model.device}, "
+            f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )
+
+
+@dataclass
+class Slopes:
+    """The gradients of a layer's values."""
+
+    gates: Tensor
+    h: Tensor
+    """[N, H]: of the last state at first, and of the initial state after `backward`."""
+    c: Tensor
+    h_above: Tensor | None
+    """[T, N, H]: of every step's state, from whatever read it."""
+    c_above: Tensor | None
+
+    def check(self, tape: Tape) -> None:
+        _check_sequence(self.gates, tape.gates.shape, tape.h)
+        for carried, above in ((self.h, self.h_above), (self.c, self.c_above)):
+            _check_sequence(carried, tape.h.shape[1:], tape.h)
+            if above is not None:
+                _check_sequence(above, (len(tape.gates), *carried.shape), tape.h)
+
+
+class _AtenCell:
+    def __init__(self, tape: Tape, slopes: Slopes | None) -> None:
+        self._tape, self._slopes = tape, slopes
+
+    def forward(self, t: int) -> None:
+        tape = self._tape
+        gates, h, c = tape.gates[t], tape.h[t + 1], tape.c[t + 1]
+        i, f, o, g = gates.tensor_split(4, 1)
+        gates[:, : 3 * h.shape[1]].sigmoid_()
+        torch.mul(f, tape.c[t], out=c).addcmul_(i, g.tanh_())
+        torch.tanh(c, out=h).mul_(o)
+        if (finished := tape.finished(t)) is not None:
+            for state, before in ((h, tape.h[t]), (c, tape.c[t])):
+                state.masked_fill_(finished, 0) if tape.drop_states else torch.where(finished, before, state, out=state)
+
+    def backward(self, t: int) -> None:
+        tape, slopes = self._tape, self._slopes
+        assert slopes is not None
+        dh = slopes.h if slopes.h_above is None else slopes.h.add_(slopes.h_above[t])
+        dc = slopes.c if slopes.c_above is None else slopes.c.add_(slopes.c_above[t])
+        gates, dgates, squashed = tape.gates[t], slopes.gates[t], tape.c[t + 1].tanh()
+        (i, f, o, g), (di, df, do, dg) = gates.tensor_split(4, 1), dgates.tensor_split(4, 1)
+        total = _aten.tanh_backward.default(dh * o, squashed).add_(dc)
+        torch.mul(total, g, out=di)
+        torch.mul(total, tape.c[t], out=df)
+        torch.mul(dh, squashed, out=do)
+        _aten.tanh_backward.grad_input(total * i, g, grad_input=dg)
+        logistic = slice(None), slice(3 * dh.shape[1])
+        _aten.sigmoid_backward.grad_input(dgates[logistic], gates[logistic], grad_input=dgates[logistic])
+
+        finished = tape.finished(t)
+        if finished is None or tape.drop_states:
+            torch.mul(total, f, out=dc)
+            dh.zero_()
+        else:
+            torch.where(finished, dc, total.mul_(f), out=dc)
+            dh.masked_fill_(~finished, 0)
+        if finished is not None:
+            dgates.masked_fill_(finished, 0)
+            if tape.drop_states:
+                dc.masked_fill_(finished, 0)
+
+
+class _CudaCell:
+    def __init__(self, tape: Tape, slopes: Slopes | None, backend: CudaBackend) -> None:
+        self._launch = backend.launcher.launch
+        self._variant = CellVariant(tape.h.dtype, forward=slopes is None)
+        self._size = tape.h[0].numel()
+        stride = self._size * tape.h.itemsize
+
+        def moving(tensor: Tensor | None, skip: int = 0, gates: int = 1) -> tuple[int, int]:
+            return (0, 0) if tensor is None else (tensor.data_ptr() + skip * stride, gates * stride)
+
+        # Each field of `Cell` in lstm.cuh, at step 0 and its increase with each step.
+        fields = [moving(tape.gates, gates=4), moving(tape.c), moving(tape.c, 1), moving(tape.h), moving(tape.h, 1)]
+        if slopes is None:
+            fields += [(0, 0)] * 5
+        else:
+            fields += [moving(slopes.h_above), moving(slopes.c_above), moving(slopes.h, gates=0)]
+            fields += [moving(slopes.c, gates=0), moving(slopes.gates, gates=4)]
+        fields += [moving(tape.lengths, gates=0), (tape.first_step, 1)]
+        self._fields = [*fields, (self._size, 0), (tape.h.shape[2], 0), (int(tape.drop_states), 0)]
+
+    def forward(self, t: int) -> None:
+        self._launch(self._variant, self._size, [start + t * step for start, step in self._fields])
+
+    backward = forward
+
+
+def _cell(tape: Tape, slopes: Slopes | None) -> _AtenCell | _CudaCell:
+    tape.check()
+    if slopes is not None:
+        slopes.check(tape)
+    if tape.h.is_cuda and tape.h.numel() and isinstance(backend := backend_for(tape.h.device), CudaBackend):
+        return _CudaCell(tape, slopes, backend)
+    return _AtenCell(tape, slopes)
+
+
+def forward(tape: Tape, weight: Tensor | None, factors: Tensor | None = None) -> None:
+    """Fills in the tape. Each step adds (h * factors[t]) @ weight.T to its gates, unless there is no weight."""
+    cell = _cell(tape, None)
+    transposed = None if weight is None else weight.t()
+    for t, (gates, h) in enumerate(zip(tape.gates.unbind(), tape.h.unbind(), strict=False)):
+        if transposed is not None:
+            gates.addmm_(h if factors is None else h * factors[t], transposed)
+        cell.forward(t)
+
+
+def backward(tape: Tape, slopes: Slopes, weight: Tensor | None, factors: Tensor | None = None) -> None:
+    """Fills in the gates' gradients, and takes those of the state back to the start."""
+    cell = _cell(tape, slopes)
+    for t, dgates in reversed(list(enumerate(slopes.gates.unbind()))):
+        cell.backward(t)
+        if weight is not None and factors is None:
+            slopes.h.addmm_(dgates, weight)
+        elif weight is not None and factors is not None:
+            slopes.h.addcmul_(dgates @ weight, factors[t])

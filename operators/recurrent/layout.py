@@ -1,0 +1,185 @@
+"""Reads the arguments of a RecurrentNetwork: how its step nets are tied to its inputs, states and outputs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from google.protobuf import text_format
+from torch import Tensor
+
+from c2dropout.core import Arguments
+from c2dropout.operators.common import checked_indices
+from c2dropout.proto import caffe2_pb2, copy_of
+
+ARGUMENTS = (
+    *("step_net", "backward_step_net", "timestep", "recurrent_states", "initial_recurrent_state_ids"),
+    *("link_internal", "link_external", "link_offset", "link_window", "alias_src", "alias_dst", "alias_offset"),
+    *("backward_link_internal", "backward_link_external", "backward_link_offset", "param", "param_grads"),
+    *("outputs_with_grads", "recompute_blobs_on_backward", "enable_rnn_executor"),
+)
+
+
+class Link(NamedTuple):
+    """At step t, the step net's blob `internal` is `external[t + offset : t + offset + window]`."""
+
+    internal: str
+    external: str
+    offset: int
+    window: int
+
+    def view(self, sequence: Tensor, step: int) -> Tensor:
+        return sequence[step + self.offset : step + self.offset + self.window]
+
+
+class Alias(NamedTuple):
+    """An output: `state[offset:]`, where the state's history starts with its initial value."""
+
+    state: str
+    offset: int
+
+
+def _rows(**columns: Sequence[Any]) -> list[tuple[Any, ...]]:
+    if len({len(column) for column in columns.values()}) > 1:
+        raise ValueError(f"these arguments must have one length: {', '.join(columns)}")
+    return list(zip(*columns.values(), strict=True))
+
+
+def _links(args: Arguments, prefix: str) -> list[Link]:
+    internal, external, offset = (f"{prefix}link_{part}" for part in ("internal", "external", "offset"))
+    columns = {
+        internal: args.strings(internal, ()),
+        external: args.strings(external, ()),
+        offset: args.ints(offset, ()),
+    }
+    columns["link_window"] = (not prefix and args.ints("link_window", ())) or [1] * len(columns[internal])
+    links = [Link(*row) for row in _rows(**columns)]
+    if any(link.offset < 0 or link.window < 1 for link in links):
+        raise ValueError("a link's offset must not be negative, and its window must be at least 1")
+    return links
+
+
+def _net(args: Arguments, name: str) -> caffe2_pb2.NetDef:
+    if args.field(name) == "s":  # Older files hold it as text.
+        return text_format.Parse(args.string(name), caffe2_pb2.NetDef())
+    return copy_of(args.net(name))
+
+
+def _keeping_masks(backward: caffe2_pb2.NetDef) -> caffe2_pb2.NetDef:
+    """Where the backward net repeats a Dropout to save memory, it applies the step's mask instead of drawing one."""
+    for op in backward.op:
+        mode_is_fixed = len(op.input) < 3
+        if (
+            op.type == "Dropout"
+            and len(op.output) == 2
+            and not (mode_is_fixed and Arguments(op.arg).bool("is_test", False))
+        ):
+            ratio = [copy_of(argument) for argument in op.arg if argument.name == "ratio"]
+            op.type, op.input[:], op.output[:] = "DropoutGrad", [op.input[0], op.output[1]], op.output[:1]
+            op.ClearField("arg")
+            op.arg.extend(ratio)
+    return backward
+
+
+def free_blobs(net: caffe2_pb2.NetDef) -> list[str]:
+    """The blobs that a net reads before it writes them."""
+    free: dict[str, None] = {}
+    written: set[str] = set()
+    for op in net.op:
+        free.update(dict.fromkeys(name for name in op.input if name not in written))
+        written.update(op.output)
+    return list(free)
+
+
+class Layout:
+    def __init__(self, args: Arguments, inputs: Sequence[str]) -> None:
+        """`inputs` are the forward operator's."""
+        self.inputs = list(inputs)
+        self.step_net = _net(args, "step_net")
+        self.backward_net = _keeping_masks(_net(args, "backward_step_net")) if "backward_step_net" in args else None
+        self.timestep = args.string("timestep", "timestep")
+        self.links, self.backward_links = _links(args, ""), _links(args, "backward_")
+
+        names, positions = args.strings("recurrent_states", ()), args.ints("initial_recurrent_state_ids", ())
+        self.states: dict[str, int] = dict(_rows(recurrent_states=names, initial_recurrent_state_ids=positions))
+        """The position among the inputs of each state's initial value."""
+        sources, offsets = args.strings("alias_src", ()), args.ints("alias_offset", ())
+        self.aliases = [Alias(*row) for row in _rows(alias_src=sources, alias_offset=offsets)]
+        params = args.ints("param", ())
+        for position in (*params, *positions):
+            if not 0 <= position < len(inputs):
+                raise ValueError(f"its arguments name input {position}, but it has {len(inputs)} inputs")
+        slopes = args.strings("param_grads", ()) or [f"{inputs[position]}_grad" for position in params]
+        self.params: dict[int, str] = dict(_rows(param=params, param_grads=slopes))
+        """The blob in the backward net with each parameter's gradient for one step, by position among the inputs."""
+
+        for name in (*sources, *(link.external for link in self.links)):
+            if name not in self.states and (name not in inputs or name in sources):
+                raise ValueError(f'"{name}" is linked or aliased, but is not one of its states or input sequences')
+        self.updates: dict[str, Link] = {}
+        """The link through which a step gives each state its next value: its latest."""
+        for state in self.states:
+            latest = max(
+                (link for link in self.links if link.external == state), key=lambda link: link.offset, default=None
+            )
+            if latest is None or latest.offset == 0:
+                raise ValueError(f'no link gives state "{state}" its next value')
+            self.updates[state] = latest
+        self.reads = [link for link in self.links if link not in self.updates.values()]
+
+        self.lengths = {
+            op.input[-2]
+            for op in self.step_net.op
+            if op.type in ("LSTMUnit", "GRUUnit")
+            and len(op.input) > 1
+            and Arguments(op.arg).bool("sequence_lengths", True)
+        }
+
+    def differentiable_inputs(self) -> list[int]:
+        """Positions of the inputs with a gradient, in the gradient operator's order. Caffe2's stops at the states."""
+        slopes = {link.external for link in self.backward_links}
+        sequences = dict.fromkeys(
+            self.inputs.index(link.external) for link in self.reads if link.external not in self.states
+        )
+        more = [position for position in sequences if position and f"{self.inputs[position]}_grad" in slopes]
+        return [0, *self.params, *self.states.values(), *more]
+
+    def check(self, inputs: Sequence[Any]) -> int:
+        """Checks the forward operator's inputs against each other, and returns the number of steps."""
+        first = inputs[0]
+        if not isinstance(first, Tensor) or first.dim() < 2:
+            found = list(first.shape) if isinstance(first, Tensor) else type(first).__name__
+            raise ValueError(f'input "{self.inputs[0]}" must have shape [steps, batch, ...], got {found}')
+        steps, batch = first.shape[:2]
+        for link in self.reads:
+            if link.external not in self.states:
+                sequence, needed = inputs[self.inputs.index(link.external)], steps + link.offset + link.window - 1
+                if sequence.dim() == 0 or len(sequence) < needed:
+                    raise ValueError(
+                        f'input "{link.external}" must have {needed} steps, got shape {list(sequence.shape)}'
+                    )
+        for state, position in self.states.items():
+            initial, history = inputs[position], self.updates[state].offset
+            leading = {1: (), 2: (batch,), 3: (history, batch)}.get(initial.dim())
+            if initial.shape[:-1] != leading:
+                raise ValueError(
+                    f'initial state "{self.inputs[position]}" must have shape [width], [{batch}, width] or '
+                    f"[{history}, {batch}, width] for a batch of {batch}, got {list(initial.shape)}"
+                )
+            if initial.device != first.device:
+                raise ValueError(f'initial state "{self.inputs[position]}" is on {initial.device}, not {first.device}')
+        for name in self.lengths.intersection(self.inputs):
+            lengths = inputs[self.inputs.index(name)]
+            if lengths.numel() != batch:
+                raise ValueError(
+                    f'"{name}" must hold one length for each of {batch} sequences, got {list(lengths.shape)}'
+                )
+            checked_indices(lengths, steps + 1, f'the sequence lengths in "{name}"')
+        return int(steps)
+
+    def new_histories(self, inputs: Sequence[Any], steps: int) -> dict[str, Tensor]:
+        """Room for each state at every step, starting with its initial value."""
+        histories = {}
+        for state, position in self.states.items():
+            initial, start = inputs[position], self.updates[state].offset
+            histories[state] = initial.new_empty((start + steps, inputs[0].shape[1], initial.shape[-1]))
+            histories[state][:start] = initial
+        return histories
