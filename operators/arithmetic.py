@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
+from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator, stops_gradient
 from c2dropout.core.registry import Run
 
 _ARGUMENTS = ("broadcast", "axis", "axis_str", "order")
@@ -37,7 +37,9 @@ def _alignment(op: Operator) -> Align:
     return align
 
 
-def _register_binary(name: str, function: Callable[..., object]) -> None:
+def _register_binary(name: str, function: Callable[..., object], dtype: torch.dtype | None = None) -> None:
+    """The result has the inputs' type, unless `dtype` is given."""
+
     @register_operator(name, inputs=2, outputs=1, arguments=_ARGUMENTS, in_place=True)
     def binary(op: Operator) -> Run:
         (c,) = op.outputs
@@ -48,7 +50,7 @@ def _register_binary(name: str, function: Callable[..., object]) -> None:
                 raise TypeError(f"the inputs must have one type, got {a.dtype} and {b.dtype}")
             b = align(a, b)
             shape = a.shape if a.shape == b.shape else torch.broadcast_tensors(a, b)[0].shape
-            function(a, b, out=c.empty(shape, a.dtype))
+            function(a, b, out=c.empty(shape, dtype or a.dtype))
 
         return run
 
@@ -88,6 +90,9 @@ _register_binary_gradient("Add", lambda dc, a, b: (dc, dc))
 _register_binary_gradient("Sub", lambda dc, a, b: (dc, -dc))
 _register_binary_gradient("Mul", lambda dc, a, b: (dc * b, dc * a))
 _register_binary_gradient("Div", lambda dc, a, b, c: (dc / b, -dc * c / b), inputs=4)
+for _name in ("EQ", "NE", "LT", "LE", "GT", "GE"):
+    _register_binary(_name, getattr(torch, _name.lower()), torch.bool)
+    stops_gradient(_name)
 
 
 @register_gradient("Add", "Sub", "Mul", "Div")

@@ -39,3 +39,23 @@ stops_gradient("StopGradient")
 @register_gradient(*_OPPOSITES)
 def copy_rule(g: Gradient) -> None:
     g.emit(_OPPOSITES[g.forward.type], [g.output_grad()], [g.input_grad()])
+
+
+# Blobs never share memory, so a later write to the input does not show in the alias.
+register_operator("Alias", inputs=1, outputs=1, in_place=True)(_to_own_device)
+
+
+@register_gradient("Alias")
+def alias_rule(g: Gradient) -> None:
+    g.pass_on(0, g.output_flows[0])
+
+
+@register_operator("CopyOnDeviceLike", inputs=2, outputs=1, any_device=[0, 1], shapes=lambda args, x, model: [x])
+def copy_beside(op: Operator) -> Run:
+    """Y = CopyOnDeviceLike(X, model): X on the device that `model` is on."""
+    return lambda x, model: op.outputs[0].copy(x, model.device)
+
+
+@register_gradient("CopyOnDeviceLike")
+def copy_beside_rule(g: Gradient) -> None:
+    g.emit("CopyOnDeviceLike", [g.output_grad(), g.inputs[0]], [g.input_grad()])

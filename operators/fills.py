@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from c2dropout.core import Arguments, Operator, register_operator, stops_gradient
+from c2dropout.core import Arguments, Gradient, Operator, register_gradient, register_operator, stops_gradient
 from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.devices import HOST
 from c2dropout.core.registry import Run
@@ -160,3 +160,14 @@ _register_random("UniformIntFill", _uniform_integers, "min", "max", dtype=torch.
 _register_random("GaussianFill", _gaussian, "mean", "std")
 _register_random("XavierFill", lambda args: _xavier)
 _register_random("MSRAFill", lambda args: _msra)
+
+
+@register_operator("ZeroGradient", inputs=1, outputs=0, any_device=[0])
+def zero_gradient(op: Operator) -> Run:
+    """Does nothing when run. It marks a blob that must have a gradient, of zeros if nothing else gives it one."""
+    return lambda x: None
+
+
+@register_gradient("ZeroGradient")
+def zero_gradient_rule(g: Gradient) -> None:
+    g.emit("ConstantFill", g.inputs, [g.input_grad()], inherit=False, value=0.0)

@@ -11,6 +11,7 @@ from c2dropout import compat
 
 compat.install()
 CASES = importlib.import_module("tests.recorded.cases").CASES
+importlib.import_module("tests.recorded.sequence_cases")
 RECORDED = {
     line["case"]: line["result"]
     for line in map(json.loads, Path(__file__).with_name("caffe2.jsonl").read_text().splitlines())

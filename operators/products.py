@@ -1,0 +1,75 @@
+"""Matrix products. The gradient of each is two more of its kind."""
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import as_matrix
+
+
+def _factors(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> tuple[Tensor, Tensor]:
+    """A and B, transposed where that is asked for, once they are known to fit. A vector is left as it is."""
+    if a.dtype is not b.dtype:
+        raise TypeError(f"the inputs must have one type, got {a.dtype} and {b.dtype}")
+    left = a.mT if transpose_a and a.dim() > 1 else a
+    right = b.mT if transpose_b and b.dim() > 1 else b
+    if not left.dim() or not right.dim() or left.shape[-1] != right.shape[-min(right.dim(), 2)]:
+        found = f"{list(a.shape)}{' transposed' * transpose_a} by {list(b.shape)}{' transposed' * transpose_b}"
+        raise ValueError(f"cannot multiply {found}")
+    return left, right
+
+
+@register_operator("MatMul", inputs=(2, 3), outputs=1, arguments=("trans_a", "trans_b", "axis_a", "axis_b"))
+def matmul(op: Operator) -> Run:
+    """Y = MatMul(A, B[, model]). A's columns start at `axis_a` and B's at `axis_b`. Y takes the shape of `model`."""
+    (y,) = op.outputs
+    transposes = op.args.bool("trans_a", False), op.args.bool("trans_b", False)
+    axis_a, axis_b = op.args.int("axis_a", 1), op.args.int("axis_b", 1)
+
+    def run(a: Tensor, b: Tensor, model: Tensor | None = None) -> None:
+        left, right = _factors(as_matrix(a, axis_a, "axis_a"), as_matrix(b, axis_b, "axis_b"), *transposes)
+        shape = torch.Size((left.shape[0], right.shape[1]))
+        if model is not None and model.numel() != shape.numel():
+            raise ValueError(f"cannot reshape the product, {list(shape)}, to {list(model.shape)}")
+        torch.mm(left, right, out=y.empty(shape if model is None else model.shape, a.dtype).view(shape))
+
+    return run
+
+
+@register_operator("BatchMatMul", inputs=2, outputs=1, arguments=("trans_a", "trans_b", "broadcast"))
+def batch_matmul(op: Operator) -> Run:
+    """Multiplies the matrices in the last two axes. With `broadcast`, the axes before those broadcast as in NumPy."""
+    (y,) = op.outputs
+    transposes = op.args.bool("trans_a", False), op.args.bool("trans_b", False)
+    broadcast = op.args.bool("broadcast", False)
+
+    def run(a: Tensor, b: Tensor) -> None:
+        left, right = _factors(a, b, *transposes)
+        if not broadcast and min(a.dim(), b.dim()) > 1 and a.shape[:-2] != b.shape[:-2]:
+            raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} have different batch axes; set broadcast=1")
+        y.set(torch.atleast_1d(torch.matmul(left, right)))
+
+    return run
+
+
+@register_gradient("MatMul", "BatchMatMul")
+def product_rule(g: Gradient) -> None:
+    kind = g.forward.type
+    if kind == "BatchMatMul" and g.args.bool("broadcast", False):
+        raise ValueError("has no gradient with broadcast=1; use Tile to give the inputs the same batch axes")
+    if len(g.inputs) > 2:
+        raise ValueError("has no gradient with a third input; use ResizeLike for that")
+    transpose_a, transpose_b = g.args.bool("trans_a", False), g.args.bool("trans_b", False)
+    # Each factor is a blob, whether to transpose it, and the axis where its columns start.
+    slope = (g.output_grad(), False, 1)
+    a_turned = (g.input_value(0), not transpose_a, g.args.int("axis_a", 1))
+    b_turned = (g.input_value(1), not transpose_b, g.args.int("axis_b", 1))
+    for position, factors, turn in ((0, [slope, b_turned], transpose_a), (1, [a_turned, slope], transpose_b)):
+        # A transposed input gets the transposed product: the factors swap places, and each is transposed.
+        blobs, transposes, axes = zip(*(reversed(factors) if turn else factors), strict=True)
+        arguments = {"trans_a": transposes[0] != turn, "trans_b": transposes[1] != turn}
+        if kind == "MatMul":
+            blobs += (g.inputs[position],)
+            arguments.update(axis_a=axes[0], axis_b=axes[1])
+        g.emit(kind, blobs, [g.input_grad(position)], **arguments)

@@ -1,0 +1,87 @@
+"""Sums and means over a tensor's first or last axes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import check_shape, checked_indices
+
+
+class _Reduction:
+    """What a reduction and its gradient have in common. Both see X as a matrix with one row for each result."""
+
+    def __init__(self, op: Operator, front: bool, has_lengths: bool) -> None:
+        self._front = front
+        self._count = op.args.int("num_reduce_dim", 1)
+        if has_lengths and self._count != 1:
+            raise ValueError(f"with lengths, num_reduce_dim must be 1, got {self._count}")
+
+    def rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+        """The matrix, which is a view if X is contiguous, and the shape of the results."""
+        if not 0 <= self._count <= x.dim():
+            raise ValueError(f"num_reduce_dim must be between 0 and {x.dim()}, got {self._count}")
+        cut = self._count if self._front else x.dim() - self._count
+        matrix = x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
+        return (matrix.T, x.shape[cut:]) if self._front else (matrix, x.shape[:cut])
+
+
+def _extents(rows: Tensor, lengths: Tensor | None) -> tuple[Tensor | None, Tensor | int]:
+    """Which elements lie past their row's length, and a column of what each row's sum is divided by for a mean."""
+    count, width = rows.shape
+    if lengths is None:
+        return None, max(width, 1)
+    if lengths.numel() != count:
+        raise ValueError(f"there must be one length for each of {count} results, got shape {list(lengths.shape)}")
+    ends = checked_indices(lengths, width + 1, "the lengths").unsqueeze(1)
+    return torch.arange(width, dtype=torch.int64, device=rows.device) >= ends, ends.clamp_min(1)
+
+
+def _reduction_rule(g: Gradient) -> None:
+    g.emit(f"{g.forward.type}Gradient", [g.output_grad(), *g.inputs], [g.input_grad()])
+
+
+def _register(name: str, front: bool, mean: bool) -> None:
+    @register_operator(name, inputs=(1, 2), outputs=1, arguments=["num_reduce_dim"])
+    def reduction(op: Operator) -> Run:
+        """Y = <name>(X[, lengths]), where each result takes in only as many elements as its length, or is 0."""
+        (y,) = op.outputs
+        form = _Reduction(op, front, op.input_count == 2)
+
+        def run(x: Tensor, lengths: Tensor | None = None) -> None:
+            if mean and not x.is_floating_point():
+                raise TypeError(f"a mean needs a floating-point input, got {x.dtype}")
+            rows, shape = form.rows(x)
+            padding, divisors = _extents(rows, lengths)
+            out = y.empty(shape, x.dtype).view(len(rows), 1)
+            torch.sum(rows if padding is None else rows.masked_fill(padding, 0), 1, keepdim=True, out=out)
+            if mean:
+                out.div_(divisors)
+
+        return run
+
+    @register_operator(f"{name}Gradient", inputs=(2, 3), outputs=1, arguments=["num_reduce_dim"])
+    def reduction_gradient(op: Operator) -> Run:
+        (dx,) = op.outputs
+        form = _Reduction(op, front, op.input_count == 3)
+
+        def run(dy: Tensor, x: Tensor, lengths: Tensor | None = None) -> None:
+            rows, shape = form.rows(dx.like(x))
+            check_shape(dy, shape, "the gradient")
+            padding, divisors = _extents(rows, lengths)
+            column = dy.reshape(len(rows), 1)
+            rows.copy_(column / divisors if mean else column)
+            if padding is not None:
+                rows.masked_fill_(padding, 0)
+
+        return run
+
+    register_gradient(name)(_reduction_rule)
+
+
+_register("ReduceFrontSum", front=True, mean=False)
+_register("ReduceBackSum", front=False, mean=False)
+_register("ReduceFrontMean", front=True, mean=True)
+_register("ReduceBackMean", front=False, mean=True)

@@ -1,0 +1,166 @@
+"""Operators that keep a tensor's elements and change its shape or the order of its axes, and Shape."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator, stops_gradient
+from c2dropout.core.devices import HOST
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import canonical_axis, read_integers
+
+
+def _resolve(wanted: Sequence[int], x: Tensor) -> list[int]:
+    """The shape with each 0 replaced by X's size on that axis, unless X is empty, and -1 by what is left over."""
+    if min(wanted, default=0) < -1 or wanted.count(-1) > 1:
+        raise ValueError(f"the shape may have one -1 and no other negative size, got {list(wanted)}")
+    count = x.numel()
+    sizes = [x.shape[axis] if size == 0 and count and axis < x.dim() else size for axis, size in enumerate(wanted)]
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = count // max(-math.prod(sizes), 1)
+    if math.prod(sizes) != count:
+        raise ValueError(f"cannot reshape {list(x.shape)} to {list(wanted)}")
+    return sizes
+
+
+@register_operator("Reshape", inputs=(1, 2), outputs=(1, 2), arguments=["shape"], in_place=[(0, 0)], any_device=[1])
+def reshape(op: Operator) -> Run:
+    """Y, old_shape = Reshape(X[, shape]). The old shape stays on the CPU."""
+    y, *old_shape_output = op.outputs
+    if ("shape" in op.args) == (op.input_count == 2):
+        raise ValueError("needs the shape either as an input or as the shape argument")
+    fixed_shape = op.args.ints("shape", ())
+
+    def run(x: Tensor, shape: Tensor | None = None) -> None:
+        y.copy(x.reshape(_resolve(fixed_shape if shape is None else read_integers(shape, "the shape"), x)))
+        if old_shape_output:
+            dtype = torch.int64 if shape is None else shape.dtype
+            old_shape_output[0].set(torch.tensor(x.shape, dtype=dtype, device=HOST))
+
+    return run
+
+
+@register_gradient("Reshape")
+def reshape_rule(g: Gradient) -> None:
+    if len(g.outputs) < 2:
+        raise ValueError("its gradient needs a second output, for the old shape")
+    g.emit("Reshape", [g.output_grad(), g.outputs[1]], [g.input_grad(), f"_{g.input_grad()}_dims"], inherit=False)
+
+
+@register_operator("Flatten", inputs=1, outputs=1, arguments=["axis"])
+def flatten(op: Operator) -> Run:
+    """A matrix, whose rows are the axes before `axis`."""
+    (y,) = op.outputs
+    axis = op.args.int("axis", 1)
+
+    def run(x: Tensor) -> None:
+        if not 0 <= axis <= x.dim():
+            raise ValueError(f"axis must be between 0 and {x.dim()}, got {axis}")
+        y.copy(x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+    return run
+
+
+@register_operator("FlattenToVec", inputs=1, outputs=1)
+def flatten_to_vector(op: Operator) -> Run:
+    (y,) = op.outputs
+    return lambda x: y.copy(x.reshape(-1))
+
+
+@register_operator("ResizeLike", inputs=2, outputs=1, any_device=[1])
+def resize_like(op: Operator) -> Run:
+    (y,) = op.outputs
+
+    def run(x: Tensor, model: Tensor) -> None:
+        if x.numel() != model.numel():
+            raise ValueError(f"cannot reshape {list(x.shape)} to {list(model.shape)}")
+        y.copy(x.reshape(model.shape))
+
+    return run
+
+
+@register_gradient("Flatten", "FlattenToVec", "ResizeLike")
+def resize_rule(g: Gradient) -> None:
+    g.emit("ResizeLike", [g.output_grad(), g.inputs[0]], [g.input_grad()])
+
+
+def _dims(op: Operator) -> list[int]:
+    dims = op.args.ints("dims")
+    if not dims or min(dims) < 0:
+        raise ValueError(f"dims must list at least one axis, and no negative one, got {dims}")
+    return sorted(set(dims))
+
+
+@register_operator("ExpandDims", inputs=1, outputs=1, arguments=["dims"], in_place=True)
+def expand_dims(op: Operator) -> Run:
+    """Adds axes of size 1. `dims` has their positions in the output."""
+    (y,) = op.outputs
+    dims = _dims(op)
+
+    def run(x: Tensor) -> None:
+        canonical_axis(dims[-1], x.dim() + len(dims))
+        sizes = list(x.shape)
+        for axis in dims:
+            sizes.insert(axis, 1)
+        y.copy(x.reshape(sizes))
+
+    return run
+
+
+@register_operator("Squeeze", inputs=1, outputs=1, arguments=["dims"], in_place=True)
+def squeeze(op: Operator) -> Run:
+    (y,) = op.outputs
+    dims = _dims(op)
+
+    def run(x: Tensor) -> None:
+        if dims[-1] >= x.dim() or any(x.shape[axis] != 1 for axis in dims):
+            raise ValueError(f"axes {dims} must have size 1, got shape {list(x.shape)}")
+        y.copy(x.squeeze(dims))
+
+    return run
+
+
+@register_gradient("ExpandDims", "Squeeze")
+def dims_rule(g: Gradient) -> None:
+    g.emit("ExpandDims" if g.forward.type == "Squeeze" else "Squeeze", [g.output_grad()], [g.input_grad()])
+
+
+@register_operator("Transpose", inputs=1, outputs=1, arguments=["axes"])
+def transpose(op: Operator) -> Run:
+    """Puts the axes in the order of `axes`, or else in reverse."""
+    (y,) = op.outputs
+    axes = op.args.ints("axes", ())
+    if sorted(axes) != list(range(len(axes))):
+        raise ValueError(f"axes must list each of 0 to {len(axes) - 1} once, got {axes}")
+
+    def run(x: Tensor) -> None:
+        if axes and len(axes) != x.dim():
+            raise ValueError(f"axes {axes} do not fit shape {list(x.shape)}")
+        y.copy(x.permute(axes or list(reversed(range(x.dim())))))
+
+    return run
+
+
+@register_gradient("Transpose")
+def transpose_rule(g: Gradient) -> None:
+    axes = g.args.ints("axes", ())
+    inverse = sorted(range(len(axes)), key=axes.__getitem__)
+    g.emit("Transpose", [g.output_grad()], [g.input_grad()], axes=inverse or None)
+
+
+@register_operator("Shape", inputs=1, outputs=1, arguments=["axes"], any_device=[0])
+def shape_of(op: Operator) -> Run:
+    """The sizes of all axes, or of those in `axes`, as int64 on the CPU."""
+    (y,) = op.outputs
+    axes = op.args.ints("axes", ())
+
+    def run(x: Tensor) -> None:
+        sizes = [x.shape[canonical_axis(axis, x.dim())] for axis in axes or range(x.dim())]
+        y.set(torch.tensor(sizes, dtype=torch.int64, device=HOST))
+
+    return run
+
+
+stops_gradient("Shape")

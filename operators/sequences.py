@@ -1,0 +1,100 @@
+"""Operators on a batch of sequences that are padded to one length."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import canonical_axis, check_integers, check_shape, checked_indices
+
+# How a masked element's column compares with its row's number, or in the first mode with its row's length.
+_COMPARISONS = {
+    "sequence": torch.ge,
+    "upper": torch.gt,
+    "upperdiag": torch.ge,
+    "lower": torch.lt,
+    "lowerdiag": torch.le,
+}
+_ROW_INPUTS = {"sequence": "lengths", "window": "window centres"}
+
+
+@register_operator("ReversePackedSegs", inputs=2, outputs=1)
+def reverse_sequences(op: Operator) -> Run:
+    """Y = ReversePackedSegs(X, lengths): each sequence backwards in time, with its padding left at the end."""
+    (y,) = op.outputs
+
+    def run(x: Tensor, lengths: Tensor) -> None:
+        if x.dim() != 3:
+            raise ValueError(f"the data must have shape [time, batch, width], got {list(x.shape)}")
+        check_shape(lengths, x.shape[1:2], "the lengths")
+        ends = checked_indices(lengths, len(x) + 1, "the lengths")
+        steps = torch.arange(len(x), dtype=torch.int64, device=x.device).unsqueeze(1)
+        sources = torch.where(steps < ends, ends - 1 - steps, steps)
+        torch.gather(x, 0, sources.unsqueeze(2).expand(x.shape), out=y.like(x))
+
+    return run
+
+
+@register_gradient("ReversePackedSegs")
+def reverse_sequences_rule(g: Gradient) -> None:
+    g.emit("ReversePackedSegs", [g.output_grad(), g.inputs[1]], [g.input_grad()])
+
+
+def _grid(x: Tensor, batch: int | None, axis: int, repeat_from: int | None) -> list[int]:
+    """The sizes of X's four groups of axes: the batch, rows, columns, and those that the mask is repeated along."""
+    rank = x.dim()
+    first_row = 0 if batch is None else canonical_axis(batch, rank, "batch") + 1
+    first_column = canonical_axis(axis, rank)
+    first_repeat = rank if repeat_from is None else canonical_axis(repeat_from, rank, "repeat_from_axis")
+    if first_row > first_column:
+        raise ValueError(f"batch must come before axis, got {batch} and {axis}")
+    if first_repeat < first_column:
+        raise ValueError(f"repeat_from_axis must not come before axis, got {repeat_from} and {axis}")
+    starts = (0, first_row, first_column, first_repeat)
+    return [math.prod(x.shape[start:stop]) for start, stop in zip(starts, (*starts[1:], rank), strict=True)]
+
+
+@register_operator(
+    "SequenceMask",
+    inputs=(1, 2),
+    outputs=1,
+    arguments=("mode", "axis", "batch", "repeat_from_axis", "radius", "fill_val", "grad"),
+    in_place=[(0, 0)],
+)
+def sequence_mask(op: Operator) -> Run:
+    """Y = SequenceMask(X[, lengths or window centres]): X with `fill_val` in the masked places, or with `grad` zeros.
+
+    X is taken as a matrix whose columns start at `axis`, or as one for each index of the axes up to `batch`. The modes
+    mask the columns past each row's length, those more than `radius` from its centre, or a triangle.
+    """
+    (y,) = op.outputs
+    mode = op.args.string("mode")
+    if mode != "window" and mode not in _COMPARISONS:
+        raise ValueError(f"mode must be one of {', '.join(_COMPARISONS)} or window, got {mode!r}")
+    row_input = _ROW_INPUTS.get(mode)
+    if op.input_count != (2 if row_input else 1):
+        raise ValueError(f"mode {mode} takes {f'the {row_input} as a' if row_input else 'no'} second input")
+    layout = op.args.int("batch", None), op.args.int("axis", 1), op.args.int("repeat_from_axis", None)
+    radius = op.args.int("radius", 10)
+    fill = 0.0 if op.args.bool("grad", False) else op.args.float("fill_val", -math.inf)
+
+    def run(x: Tensor, marks: Tensor | None = None) -> None:
+        _, rows, columns, _ = grid = _grid(x, *layout)
+        if marks is None:
+            marks = torch.arange(rows, dtype=torch.int64, device=x.device)
+        check_integers(marks, f"the {row_input}")
+        if marks.numel() != rows:
+            raise ValueError(f"{rows} rows need as many {row_input}, got shape {list(marks.shape)}")
+        marks = marks.reshape(rows, 1, 1)
+        positions = torch.arange(columns, dtype=torch.int64, device=x.device).unsqueeze(1)
+        masked = (positions - marks).abs_() > radius if mode == "window" else _COMPARISONS[mode](positions, marks)
+        y.copy(x).view(grid).masked_fill_(masked, fill)
+
+    return run
+
+
+@register_gradient("SequenceMask")
+def sequence_mask_rule(g: Gradient) -> None:
+    g.emit("SequenceMask", [g.output_grad(), *g.inputs[1:]], [g.input_grad()], grad=True)
