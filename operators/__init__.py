@@ -12,6 +12,7 @@ from c2dropout.operators import (  # noqa: F401
     joining,
     learning_rate,
     losses,
+    normalization,
     products,
     reductions,
     reshaping,

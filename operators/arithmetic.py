@@ -7,6 +7,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator, stops_gradient
 from c2dropout.core.registry import Run
+from c2dropout.operators.common import check_alike
 
 _ARGUMENTS = ("broadcast", "axis", "axis_str", "order")
 Align = Callable[[Tensor, Tensor], Tensor]
@@ -18,6 +19,10 @@ def _alignment(op: Operator) -> Align:
         if "axis" in op.args or "axis_str" in op.args:
             raise ValueError("axis and axis_str need broadcast=1")
         return lambda a, b: b
+    return _alignment_from_axis(op)
+
+
+def _alignment_from_axis(op: Operator) -> Align:
     axis = op.args.int("axis", -1)
     if letter := op.args.string("axis_str", ""):
         order = op.args.string("order", "NCHW")
@@ -104,6 +109,14 @@ def binary_rule(g: Gradient) -> None:
     g.emit(f"{kind}Gradient", [g.output_grad(), a, b, *result], [g.input_grad(0), g.input_grad(1)])
 
 
+@register_operator("SumReduceLike", inputs=2, outputs=1, arguments=_ARGUMENTS)
+def sum_like(op: Operator) -> Run:
+    """Y = SumReduceLike(A, B): A summed over the axes along which `broadcast=1` would repeat B."""
+    (y,) = op.outputs
+    align = _alignment_from_axis(op)
+    return lambda a, b: _reduce_into(y, a, align(a, b), b)
+
+
 @register_operator("Scale", inputs=1, outputs=1, arguments=["scale"], in_place=True)
 def scale(op: Operator) -> Run:
     (y,) = op.outputs
@@ -128,15 +141,57 @@ def square(op: Operator) -> Run:
     return lambda x: torch.mul(x, x, out=y.like(x))
 
 
-@register_operator("Pow", inputs=1, outputs=1, arguments=["exponent"], in_place=True)
-def power(op: Operator) -> Run:
+@register_operator("Log", inputs=1, outputs=1, in_place=True)
+def logarithm(op: Operator) -> Run:
     (y,) = op.outputs
-    exponent = op.args.float("exponent")
-    return lambda x: torch.pow(x, exponent, out=y.like(x))
+    return lambda x: torch.log(x, out=y.like(x))
+
+
+@register_gradient("Log")
+def logarithm_rule(g: Gradient) -> None:
+    g.emit("Div", [g.output_grad(), g.input_value(0)], [g.input_grad()], inherit=False)
+
+
+@register_operator("Pow", inputs=(1, 2), outputs=1, arguments=("exponent", *_ARGUMENTS), in_place=True)
+def power(op: Operator) -> Run:
+    """Y = Pow(X[, exponents]). A tensor of exponents has X's shape, unless `broadcast=1`."""
+    (y,) = op.outputs
+    if op.input_count == 1:
+        exponent = op.args.float("exponent")
+        return lambda x: torch.pow(x, exponent, out=y.like(x))
+    if "exponent" in op.args:
+        raise ValueError("give the exponent as an input or as an argument, not both")
+    align, broadcast = _alignment(op), op.args.bool("broadcast", False)
+
+    def run(x: Tensor, exponents: Tensor) -> None:
+        if broadcast:
+            exponents = align(x, exponents).expand(x.shape)
+        check_alike((x, exponents))
+        torch.pow(x, exponents, out=y.like(x))
+
+    return run
+
+
+def _tensor_power_rule(g: Gradient) -> None:
+    x, exponents, dy = g.input_value(0), g.input_value(1), g.output_grad()
+    dx, dexponents = g.input_grad(0), g.input_grad(1)
+    lowered, terms = f"_{dx}_exponents", f"_{dexponents}_terms"
+    g.emit("ConstantFill", [exponents], [lowered], inherit=False, value=1.0)
+    g.emit("Sub", [exponents, lowered], [lowered], inherit=False)
+    g.emit("Pow", [x, lowered], [dx])
+    g.emit("Mul", [dx, exponents], [dx])
+    g.emit("Mul", [dx, dy], [dx], inherit=False)
+    g.emit("Log", [x], [terms], inherit=False)
+    for factor in (g.outputs[0], dy):
+        g.emit("Mul", [terms, factor], [terms], inherit=False)
+    g.emit("SumReduceLike", [terms, exponents], [dexponents])
 
 
 @register_gradient("Sqr", "Pow")
 def power_rule(g: Gradient) -> None:
+    if len(g.inputs) == 2:
+        _tensor_power_rule(g)
+        return
     exponent = 2.0 if g.forward.type == "Sqr" else g.args.float("exponent")
     x, dy, dx = g.input_value(0), g.output_grad(), g.input_grad()
     # At an exponent of 0 the gradient is 0 everywhere, and x ** -1 would make it NaN at x = 0.

@@ -34,6 +34,8 @@ def _running(previous: Tensor, lengths: Tensor, timestep: Tensor) -> Tensor:
     """A column that is true for the sequences that have not ended."""
     check_integers(lengths, "the sequence lengths")
     check_shape(lengths, previous.shape[1:2], "the sequence lengths")
+    if lengths.device != previous.device:
+        raise ValueError(f"the sequence lengths are on {lengths.device}, but the operator runs on {previous.device}")
     check_integers(timestep, "the timestep")
     step = as_scalar(timestep, "the timestep")
     return (lengths > (int(step) if step.is_cpu else step)).unsqueeze(1)

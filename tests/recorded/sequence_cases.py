@@ -58,3 +58,13 @@ operator("BatchMatMul_vectors", "BatchMatMul", [values(3), values(3, seed=1)], 1
 for _kind in ("ReduceFrontSum", "ReduceBackSum", "ReduceFrontMean", "ReduceBackMean"):
     operator(_kind, _kind, [BLOCK], num_reduce_dim=2)
     operator(_kind + "_lengths", _kind, [SQUARE, ints(1, 3, 2)])
+
+_BASES = values(2, 3, low=0.2)
+operator("Log", "Log", [_BASES])
+operator("Pow_tensor", "Pow", [_BASES, MATRIX])
+operator("Pow_broadcast", "Pow", [_BASES, values(2)], broadcast=1, axis=0)
+operator("Pow_one_exponent", "Pow", [_BASES, values(1)], broadcast=1)
+operator("SumReduceLike", "SumReduceLike", [BLOCK, values(3)], differentiate=None, axis=1)
+operator("LayerNorm", "LayerNorm", [BLOCK], 3)
+operator("LayerNorm_affine", "LayerNorm", [MATRIX, values(3), values(3, seed=1)], 3, epsilon=0.1, elementwise_affine=1)
+operator("ElementwiseLinear", "ElementwiseLinear", [BLOCK, values(2), values(2, seed=1)], axis=2)
