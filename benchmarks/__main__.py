@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import operators, report, training
+from benchmarks import operators, recurrent, report, training
 from benchmarks.timing import Comparison, Options
 
-SUITES = {"operators": operators.run, "training": training.run}
+SUITES = {"operators": operators.run, "training": training.run, "recurrent": recurrent.run}
 
 
 def main() -> None:

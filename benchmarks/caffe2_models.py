@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from caffe2.python import brew, model_helper, optimizer, workspace
+from caffe2.python import brew, core, model_helper, optimizer, rnn_cell, workspace
 
 
 def mlp() -> Any:
@@ -28,6 +28,31 @@ def mlp() -> Any:
     workspace.FeedBlob("label", random.randint(10, size=128).astype(np.int32))
     workspace.RunNetOnce(model.param_init_net)
     workspace.CreateNet(model.net)
+    return model.net
+
+
+def lstm(
+    steps: int = 35, ratio: float = 0.5, use_cudnn: bool = False, forward_only: bool = False, **options: Any
+) -> Any:
+    """A created net for the forward and backward passes of two stacked LSTMs of width 650, at batch 20."""
+    model = model_helper.ModelHelper(name="lstm")
+    with core.NameScope(model.net.Name()):  # Several of these can then share a workspace.
+        layers = [rnn_cell.LSTMCell(650, 650, 0.0, False, name=f"lstm{i}", forward_only=forward_only) for i in range(2)]
+        cells = [
+            rnn_cell.DropoutCell(layer, ratio, use_cudnn, is_test=False, name=f"drop{i}", forward_only=forward_only)
+            for i, layer in enumerate(layers)
+        ]
+        x, lengths, *states = map(core.ScopedBlobReference, ["x", "lengths", "h0", "c0", "h1", "c1"])
+        stack = rnn_cell.MultiRNNCell(cells, name="stack", forward_only=forward_only)
+        output, _ = stack.apply_over_sequence(model, x, lengths, states)
+    if not forward_only:
+        model.AddGradientOperators([output])
+    workspace.FeedBlob(x, np.random.RandomState(0).randn(steps, 20, 650).astype(np.float32))
+    workspace.FeedBlob(lengths, np.full(20, steps, np.int32))
+    for state in states:
+        workspace.FeedBlob(state, np.zeros((1, 20, 650), np.float32))
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net, **options)
     return model.net
 
 

@@ -202,3 +202,17 @@ def test_strides_follow_the_logical_index(subject, view, dense):
 
 def test_a_lazily_negated_input(subject):
     subject.check(torch._neg_view(subject.random(300)), 0.3, Key(6))
+
+
+@pytest.mark.sanitize
+@given(steps=st.integers(0, 5), size=st.sampled_from([0, 1, 5, 8, 264, 1001]), offset_step=st.sampled_from([0, 8]))
+def test_steps_get_the_masks_that_they_would_get_alone(subject, steps, size, offset_step):
+    x, bits = subject.random((steps, size)), kernels.empty_bits(steps * size, subject.device)
+    kept = torch.empty(steps, size, dtype=torch.bool)
+    for step in range(steps):
+        kept[step] = reference_mask([size], 0.3, 5, 2**34 - 8 + step * offset_step)
+    y = kernels.draw_steps(
+        x, 0.3, Key(5, 2**34 - 8), offset_step, out=torch.empty_like(x), bits=bits, backend=subject.backend
+    )
+    assert_same_bits(y, reference_values(x, kept, 0.3))
+    assert bits.cpu().numpy().tobytes() == mask_stream.packed(kept.numpy().ravel())
