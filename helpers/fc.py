@@ -25,18 +25,20 @@ def fc(
     """Adds a fully connected layer, with the parameters `<blob_out>_w` and `<blob_out>_b`.
 
     An init is a fill operator and its arguments, such as `("GaussianFill", {"std": 0.01})`. The two flags only ever
-    permitted less precise arithmetic; here torch's settings decide that.
+    permitted less precise arithmetic; here torch's settings decide that. With `freeze_bias=True`, the bias is a
+    computed parameter, which optimizers leave alone.
     """
     blob_out = blob_out or model.net.NextName()
 
-    def parameter(suffix: str, shape: list[int], initializer: initializers.Initializer, tag: str) -> BlobReference:
+    def parameter(suffix: str, shape: list[int], initializer: initializers.Initializer, *tags: str) -> BlobReference:
         chosen = initializer if model.init_params else initializers.ExternalInitializer()
-        return model.create_param(blob_out + suffix, shape, chosen, tag)
+        return model.create_param(blob_out + suffix, shape, chosen, tags)
 
     weights = initializers.update_initializer(WeightInitializer, weight_init, ("XavierFill", {}))
     biases = initializers.update_initializer(BiasInitializer, bias_init, ("ConstantFill", {}))
     weight = parameter("_w", [dim_out, dim_in], weights, ParameterTags.WEIGHT)
-    bias = parameter("_b", [dim_out], biases, ParameterTags.BIAS)
+    frozen = [ParameterTags.COMPUTED_PARAM] if kwargs.get("freeze_bias") else []
+    bias = parameter("_b", [dim_out], biases, ParameterTags.BIAS, *frozen)
     if enable_tensor_core:
         kwargs.setdefault("engine", "TENSORCORE")
     output: BlobReference = model.net.FC([blob_in, weight, bias], blob_out, **kwargs)
