@@ -18,6 +18,7 @@ _ALIASES = {
         f"caffe2.python.{name}": f"c2dropout.{name}"
         for name in ("brew", "core", "model_helper", "optimizer", "workspace")
     },
+    **{f"caffe2.python.{name}": f"c2dropout.{name}" for name in ("attention", "gru_cell", "recurrent", "rnn_cell")},
     **{f"caffe2.python.{name}": f"c2dropout.testing.{name}" for name in _TESTING},
     **{f"caffe2.python.helpers.{name}": f"c2dropout.helpers.{name}" for name in _HELPERS},
     **{f"caffe2.python.modeling.{name}": f"c2dropout.{name}" for name in ("initializers", "parameter_info")},

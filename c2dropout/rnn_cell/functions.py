@@ -1,0 +1,105 @@
+"""Whole recurrent layers, each added by one call."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from c2dropout.attention import AttentionType
+from c2dropout.core.references import BlobLike, Blobs
+from c2dropout.model_helper import ModelHelper
+from c2dropout.rnn_cell.attending import LSTMWithAttentionCell
+from c2dropout.rnn_cell.base import RNNCell, States
+from c2dropout.rnn_cell.basic import BasicRNNCell
+from c2dropout.rnn_cell.lstm import LSTMCell
+from c2dropout.rnn_cell.stack import MultiRNNCell
+from c2dropout.rnn_cell.unrolled import UnrolledCell
+
+
+def build_layers(
+    cell_class: Callable[..., RNNCell],
+    model: ModelHelper,
+    input_blob: BlobLike,
+    seq_lengths: BlobLike | None,
+    initial_states: Blobs | None,
+    dim_in: int,
+    dim_out: int | Sequence[int],
+    scope: str | None = None,
+    outputs_with_grads: Iterable[int] = (0,),
+    return_params: bool = False,
+    memory_optimization: bool = False,
+    forget_bias: float = 0.0,
+    forward_only: bool = False,
+    drop_states: bool = False,
+    return_last_layer_only: bool = True,
+    static_rnn_unroll_size: int | None = None,
+    **cell_kwargs: Any,
+) -> tuple[Any, ...]:
+    """Adds a layer of width `dim_out`, or one for each width in a list. Other keywords go to the cells.
+
+    Returns each state's sequence followed by its last value, and `outputs_with_grads` counts among the top layer's.
+    With `return_params`, which needs a single LSTM layer, the names of the parameters come last.
+    """
+    widths = list(dim_out) if isinstance(dim_out, Sequence) else [dim_out]
+    if not widths:
+        raise ValueError("dim_out must have at least one width")
+    settings: dict[str, Any] = dict(name=scope if len(widths) == 1 else None, forward_only=forward_only, **cell_kwargs)
+    settings.update(forget_bias=forget_bias, memory_optimization=memory_optimization, drop_states=drop_states)
+    layers = [
+        cell_class(input_size=below, hidden_size=width, **settings)
+        for below, width in itertools.pairwise([dim_in, *widths])
+    ]
+    cell = layers[0] if len(layers) == 1 else MultiRNNCell(layers, name=scope, forward_only=forward_only)
+    names = []
+    if return_params:
+        if not isinstance(cell, LSTMCell):
+            raise ValueError(f"return_params needs a single LSTM layer, got a {type(cell).__name__}; use model.params")
+        names.append({"input": cell.get_input_params(), "recurrent": cell.get_recurrent_params()})
+    if static_rnn_unroll_size is not None:
+        cell = UnrolledCell(cell, static_rnn_unroll_size)
+
+    top = 2 * sum(len(layer.get_state_names()) for layer in layers[:-1])
+    positions = [top + position for position in outputs_with_grads]
+    _, results = cell.apply_over_sequence(model, input_blob, seq_lengths, initial_states, positions)
+    return *results[top if return_last_layer_only else 0 :], *names
+
+
+LSTM = functools.partial(build_layers, LSTMCell)
+BasicRNN = functools.partial(build_layers, BasicRNNCell)
+
+
+def LSTMWithAttention(
+    model: ModelHelper,
+    decoder_inputs: BlobLike,
+    decoder_input_lengths: BlobLike | None,
+    initial_decoder_hidden_state: BlobLike,
+    initial_decoder_cell_state: BlobLike,
+    initial_attention_weighted_encoder_context: BlobLike,
+    encoder_output_dim: int,
+    encoder_outputs: BlobLike,
+    encoder_lengths: BlobLike | None,
+    decoder_input_dim: int,
+    decoder_state_dim: int,
+    scope: str | None,
+    attention_type: int = AttentionType.Regular,
+    outputs_with_grads: Iterable[int] = (0, 4),
+    weighted_encoder_outputs: BlobLike | None = None,
+    lstm_memory_optimization: bool = False,
+    attention_memory_optimization: bool = False,
+    forget_bias: float = 0.0,
+    forward_only: bool = False,
+) -> States:
+    """Adds an LSTM decoder that attends to `encoder_outputs`.
+
+    Returns the sequence and the last value of the hidden state, the cell, the context, and any coverage.
+    """
+    encoder = encoder_output_dim, encoder_outputs, encoder_lengths
+    decoder = decoder_input_dim, decoder_state_dim
+    memory = lstm_memory_optimization, attention_memory_optimization
+    cell = LSTMWithAttentionCell(
+        *encoder, *decoder, scope, attention_type, weighted_encoder_outputs, forget_bias, *memory, forward_only
+    )
+    states = [initial_decoder_hidden_state, initial_decoder_cell_state, initial_attention_weighted_encoder_context]
+    if attention_type == AttentionType.SoftCoverage:
+        states.append(cell.build_initial_coverage(model))
+    return cell.apply_over_sequence(model, decoder_inputs, decoder_input_lengths, states, outputs_with_grads)[1]
