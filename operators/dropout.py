@@ -105,9 +105,10 @@ class _Forward:
     def _next_key(self, x: Tensor) -> AnyKey:
         if self._has_steps and x.dim() == 0:
             raise ValueError("a variational mask is shared along the first axis, but the input has none")
+        steps = len(x) if self._has_steps else 1
         if not self._variational:
-            return self._masks.next_key(len(x) if self._has_steps else 1)
-        self._held_key = self._held_key or self._masks.next_key()
+            return self._masks.next_key(steps)
+        self._held_key = self._held_key or self._masks.next_key(min(steps, 1))
         return self._held_key
 
     def _bits_for(self, x: Tensor) -> Tensor:
