@@ -152,10 +152,18 @@ def _cell(tape: Tape, slopes: Slopes | None) -> _AtenCell | _CudaCell:
     return _AtenCell(tape, slopes)
 
 
+def _transposed(weight: Tensor, steps: int) -> Tensor:
+    """MKL multiplies a few rows by a transposed view several times more slowly, so a copy soon pays for itself."""
+    if not weight.is_cpu or steps < 3:
+        return weight.t()
+    # In three dimensions torch copies on all its threads, and in two on one.
+    return weight.unflatten(0, (4, -1)).permute(2, 0, 1).contiguous().flatten(1)
+
+
 def forward(tape: Tape, weight: Tensor | None, factors: Tensor | None = None) -> None:
     """Fills in the tape. Each step adds (h * factors[t]) @ weight.T to its gates, unless there is no weight."""
     cell = _cell(tape, None)
-    transposed = None if weight is None else weight.t()
+    transposed = None if weight is None else _transposed(weight, len(tape.gates))
     for t, (gates, h) in enumerate(zip(tape.gates.unbind(), tape.h.unbind(), strict=False)):
         if transposed is not None:
             gates.addmm_(h if factors is None else h * factors[t], transposed)
