@@ -51,8 +51,8 @@ def recurrent_net(
     previous state with its first value. `links` maps each previous state to the new one. Whatever else the step reads
     comes from `net`, and gets a dense gradient.
 
-    Returns two blobs for each state: its value after every step, and after the last. `outputs_with_grads` has the
-    positions of those that gradients come back through.
+    Returns two blobs for each state: its value after every step, and after the last. Gradients come back through
+    all that are used. `outputs_with_grads` is stored for Caffe2, which takes them only from the positions listed.
     """
     step = copy_of(as_net_definition(cell_net))
     step.type = step.type or "simple"

@@ -144,9 +144,6 @@ class AttentionCell(RNNCell):
         decoder_outputs, own = self._split(state_outputs, blobs_per_state=2)
         return self._join(model, self.decoder_cell._prepare_output_sequence(model, decoder_outputs), own[0])
 
-    def _output_state_indices(self) -> list[int]:
-        return [*self.decoder_cell._output_state_indices(), self._decoder_state_count]
-
     def _leaves(self) -> list[RNNCell]:
         return self.decoder_cell._leaves()
 

@@ -87,8 +87,8 @@ class RNNCell:
     ) -> tuple[BlobReference, States]:
         """Adds the whole recurrence. Returns the output sequence, and each state's sequence followed by its last value.
 
-        Without `initial_states`, the initializer makes them. Gradients come back only through the positions, in that
-        second result, that `outputs_with_grads` lists: by default, those that the output is made from.
+        Without `initial_states`, the initializer makes them. `outputs_with_grads` has positions in the second result,
+        as for `recurrent_net`; by default, that of the output.
         """
         if initial_states is None:
             initial_states = self._create_states(model)
@@ -102,7 +102,7 @@ class RNNCell:
         step.net.AddExternalOutput(*new)
 
         if outputs_with_grads is None:
-            outputs_with_grads = [2 * index for index in self._output_state_indices()]
+            outputs_with_grads = [2 * self.get_output_state_index()]
         results = recurrent.recurrent_net(
             model.net,
             step.net,
@@ -194,10 +194,6 @@ class RNNCell:
 
     def _name_scope(self) -> contextlib.AbstractContextManager[None]:
         return core.NameScope(self.name or "")
-
-    def _output_state_indices(self) -> list[int]:
-        """All the states that the output is computed from."""
-        return [self.get_output_state_index()]
 
     def _leaves(self) -> list["RNNCell"]:
         """The cells, at any depth, that own the states."""

@@ -110,11 +110,6 @@ class MultiRNNCell(RNNCell):
         ]
         return self._add_up(model, terms, "residual_output_sequence")
 
-    def _output_state_indices(self) -> list[int]:
-        return [
-            self._starts[n] + index for n in self._output_layers() for index in self.cells[n]._output_state_indices()
-        ]
-
     def _leaves(self) -> list[RNNCell]:
         return [leaf for cell in self.cells for leaf in cell._leaves()]
 

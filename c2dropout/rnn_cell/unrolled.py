@@ -77,7 +77,7 @@ class UnrolledCell(WrapperCell):
         initial_states: Blobs | None = None,
         outputs_with_grads: Iterable[int] | None = None,
     ) -> tuple[BlobReference, States]:
-        """As RNNCell's, but gradients come back through every result, and the initial states must be given in full."""
+        """As RNNCell's, but the initial states must be given, each of shape [1, batch, width]."""
         if initial_states is None:
             raise ValueError("UnrolledCell needs initial_states, each of shape [1, batch, width]")
         states: States = self._checked_states(initial_states, "initial states")

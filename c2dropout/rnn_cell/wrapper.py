@@ -45,9 +45,6 @@ class WrapperCell(RNNCell):
     def _prepare_output_sequence(self, model: ModelHelper, state_outputs: States) -> BlobReference:
         return self._inner._prepare_output_sequence(model, state_outputs)
 
-    def _output_state_indices(self) -> list[int]:
-        return self._inner._output_state_indices()
-
     def _leaves(self) -> list[RNNCell]:
         return self._inner._leaves()
 
