@@ -159,7 +159,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--steps", type=int, default=32, help="characters in a block")
     parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--rate", type=float, default=4.0, help="the learning rate")
     parser.add_argument("--seed", type=int, default=0)
     return parser

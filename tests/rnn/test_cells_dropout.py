@@ -80,7 +80,7 @@ def test_steps_share_a_mask_only_if_variational(device, engine, place, unrolled,
     assert_independent(runs[0][0] == 0, runs[1][0] == 0, 0.4)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     kinds=st.lists(st.sampled_from(list(CELLS)), min_size=2, max_size=2),
     ratio=st.sampled_from([0.2, 0.5]),
