@@ -74,35 +74,45 @@ class Slopes:
                 _check_sequence(above, (len(tape.gates), *carried.shape), tape.h)
 
 
+def _by_step(gates: Tensor) -> list[tuple[Tensor, ...]]:
+    """For each step, views of the three logistic gates together, and of the four gates. Made at once, they cost less."""
+    parts = gates[..., : gates.shape[2] // 4 * 3], *gates.tensor_split(4, 2)
+    return list(zip(*(part.unbind() for part in parts), strict=True))
+
+
 class _AtenCell:
     def __init__(self, tape: Tape, slopes: Slopes | None) -> None:
         self._tape, self._slopes = tape, slopes
+        self._gates, self._h, self._c = _by_step(tape.gates), tape.h.unbind(), tape.c.unbind()
+        self._dgates = [] if slopes is None else _by_step(slopes.gates)
 
     def forward(self, t: int) -> None:
-        tape = self._tape
-        gates, h, c = tape.gates[t], tape.h[t + 1], tape.c[t + 1]
-        i, f, o, g = gates.tensor_split(4, 1)
-        gates[:, : 3 * h.shape[1]].sigmoid_()
-        torch.mul(f, tape.c[t], out=c).addcmul_(i, g.tanh_())
+        (logistic, i, f, o, g), h, c = self._gates[t], self._h[t + 1], self._c[t + 1]
+        logistic.sigmoid_()
+        torch.mul(f, self._c[t], out=c).addcmul_(i, g.tanh_())
         torch.tanh(c, out=h).mul_(o)
-        if (finished := tape.finished(t)) is not None:
-            for state, before in ((h, tape.h[t]), (c, tape.c[t])):
-                state.masked_fill_(finished, 0) if tape.drop_states else torch.where(finished, before, state, out=state)
+        if (finished := self._tape.finished(t)) is None:
+            return
+        for state, before in ((h, self._h[t]), (c, self._c[t])):
+            if self._tape.drop_states:
+                state.masked_fill_(finished, 0)
+            else:
+                torch.where(finished, before, state, out=state)
 
     def backward(self, t: int) -> None:
         tape, slopes = self._tape, self._slopes
         assert slopes is not None
         dh = slopes.h if slopes.h_above is None else slopes.h.add_(slopes.h_above[t])
         dc = slopes.c if slopes.c_above is None else slopes.c.add_(slopes.c_above[t])
-        gates, dgates, squashed = tape.gates[t], slopes.gates[t], tape.c[t + 1].tanh()
-        (i, f, o, g), (di, df, do, dg) = gates.tensor_split(4, 1), dgates.tensor_split(4, 1)
-        total = _aten.tanh_backward.default(dh * o, squashed).add_(dc)
-        torch.mul(total, g, out=di)
-        torch.mul(total, tape.c[t], out=df)
+        (logistic, i, f, o, g), (dlogistic, di, df, do, dg) = self._gates[t], self._dgates[t]
+        squashed = self._c[t + 1].tanh()
         torch.mul(dh, squashed, out=do)
-        _aten.tanh_backward.grad_input(total * i, g, grad_input=dg)
-        logistic = slice(None), slice(3 * dh.shape[1])
-        _aten.sigmoid_backward.grad_input(dgates[logistic], gates[logistic], grad_input=dgates[logistic])
+        total = _aten.tanh_backward.default(dh, squashed)
+        torch.addcmul(dc, total, o, out=total)
+        torch.mul(total, g, out=di)
+        torch.mul(total, self._c[t], out=df)
+        _aten.tanh_backward.grad_input(torch.mul(total, i, out=squashed), g, grad_input=dg)
+        _aten.sigmoid_backward.grad_input(dlogistic, logistic, grad_input=dlogistic)
 
         finished = tape.finished(t)
         if finished is None or tape.drop_states:
@@ -112,7 +122,7 @@ class _AtenCell:
             torch.where(finished, dc, total.mul_(f), out=dc)
             dh.masked_fill_(~finished, 0)
         if finished is not None:
-            dgates.masked_fill_(finished, 0)
+            slopes.gates[t].masked_fill_(finished, 0)
             if tape.drop_states:
                 dc.masked_fill_(finished, 0)
 
@@ -152,18 +162,9 @@ def _cell(tape: Tape, slopes: Slopes | None) -> _AtenCell | _CudaCell:
     return _AtenCell(tape, slopes)
 
 
-def _transposed(weight: Tensor, steps: int) -> Tensor:
-    """MKL multiplies a few rows by a transposed view several times more slowly, so a copy soon pays for itself."""
-    if not weight.is_cpu or steps < 3:
-        return weight.t()
-    # In three dimensions torch copies on all its threads, and in two on one.
-    return weight.unflatten(0, (4, -1)).permute(2, 0, 1).contiguous().flatten(1)
-
-
-def forward(tape: Tape, weight: Tensor | None, factors: Tensor | None = None) -> None:
-    """Fills in the tape. Each step adds (h * factors[t]) @ weight.T to its gates, unless there is no weight."""
+def forward(tape: Tape, transposed: Tensor | None, factors: Tensor | None = None) -> None:
+    """Fills in the tape. Each step adds (h * factors[t]) @ transposed to its gates, if there are weights."""
     cell = _cell(tape, None)
-    transposed = None if weight is None else _transposed(weight, len(tape.gates))
     for t, (gates, h) in enumerate(zip(tape.gates.unbind(), tape.h.unbind(), strict=False)):
         if transposed is not None:
             gates.addmm_(h if factors is None else h * factors[t], transposed)
