@@ -1,13 +1,12 @@
 """Training steps written for Caffe2, which run both on c2dropout and on the original.
 
-As a script, under the original's Python 3.8: `python caffe2_models.py MODEL [FLAG...]` prints a step's microseconds.
+As a script, under the original's Python 3.8, `caffe2_models.py MODEL [FLAG...]` answers each byte with a step.
 """
 
 from __future__ import annotations
 
-import statistics
+import os
 import sys
-import timeit
 from typing import Any
 
 import numpy as np
@@ -59,6 +58,6 @@ def lstm(
 if __name__ == "__main__":
     workspace.GlobalInit(["caffe2", *sys.argv[2:]])
     net = globals()[sys.argv[1]]()
-    timer = timeit.Timer(lambda: workspace.RunNet(net))
-    calls = timer.autorange()[0]
-    print(statistics.median(timer.repeat(9, calls)) / calls * 1e6)
+    while os.read(0, 1):
+        workspace.RunNet(net)
+        os.write(1, b"\n")

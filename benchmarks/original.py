@@ -1,13 +1,15 @@
-"""Times the models of caffe2_models.py on the original Caffe2, and loads them for c2dropout."""
+"""The models of caffe2_models.py, on c2dropout and on the original Caffe2."""
 
+import contextlib
 import importlib
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
-from benchmarks.timing import Options
+from benchmarks.timing import Options, Work
 from c2dropout import compat
 
 
@@ -16,14 +18,29 @@ def models() -> ModuleType:
     return importlib.import_module("benchmarks.caffe2_models")
 
 
-def time_original(model: str, options: Options) -> dict[str, float]:
-    """The original's time as it comes, which is on one thread, and with flags that give it as many as we have."""
-    if options.caffe2_python is None:
-        return {}
-    command = [options.caffe2_python, str(Path(__file__).with_name("caffe2_models.py")), model]
+@contextlib.contextmanager
+def _worker(command: list[str]) -> Iterator[Work]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0) as process:
+
+        def step() -> None:
+            assert process.stdin and process.stdout
+            process.stdin.write(b"\n")
+            if not process.stdout.read(1):
+                raise RuntimeError(f"the original Caffe2 failed; run {' '.join(command)} to see why")
+
+        step()
+        yield step
+
+
+@contextlib.contextmanager
+def entrants(model: str, options: Options) -> Iterator[dict[str, Work]]:
+    """Steps of the original as it comes, which is on one thread, and with flags that give it as many as we have."""
     threads = torch.get_num_threads()
     flags = [f"--caffe2_omp_num_threads={threads}", f"--caffe2_mkl_num_threads={threads}"]
-    return {
-        name: float(subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()[-1])
-        for name, words in {"Caffe2": command, f"Caffe2, {threads} threads": command + flags}.items()
-    }
+    if options.caffe2_python is None:
+        yield {}
+        return
+    command = [options.caffe2_python, str(Path(__file__).with_name("caffe2_models.py")), model]
+    with _worker(command) as plain, _worker(command + flags) as threaded:
+        yield {"Caffe2": plain, f"Caffe2, {threads} threads": threaded}

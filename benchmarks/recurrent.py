@@ -64,7 +64,8 @@ def _on_gpu(device: torch.device) -> Iterator[Comparison]:
 
 def _on_cpu(options: Options) -> Iterator[Comparison]:
     ours = _step(options.device)
-    times = race({OURS: ours, "torch": _torch_step(options.device)}) | original.time_original("lstm", options)
+    with original.entrants("lstm", options) as caffe2:
+        times = race({OURS: ours, "torch": _torch_step(options.device), **caffe2})
     yield Comparison("LSTM step", times, at_least={"Caffe2": 2.5})
     times = race({OURS: ours, "no dropout": _step(options.device, ratio=0.0)}, rounds=61)
     yield Comparison("The cost of dropout", times, at_most={"no dropout": 1.03})

@@ -52,17 +52,23 @@ def _on_gpu(work: Work, calls: int) -> float:
     return float(start.elapsed_time(end)) * 1e3 / calls
 
 
-def race(entrants: Mapping[str, Work], *, gpu_clock: bool = False, rounds: int = 15) -> dict[str, float]:
-    """Median microseconds per call. Entrants take turns, so that a change in the machine's speed touches them all."""
+def race(
+    entrants: Mapping[str, Work], *, gpu_clock: bool = False, rounds: int = 15, turn: float = 0.02
+) -> dict[str, float]:
+    """Median microseconds per call.
+
+    Entrants take turns of about `turn` seconds, so that a change in the machine's speed touches them all.
+    """
     measure = _on_gpu if gpu_clock else _on_host
-    turn = 3e3 if gpu_clock else 20e3
     calls = {}
     for name, work in entrants.items():
         measure(work, 3)
-        calls[name] = max(1, round(turn / measure(work, 2)))
+        calls[name] = max(1, round((3e3 if gpu_clock else turn * 1e6) / measure(work, 2)))
     samples: dict[str, list[float]] = {name: [] for name in entrants}
     for _ in range(rounds):
         for name, work in entrants.items():
+            if not gpu_clock and not torch.cuda.is_initialized():
+                time.sleep(0.01)  # Lets the last entrant's OpenMP threads stop spinning.
             if not gpu_clock and calls[name] > 1:
                 _on_host(work, 1)  # Brings its data back into cache, and wakes its threads.
             samples[name].append(measure(work, calls[name]))

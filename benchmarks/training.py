@@ -37,6 +37,7 @@ def run(options: Options) -> Iterator[Comparison]:
         return
     workspace.ResetWorkspace()
     net = original.models().mlp()
-    times = race({OURS: lambda: workspace.RunNet(net), "torch": _torch_step(), "its products": _products()}, rounds=61)
-    times |= original.time_original("mlp", options)
+    with original.entrants("mlp", options) as caffe2:
+        peers = {"torch": _torch_step(), **caffe2, "its products": _products()}
+        times = race({OURS: lambda: workspace.RunNet(net), **peers}, rounds=41, turn=0.1)
     yield Comparison("784-1024-10 MLP step, batch 128", times, at_least={"torch": 1, "Caffe2": 2.5})

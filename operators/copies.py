@@ -1,5 +1,7 @@
 """Copies, within a device and between the CPU and a GPU."""
 
+from torch import Tensor
+
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator, stops_gradient
 from c2dropout.core.devices import HOST
 from c2dropout.core.registry import Run
@@ -14,7 +16,15 @@ _OPPOSITES = {
 
 
 def _to_own_device(op: Operator) -> Run:
-    return op.outputs[0].copy
+    (y,) = op.outputs
+
+    def run(x: Tensor) -> None:
+        if x.is_cpu and x.numel() == 1 and op.device.type == "cuda":
+            y.like(x).fill_(x.item())  # A copy would wait for the GPU, and could not be part of a CUDA graph.
+        else:
+            y.copy(x)
+
+    return run
 
 
 def _to_host(op: Operator) -> Run:
