@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from c2dropout import brew, core, model_helper, optimizer, workspace
+from c2dropout import brew, core, gru_cell, model_helper, optimizer, rnn_cell, workspace
 from c2dropout.initializers import Initializer
 from c2dropout.kernels.fallback import PerformanceWarning
 from tests.rnn.stacks import Stack, assert_all_close
@@ -86,6 +86,66 @@ def test_recurrent_nets_that_carry_their_state_on(replays, way, options):
             found += stack.run()  # noqa: PLW2901
     assert_all_close(*results.values(), 1e-5)
     assert len(replays) == 3
+
+
+def attending(model, x, lengths, start):
+    return rnn_cell.LSTMWithAttention(model, x, lengths, start, start, start, 4, x, lengths, 4, 4, "attending")[0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda model, x, lengths, start: gru_cell.GRU(model, x, lengths, [start], 4, 4, "gru")[0],
+        lambda model, x, lengths, start: rnn_cell.BasicRNN(
+            model, x, lengths, [start], 4, 4, "basic", activation="tanh"
+        )[0],
+        lambda model, x, lengths, start: rnn_cell.LSTM(
+            model, x, lengths, [start] * 2, 4, 4, "lstm", static_rnn_unroll_size=3
+        )[0],
+        attending,
+    ],
+    ids=["gru", "basic", "unrolled", "attention"],
+)
+def test_every_kind_of_cell(replays, build):
+    model, results = model_helper.ModelHelper(), {True: [], False: []}
+    output = build(model, *model.net.AddExternalInput("x", "lengths", "start"))
+    wanted = [output, model.AddGradientOperators([output])["x"]]
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.FeedBlob("start", np.ones((1, 2, 4), np.float32))
+    for cuda_graph, found in results.items():
+        workspace.CreateNet(model.net, True, ["x", "lengths"], cuda_graph=cuda_graph)
+        for step in range(1, 4):
+            workspace.FeedBlob("x", np.random.default_rng(step).random((3, 2, 4), np.float32))
+            workspace.FeedBlob("lengths", np.array([3, step], np.int32))
+            workspace.RunNet(model.net)
+            found.extend(workspace.FetchBlobs(wanted))
+    assert_all_close(*results.values(), 1e-5)
+    assert len(replays) == 2
+
+
+@pytest.mark.cuda
+def test_graphs_outlive_each_other_and_recapturing_takes_no_more_memory(replays):
+    first, second = (Stack(width=64, ratio=0).create(cuda_graph=True).feed(4, 8) for _ in range(2))
+    expected = [[stack.run() for _ in range(2)][-1] for stack in (first, second)][-1]
+    reserved = []
+    for batch in (3, 5) * 6:
+        first.feed(4, batch)
+        workspace.RunNet(first.net, 2)
+        reserved.append(torch.cuda.memory_reserved())
+    assert max(reserved[6:]) <= max(reserved[:6])
+    assert_all_close(second.feed(4, 8).run(), expected, 1e-5)
+    assert len(replays) == 15
+
+
+@pytest.mark.cuda
+def test_an_input_that_is_fed_back_to_its_own_blob_stays_shared(replays):
+    net = dropout_net(ratio=0)
+    workspace.RunNet(net, 2)
+    workspace.feed_tensor("x", x := workspace.fetch_tensor("x"))
+    x += 1
+    workspace.RunNet(net)
+    assert (workspace.FetchBlob("y") == 2).all()
 
 
 @pytest.mark.cuda

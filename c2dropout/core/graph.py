@@ -1,7 +1,8 @@
 """Captures a list of operators as one CUDA graph, and replays it on whatever their input blobs then hold."""
 
+import collections
 import contextlib
-import functools
+import gc
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,36 +18,49 @@ from c2dropout.core.executor import blaming, with_inner_operators
 from c2dropout.core.operator import Operator
 
 _live: "weakref.WeakSet[Graph]" = weakref.WeakSet()
+_capture_streams: dict[torch.device, list[torch.cuda.Stream]] = collections.defaultdict(list)
 
 
 class NotCapturedError(Exception):
     """Why a net cannot be a graph."""
 
 
-def is_written_by_a_graph(tensor: Tensor) -> bool:
-    """Whether a replay would write this memory, whichever blob holds it by then."""
-    address = tensor.data_ptr()
-    return any(start <= address < end for graph in _live for start, end in graph.address_ranges)
+def is_written_by_a_graph(tensor: Tensor, holder: Blob) -> bool:
+    """Whether a replay could write this memory, were `holder` to have it."""
+    return any(graph.writes(tensor.data_ptr(), holder) for graph in _live)
 
 
-_capture_stream = functools.cache(torch.cuda.Stream)
+def _free_stream(device: torch.device) -> torch.cuda.Stream:
+    """A stream that no live graph was captured on. cuBLAS's workspace belongs to the stream, and dies with the graph."""
+    streams = _capture_streams[device]
+    taken = [graph.stream for graph in _live]
+    if all(stream in taken for stream in streams):
+        streams.append(torch.cuda.Stream(device))
+    if not (free := [stream for stream in streams if stream not in taken]):
+        raise NotCapturedError(f"{len(taken)} graphs exist, and torch has no stream left for another")
+    return free[0]
 
 
 @contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
-    # Waiting for the GPU would break the capture beyond repair. In this mode torch raises just before it would wait.
-    mode, stream = torch.cuda.get_sync_debug_mode(), _capture_stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.device(device), torch.cuda.stream(stream), warnings.catch_warnings():
+def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    mode, collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+    torch.cuda.empty_cache()  # Only this frees the memory of earlier graphs, and a capture cannot ask for it.
+    stream.wait_stream(torch.cuda.current_stream(stream.device))
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
         graph.capture_begin(capture_error_mode="thread_local")
         try:
+            # Destroying another graph, or waiting for the GPU, would break the capture beyond repair.
+            # In this mode torch raises just before it would wait.
+            gc.disable()
             torch.cuda.set_sync_debug_mode("error")
             yield
         finally:
             torch.cuda.set_sync_debug_mode(mode)
+            if collecting:
+                gc.enable()
             graph.capture_end()
-    torch.cuda.current_stream(device).wait_stream(stream)
+    torch.cuda.current_stream(stream.device).wait_stream(stream)
 
 
 class Graph:
@@ -62,11 +76,11 @@ class Graph:
             blob: blob.value if blob.owned else allocate(blob.value.shape, blob.value.dtype, device) for blob in inputs
         }
         self._checks: list[tuple[str, capture.RangeCheck]] = []
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph, self.stream = torch.cuda.CUDAGraph(), _free_stream(device)
         try:
             for blob, source in self._sources.items():
                 blob.value, blob.owned = source, True
-            with _capturing(self._graph, device):
+            with _capturing(self._graph, self.stream):
                 for op in operators:
                     self._capture(op)
                 self._carry_over()
@@ -81,9 +95,13 @@ class Graph:
                 blob.value, blob.owned = value, owned
 
         self._changed = [value for value, _ in self._results.values() if isinstance(value, Tensor) and value.is_cuda]
-        storages = [tensor.untyped_storage() for tensor in (*self._changed, *self._sources.values())]
-        self.address_ranges = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+        # An input that is only read is still written when its blob has moved elsewhere, and must be copied in.
+        places = [(None, tensor) for tensor in self._changed] + [(blob, each) for blob, each in self._sources.items()]
+        self._places = [(blob, t.untyped_storage().data_ptr(), t.untyped_storage().nbytes()) for blob, t in places]
         _live.add(self)
+
+    def writes(self, address: int, holder: Blob) -> bool:
+        return any(0 <= address - start < size and blob is not holder for blob, start, size in self._places)
 
     def _capture(self, op: Operator) -> None:
         checks = capture.deferred.checks = []
@@ -117,7 +135,8 @@ class Graph:
     def replay(self) -> None:
         for blob, source in self._sources.items():
             if blob.value is not source:
-                source.copy_(blob.value)
+                if not blob.value.is_set_to(source):
+                    source.copy_(blob.value.clone() if share_memory(blob.value, source) else blob.value)
                 if blob.owned:
                     blob.value = source
         if self._checks:

@@ -119,7 +119,7 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f'feed_tensor: blob "{blob_name(name)}" needs a torch.Tensor, got {type(tensor).__name__}')
     shared = _as_tensor(name, tensor)
-    if shared.is_cuda and is_written_by_a_graph(shared):
+    if shared.is_cuda and is_written_by_a_graph(shared, _created(name)):
         shared = shared.clone()  # A graph's addresses are fixed, so it cannot be told to write elsewhere.
     # If it came from fetch_tensor, the blob that it came from must stop writing into it.
     for lender in list(_lent):

@@ -10,7 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
-from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
+from c2dropout.core import (
+    Arguments,
+    Gradient,
+    Operator,
+    OperatorError,
+    register_engine,
+    register_gradient,
+    register_operator,
+)
 from c2dropout.core.registry import Run
 from c2dropout.kernels.fallback import PerformanceWarning
 from c2dropout.operators.common import check_shape
@@ -28,6 +36,8 @@ def _plan(op: Operator, layout: Layout) -> SequenceNet | None:
     if asked == STEPWISE:
         return None
     try:
+        if op.clock is not None:  # Its scratch is reused from run to run, and an outer loop needs every run's.
+            raise NotLayeredError("it is inside another RecurrentNetwork")
         plan = as_sequence_net(layout)
     except NotLayeredError as reason:
         if asked == LAYERWISE and not op.definition.is_gradient_op:
@@ -49,7 +59,12 @@ def _forward(op: Operator) -> Run:
     def run(*inputs: Any) -> None:
         inputs = inputs[: op.input_count]
         op.outputs[-1].set(None)  # Frees the last run's tape before this one's is made.
-        results, tape = forward(inputs, layout.check(inputs))
+        steps = layout.check(inputs)
+        try:
+            results, tape = forward(inputs, steps)
+        except OperatorError as error:
+            # Only the step net knows what width and type a state should have.
+            raise ValueError(f"{error}; {layout.describe_states(inputs)}") from error
         for output, result in zip(op.outputs, results, strict=False):
             output.share(result)
         op.outputs[-1].set(tape)

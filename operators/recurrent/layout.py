@@ -133,6 +133,13 @@ class Layout:
             and Arguments(op.arg).bool("sequence_lengths", True)
         }
 
+        linked = {*self.lengths, *(link.external for link in self.reads)}
+        self._tensor_inputs = {0, *positions, *(position for position, name in enumerate(inputs) if name in linked)}
+
+    def describe_states(self, inputs: Sequence[Any]) -> str:
+        each = (f'"{self.inputs[i]}" {inputs[i].dtype} {list(inputs[i].shape)}' for i in self.states.values())
+        return f"the initial states are {', '.join(each)}"
+
     def differentiable_inputs(self) -> list[int]:
         """Positions of the inputs with a gradient, in the gradient operator's order. Caffe2's stops at the states."""
         slopes = {link.external for link in self.backward_links}
@@ -144,10 +151,13 @@ class Layout:
 
     def check(self, inputs: Sequence[Any]) -> int:
         """Checks the forward operator's inputs against each other, and returns the number of steps."""
+        for position in self._tensor_inputs:
+            if not isinstance(inputs[position], Tensor):
+                found = type(inputs[position]).__name__
+                raise TypeError(f'input "{self.inputs[position]}" must be a tensor of numbers, got {found}')
         first = inputs[0]
-        if not isinstance(first, Tensor) or first.dim() < 2:
-            found = list(first.shape) if isinstance(first, Tensor) else type(first).__name__
-            raise ValueError(f'input "{self.inputs[0]}" must have shape [steps, batch, ...], got {found}')
+        if first.dim() < 2:
+            raise ValueError(f'input "{self.inputs[0]}" must have shape [steps, batch, ...], got {list(first.shape)}')
         steps, batch = first.shape[:2]
         for link in self.reads:
             if link.external not in self.states:

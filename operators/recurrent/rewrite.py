@@ -13,12 +13,10 @@ from c2dropout.operators.recurrent.layout import Layout
 from c2dropout.proto import caffe2_pb2, copy_of
 
 # How many leading inputs vary with time, for the operators that treat every step alike. None is all.
-_TIMELESS = {"FC": 1, "Dropout": 1, "Sum": None, "Add": None, "Copy": 1, "Scale": 1, "Relu": 1, "Tanh": 1, "Sigmoid": 1}
-_BACKWARD_TYPES = {
-    *_TIMELESS,
-    *(f"{kind}Gradient" for kind in (*_TIMELESS, "LSTMUnit")),
-    *("LSTMUnit", "DropoutGrad", "ConstantFill"),
-}
+# Add is not among them: it broadcasts from the last axis, so it could line time up with the batch.
+_TIMELESS = {"FC": 1, "Dropout": 1, "Sum": None, "Copy": 1, "Scale": 1, "Relu": 1, "Tanh": 1, "Sigmoid": 1}
+_GRADIENT_TYPES = {*(f"{kind}Gradient" for kind in (*_TIMELESS, "LSTMUnit")), "DropoutGrad", "Scale"}
+_PLUMBING_TYPES = {"Sum", "Copy", "ConstantFill"}
 
 
 class NotLayeredError(Exception):
@@ -34,9 +32,13 @@ class SequenceNet:
 
 
 def input_name(layout: Layout, position: int) -> str:
-    """A blob that is given twice, as one initial state for two states may be, needs a gradient for each use."""
+    """An initial state gets a name of its own, since its blob may also start another state, or be a parameter."""
     name = layout.inputs[position]
-    return name if layout.inputs.index(name) == position else f"{name}#input{position}"
+    return (
+        name
+        if layout.inputs.index(name) == position and position not in layout.states.values()
+        else f"{name}#input{position}"
+    )
 
 
 @dataclass
@@ -72,7 +74,8 @@ class _Rewriter:
         self.result = SequenceNet(caffe2_pb2.NetDef(name=f"{layout.step_net.name}, a layer at a time"), {})
         self.result.net.device_option.CopyFrom(layout.step_net.device_option)
         self._used = set(layout.inputs)
-        self._values: dict[str, Any] = {name: _Constant(name) for name in layout.inputs}
+        names = {input_name(layout, position) for position in range(len(layout.inputs))}
+        self._values: dict[str, Any] = {name: _Constant(name) for name in layout.inputs if name in names}
         self._values[layout.timestep] = None
         for link in layout.reads:
             _require((link.offset, link.window) == (0, 1), "a link looks at other steps")
@@ -108,7 +111,7 @@ class _Rewriter:
 
     def _between_layers(self, op: caffe2_pb2.OperatorDef, values: list[Any]) -> None:
         args = Arguments(op.arg)
-        _require(op.type in _TIMELESS and not args.bool("broadcast", False), f"it has a {op.type}")
+        _require(op.type in _TIMELESS, f"it has a {op.type}")
         _require(op.type != "FC" or args.int("axis", 1) == 2, "an FC has another axis than 2")
         varying = _TIMELESS[op.type] or len(values)
         kinds = [_Sequence] * varying + [_Constant] * (len(values) - varying)
@@ -118,7 +121,7 @@ class _Rewriter:
     def _towards_unit(self, op: caffe2_pb2.OperatorDef, values: list[Any]) -> _Recurrence:
         """An optional Dropout, an FC, and then the addition of the input's part of the gates."""
         args = Arguments(op.arg)
-        if op.type in ("Sum", "Add") and not args.bool("broadcast", False):
+        if op.type == "Sum":
             values = sorted(values, key=lambda value: not isinstance(value, _Recurrence))
         so_far, *others = values
         kinds = list(map(type, others))
@@ -128,7 +131,7 @@ class _Rewriter:
             is_plain = (args.int("axis", 1), args.int("axis_w", 1)) == (2, 1) if op.type == "FC" else False
             if is_plain and kinds == [_Constant, _Constant] and not so_far.weights:
                 return _Recurrence(so_far.state, so_far.dropout, [value.name for value in others])
-            if op.type in ("Sum", "Add") and kinds == [_Sequence] and so_far.weights:
+            if op.type == "Sum" and kinds == [_Sequence] and so_far.weights:
                 return _Recurrence(so_far.state, so_far.dropout, so_far.weights, others[0].name)
         raise NotLayeredError(f"a state goes through a {op.type} that is no part of an LSTM")
 
@@ -140,6 +143,7 @@ class _Rewriter:
         h, c, gates, *lengths, _ = values
         is_fed_back = h == _Recurrence(gates.state) and c == _Recurrence(c.state) and c != h and gates.input_gates
         _require(is_fed_back, "an LSTMUnit's gates do not come from its own state")
+        _require(not {(h.state, 1), (c.state, 1)} & self.result.outputs.keys(), "two LSTMUnits read one state")
 
         factors = []
         if gates.dropout is not None:
@@ -159,6 +163,8 @@ class _Rewriter:
 def as_sequence_net(layout: Layout) -> SequenceNet:
     """Raises NotLayeredError, with the reason, unless the new net and its gradient compute what the step nets do."""
     _require(layout.states and all(alias.offset in (1, -1) for alias in layout.aliases), "its outputs are unusual")
+    recomputed = {name for op in layout.step_net.op for name in op.output}
     for op in layout.backward_net.op if layout.backward_net is not None else ():
-        _require(op.type in _BACKWARD_TYPES, f"its backward net has a {op.type}")
+        is_generated = op.type in _GRADIENT_TYPES if op.is_gradient_op else recomputed.issuperset(op.output)
+        _require(is_generated or op.type in _PLUMBING_TYPES, f"a {op.type} has been added to its backward net")
     return _Rewriter(layout).result

@@ -168,7 +168,8 @@ def test_forward_only_gives_the_same_and_keeps_no_scratch(device, way):
         ("lengths", np.array([3.0, 3.0]), "must be int32 or int64"),
         ("h1", np.ones((1, 3, 4), "f"), r'initial state "h1" must have shape .* for a batch of 2, got \[1, 3, 4\]'),
         ("c0", np.ones((2, 2, 4), "f"), r'initial state "c0" must have shape'),
-        ("c0", np.ones((1, 2, 5), "f"), r"4 \* width.* for a state of shape \[1, 2, 5\]"),
+        ("c0", np.ones((1, 2, 5), "f"), r'4 \* width.* "c0" torch.float32 \[1, 2, 5\]'),
+        ("c0", "text", 'input "c0" must be a tensor of numbers, got bytes'),
         ("c0", np.ones((1, 2, 4), "d"), "a state is torch.float64"),
     ],
 )
@@ -200,14 +201,17 @@ def test_a_second_sequence_and_a_blob_that_is_not_listed(device):
     np.testing.assert_allclose(workspace.FetchBlob(outputs[0]), np.ones((3, 2, 2)))
 
 
-def test_an_edited_backward_net_is_honoured():
+@pytest.mark.parametrize(
+    ("kind", "arguments", "expected"), [("Pow", {"exponent": 0.0}, 3), ("Scale", {"scale": 0.0}, 0)]
+)
+def test_an_edited_backward_net_is_honoured(kind, arguments, expected):
     stack = Stack()
     for op in stack.net.Proto().op:
         for argument in (each for each in op.arg if each.name == "backward_step_net"):
             name = str(stack.model.params[2]) + "_grad"
-            argument.n.op.append(core.CreateOperator("Pow", name, name, exponent=0.0))
+            argument.n.op.append(core.CreateOperator(kind, name, name, **arguments))
     stack.create().feed(3, 2).run()
-    assert (workspace.FetchBlob(stack.gradients[stack.model.params[2]]) == 3).all()
+    assert (workspace.FetchBlob(stack.gradients[stack.model.params[2]]) == expected).all()
 
 
 def test_step_nets_as_text_clones_and_shapes():

@@ -122,9 +122,12 @@ def is_usable(device: torch.device) -> bool:
     try:
         ones = torch.ones(4099, dtype=torch.float32, device=device)
         bits = packing.empty_bits(ones.numel(), device)
-        kept = forward(ones, 0.5, State(device, 0), bits=bits) != 0
+        dropped = forward(ones, 0.5, State(device, 0), bits=bits)
+        agrees = torch.equal(packing.unpack(bits, ones.shape), dropped != 0) and torch.equal(
+            backward(ones, 0.5, bits), dropped
+        )
         reserve = library.query_size("cudnnDropoutGetReserveSpaceSize", _handle(device).tensor)
-        if reserve != packing.padded_size(ones.numel()) or not torch.equal(packing.unpack(bits, ones.shape), kept):
+        if reserve != packing.padded_size(ones.numel()) or not agrees:
             raise CudnnError("this version of cuDNN lays out its dropout masks in a way that c2dropout cannot read")
     except CudnnError as error:
         warn_once(f"{error}; the CUDNN engine falls back to DEFAULT")
