@@ -126,13 +126,13 @@ def lstm_layer(op: Operator) -> Run:
     return run
 
 
-@register_operator("_LSTMLayerGradient", inputs=(6, None), outputs=5, opaque=[0])
+@register_operator("_LSTMLayerGradient", inputs=(5, None), outputs=5, opaque=[0])
 def lstm_layer_gradient(op: Operator) -> Run:
-    """Five gradients for _LSTMLayer, from (tape, h0, c0, W, b[, factors]) and those of the `given` outputs."""
+    """Five gradients for _LSTMLayer, from (tape, h0, c0, W[, factors]) and those of the `given` outputs."""
     has_factors, given = op.args.bool("has_factors"), op.args.ints("given")
     dgates, dh0, dc0, dweight, dbias = op.outputs
 
-    def run(tape: lstm.Tape, h0: Tensor, c0: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor) -> None:
+    def run(tape: lstm.Tape, h0: Tensor, c0: Tensor, weight: Tensor, *rest: Tensor) -> None:
         factors = rest[0] if has_factors else None
         above = {position: slope.contiguous() for position, slope in zip(given, rest[has_factors:], strict=True)}
         dh, dc = (above[last][0].clone() if last in above else torch.zeros_like(tape.h[0]) for last in (1, 3))
@@ -140,7 +140,7 @@ def lstm_layer_gradient(op: Operator) -> Run:
         lstm.backward(tape, slopes, weight, factors)
         rows, inputs = slopes.gates.flatten(0, 1), tape.h[:-1] if factors is None else tape.h[:-1] * factors
         torch.mm(rows.t(), inputs.flatten(0, 1), out=dweight.like(weight))
-        torch.sum(rows, 0, out=dbias.like(bias).view(-1))
+        torch.sum(rows, 0, out=dbias.empty(weight.shape[:1], weight.dtype))
         dh0.copy(dh.unsqueeze(0).sum_to_size(h0.shape))
         dc0.copy(dc.unsqueeze(0).sum_to_size(c0.shape))
 
@@ -151,7 +151,7 @@ def lstm_layer_gradient(op: Operator) -> Run:
 def lstm_layer_rule(g: Gradient) -> None:
     given = [position for position in range(4) if g.output_flows[position] is not None]
     factors = g.inputs[5:6] if g.args.bool("has_factors") else []
-    inputs = [g.outputs[4], *g.inputs[1:5], *factors, *map(g.output_grad, given)]
+    inputs = [g.outputs[4], *g.inputs[1:4], *factors, *map(g.output_grad, given)]
     g.emit("_LSTMLayerGradient", inputs, [g.input_grad(position) for position in range(5)], given=given)
 
 

@@ -31,7 +31,7 @@ def is_written_by_a_graph(tensor: Tensor, holder: Blob) -> bool:
 
 
 def _free_stream(device: torch.device) -> torch.cuda.Stream:
-    """A stream that no live graph was captured on. cuBLAS's workspace belongs to the stream, and dies with the graph."""
+    """One that no live graph was captured on. cuBLAS's workspace belongs to the stream, and dies with the graph."""
     streams = _capture_streams[device]
     taken = [graph.stream for graph in _live]
     if all(stream in taken for stream in streams):

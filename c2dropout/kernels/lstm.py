@@ -75,7 +75,7 @@ class Slopes:
 
 
 def _by_step(gates: Tensor) -> list[tuple[Tensor, ...]]:
-    """For each step, views of the three logistic gates together, and of the four gates. Made at once, they cost less."""
+    """Each step's views of the three logistic gates together, and of the four gates. Made at once, they cost less."""
     parts = gates[..., : gates.shape[2] // 4 * 3], *gates.tensor_split(4, 2)
     return list(zip(*(part.unbind() for part in parts), strict=True))
 

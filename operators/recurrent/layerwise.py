@@ -91,6 +91,8 @@ class Backward:
         self._net.run()
         results = {position: blob.value for position, blob in self._results.items()}
         for position, result in results.items():
-            if result.shape != inputs[position].shape:  # A sequence with more steps than the first.
+            if result.numel() == inputs[position].numel():
+                results[position] = result.reshape(inputs[position].shape)
+            else:  # A sequence with more steps than the first.
                 results[position] = torch.cat([result, torch.zeros_like(inputs[position][len(result) :])])
         return results

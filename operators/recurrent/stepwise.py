@@ -22,6 +22,8 @@ class StepTape:
     histories: dict[str, Tensor]
     steps: list[dict[str, Any]]
     """For each step, the blobs that the backward net reads and no link provides."""
+    shapes: dict[str, torch.Size]
+    """By state, the shape of a step's new value, where that is not the state's own: it may lack the axis of time."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,7 +88,7 @@ class Forward:
 
     def __call__(self, inputs: Sequence[Any], steps: int) -> tuple[list[Tensor], StepTape]:
         layout, net = self._layout, self._net
-        tape = StepTape(layout.new_histories(inputs, steps), [])
+        tape = StepTape(layout.new_histories(inputs, steps), [], {})
         sequences = {**dict(zip(layout.inputs, inputs, strict=True)), **tape.histories}
         net.start(inputs)
         for step in range(steps):
@@ -98,6 +100,7 @@ class Forward:
             for link, target in targets.items():
                 if (value := net.result(link.internal, target, "the state")) is not target:
                     target.copy_(value)
+                    tape.shapes[link.external] = net.blobs[link.internal].value.shape
             if layout.backward_net is not None:
                 tape.steps.append({name: net.blobs[name].value for name in self._kept})
                 net.show(tape.steps[-1])  # So that the next step does not write over them.
@@ -133,9 +136,13 @@ class Backward:
             totals[layout.aliases[position].state][layout.aliases[position].offset :] += slope
         results = {position: torch.zeros_like(inputs[position]) for position in self._params}
 
+        read = {link.internal for link in layout.reads}
         net.start(inputs)
         for step, kept in reversed(list(enumerate(tape.steps))):
             net.show({**_views(layout.links, sequences, step), **kept, **_views(self._arriving, totals, step)})
+            for link in (*layout.updates.values(), *self._arriving):
+                if link.external in tape.shapes and link.internal not in read:
+                    net.show({link.internal: net.blobs[link.internal].value.view(tape.shapes[link.external])})
             net.run(step)
             for link in self._leaving:
                 target = link.view(totals[link.external], step)
