@@ -55,10 +55,10 @@ def _on_gpu(device: torch.device) -> Iterator[Comparison]:
     for mode, cuda_graph in (("", False), (", cuda_graph", True)):
         step = functools.partial(_step, device, cuda_graph=cuda_graph)
         ours = step()
-        yield Comparison(f"LSTM step{mode}", race({OURS: ours, **peers}, rounds=31), at_most={"torch": 1.5})
-        times = race({OURS: step(use_cudnn=True), "use_cudnn=False": ours}, rounds=31)
+        yield Comparison(f"LSTM step{mode}", race({OURS: ours, **peers}, rounds=101, turn=0), at_most={"torch": 1.5})
+        times = race({OURS: step(use_cudnn=True), "use_cudnn=False": ours}, rounds=301, turn=0)
         yield Comparison(f"use_cudnn=True{mode}", times, at_most={"use_cudnn=False": 1.05})
-        times = race({OURS: ours, "no dropout": step(ratio=0.0)}, rounds=31)
+        times = race({OURS: ours, "no dropout": step(ratio=0.0)}, rounds=301, turn=0)
         yield Comparison(f"The cost of dropout{mode}", times, at_most={"no dropout": 1.03})
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import re
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from c2dropout.core.errors import OperatorError
 from c2dropout.core.executor import blaming, with_inner_operators
 from c2dropout.core.operator import Operator
 
+_TORCH_WAITING = "(called a synchronizing CUDA operation|Cannot copy between CPU and CUDA).*"
 _live: "weakref.WeakSet[Graph]" = weakref.WeakSet()
 _capture_streams: dict[torch.device, list[torch.cuda.Stream]] = collections.defaultdict(list)
 
@@ -88,8 +90,8 @@ class Graph:
         except torch.OutOfMemoryError:
             raise NotCapturedError("the GPU has too little free memory") from None
         except RuntimeError as error:
-            reason = str(error).replace("called a synchronizing CUDA operation", "it waits for the GPU")
-            raise NotCapturedError(reason) from error
+            # torch's advice to pin memory is of no use to someone who wrote a net.
+            raise NotCapturedError(re.sub(_TORCH_WAITING, "it waits for the GPU", str(error))) from error
         finally:
             for blob, (value, owned) in self._before.items():
                 blob.value, blob.owned = value, owned

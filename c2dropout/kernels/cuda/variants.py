@@ -12,7 +12,7 @@ VECTOR_BYTES = 16
 THREADS = 128
 
 _TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat", torch.float32: "float", torch.float64: "double"}
-_ROUNDS = {2: 2, 4: 1, 8: 1}  # By element size: two 16-byte loads in flight per thread reach copy speed.
+_ROUNDS = {2: 2, 4: 1, 8: 1}  # By element size: on an H200, more rounds or larger blocks were slower.
 _JOB = struct.Struct("=11Qdf4x")
 _CELL = struct.Struct("=11Qq3Q")
 
