@@ -18,13 +18,17 @@ if(OpenMP_CXX_FOUND)
   target_link_libraries(kernels PUBLIC OpenMP::OpenMP_CXX)
 endif()
 
-# One copy of kernel.cc, with the shims and the compiler flags of one instruction set.
+# One copy of the kernels, with the shims and the compiler flags of one instruction set.
 function(add_instruction_set name)
-  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc)
-  target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ENTRY=run_${name})
+  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/lstm.cc)
+  target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ENTRY=run_${name}
+                                                    C2D_CELL_ENTRY=cell_${name})
   target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${name}>)
 endfunction()
+
+# Lets comparisons of floats be vectorised.
+set_source_files_properties(${cpu}/lstm.cc PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

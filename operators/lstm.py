@@ -98,18 +98,13 @@ def lstm_layer(op: Operator) -> Run:
     """h_all, h_last, c_all, c_last, tape = _LSTMLayer(input_gates, h0, c0, W, b[, factors][, lengths])"""
     has_factors, has_lengths = op.args.bool("has_factors"), op.args.bool("sequence_lengths", True)
 
-    gates_scratch, weight_scratch = (Output(Blob("scratch"), op.device) for _ in range(2))
-
-    def transposed(weight: Tensor, steps: int) -> Tensor:
-        """MKL multiplies a few rows by a transposed view several times more slowly, so a copy soon pays for itself."""
-        if not weight.is_cpu or steps < 3:
-            return weight.t()
-        # In three dimensions torch copies on all its threads, and in two on one.
-        return weight_scratch.copy(weight.unflatten(0, (4, -1)).permute(2, 0, 1)).flatten(1)
+    gates_scratch = Output(Blob("scratch"), op.device)
 
     def run(given: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor) -> None:
         _check_gates(given, h, c)
         check_shape(weight, (given.shape[2], h.shape[-1]), "the recurrent weights")
+        if weight.dtype is not given.dtype:
+            raise TypeError(f"the gates are {given.dtype}, but the recurrent weights are {weight.dtype}")
         bias = bias.reshape(-1)
         check_shape(bias, given.shape[2:], "the recurrent bias")
         gates = gates_scratch.like(given)
@@ -118,7 +113,7 @@ def lstm_layer(op: Operator) -> Run:
         if lengths is not None and lengths.is_cpu and (lengths >= step + len(given)).all():
             lengths = None
         tape = _new_tape(op, torch.add(given, bias, out=gates), h, c, lengths, step)
-        lstm.forward(tape, transposed(weight, len(given)), rest[0] if has_factors else None)
+        lstm.forward(tape, weight, rest[0] if has_factors else None)
         for output, value in zip(op.outputs, (tape.h[1:], tape.h[-1:], tape.c[1:], tape.c[-1:]), strict=False):
             output.share(value)
         op.outputs[4].set(tape)

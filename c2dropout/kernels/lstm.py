@@ -1,14 +1,18 @@
 """An LSTM layer over a sequence, with Caffe2's gate order: input, forget, output, candidate.
 
-Each step is one matrix product and one cell. On CUDA the cell is one kernel; elsewhere it is a few ATen calls.
+Each step is one matrix product and one cell. The cell is one kernel on CUDA, and in float32 on the CPU.
+Otherwise it is a few ATen calls.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from c2dropout.kernels import checks
+from c2dropout.kernels import checks, torch_private
+from c2dropout.kernels.cpu import CpuBackend
 from c2dropout.kernels.cuda import CudaBackend
 from c2dropout.kernels.cuda.variants import CellVariant
 from c2dropout.kernels.dropout import backend_for
@@ -127,12 +131,11 @@ class _AtenCell:
                 dc.masked_fill_(finished, 0)
 
 
-class _CudaCell:
-    def __init__(self, tape: Tape, slopes: Slopes | None, backend: CudaBackend) -> None:
-        self._launch = backend.launcher.launch
-        self._variant = CellVariant(tape.h.dtype, forward=slopes is None)
-        self._size = tape.h[0].numel()
-        stride = self._size * tape.h.itemsize
+class _FusedCell:
+    def __init__(self, tape: Tape, slopes: Slopes | None, kernel: Callable[[list[int]], None]) -> None:
+        self._kernel = kernel
+        size = tape.h[0].numel()
+        stride = size * tape.h.itemsize
 
         def moving(tensor: Tensor | None, skip: int = 0, gates: int = 1) -> tuple[int, int]:
             return (0, 0) if tensor is None else (tensor.data_ptr() + skip * stride, gates * stride)
@@ -145,29 +148,43 @@ class _CudaCell:
             fields += [moving(slopes.h_above), moving(slopes.c_above), moving(slopes.h, gates=0)]
             fields += [moving(slopes.c, gates=0), moving(slopes.gates, gates=4)]
         fields += [moving(tape.lengths, gates=0), (tape.first_step, 1)]
-        self._fields = [*fields, (self._size, 0), (tape.h.shape[2], 0), (int(tape.drop_states), 0)]
+        self._fields = [*fields, (size, 0), (tape.h.shape[2], 0), (int(tape.drop_states), 0)]
 
     def forward(self, t: int) -> None:
-        self._launch(self._variant, self._size, [start + t * step for start, step in self._fields])
+        self._kernel([start + t * step for start, step in self._fields])
 
     backward = forward
 
 
-def _cell(tape: Tape, slopes: Slopes | None) -> _AtenCell | _CudaCell:
+def _cell(tape: Tape, slopes: Slopes | None) -> _AtenCell | _FusedCell:
     tape.check()
     if slopes is not None:
         slopes.check(tape)
-    if tape.h.is_cuda and tape.h.numel() and isinstance(backend := backend_for(tape.h.device), CudaBackend):
-        return _CudaCell(tape, slopes, backend)
+    backend = backend_for(tape.h.device) if tape.h.numel() and not tape.h.is_meta else None
+    if isinstance(backend, CudaBackend):
+        variant = CellVariant(tape.h.dtype, forward=slopes is None)
+        return _FusedCell(tape, slopes, functools.partial(backend.launcher.launch, variant, tape.h[0].numel()))
+    if isinstance(backend, CpuBackend) and tape.h.dtype is torch.float32:
+        return _FusedCell(tape, slopes, backend.lstm_cell)
     return _AtenCell(tape, slopes)
 
 
-def forward(tape: Tape, transposed: Tensor | None, factors: Tensor | None = None) -> None:
-    """Fills in the tape. Each step adds (h * factors[t]) @ transposed to its gates, if there are weights."""
+def _product(weight: Tensor, steps: int, batch: int) -> Callable[[Tensor, Tensor], object]:
+    """A function that adds h @ weight.T to the gates."""
+    if steps > 1 and batch and (packed := torch_private.packed_linear(weight, batch)):
+        # Left to itself, MKL lays the weights out again at every step, which takes longer than the product.
+        return lambda gates, h: gates.add_(packed(h))
+    transposed = weight.t()
+    return lambda gates, h: gates.addmm_(h, transposed)
+
+
+def forward(tape: Tape, weight: Tensor | None, factors: Tensor | None = None) -> None:
+    """Fills in the tape. Each step adds (h * factors[t]) @ weight.T to its gates, if there are weights."""
     cell = _cell(tape, None)
+    add_product = None if weight is None else _product(weight, *tape.gates.shape[:2])
     for t, (gates, h) in enumerate(zip(tape.gates.unbind(), tape.h.unbind(), strict=False)):
-        if transposed is not None:
-            gates.addmm_(h if factors is None else h * factors[t], transposed)
+        if add_product is not None:
+            add_product(gates, h if factors is None else h * factors[t])
         cell.forward(t)
 
 

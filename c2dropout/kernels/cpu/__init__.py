@@ -37,6 +37,10 @@ class CpuBackend:
     def apply(self, x: Tensor, y: Tensor, bits: Tensor, p: float) -> None:
         self._run(x, y, bits, p, None, 0)
 
+    def lstm_cell(self, fields: list[int]) -> None:
+        """One float32 step, from the fields of `Cell` in job.h."""
+        _native.run_cell(self._index, torch.get_num_threads(), fields)
+
     def _run(self, x: Tensor, y: Tensor, bits: Tensor | None, p: float, key: stream.Key | None, start: int) -> None:
         _native.run(
             self._index,

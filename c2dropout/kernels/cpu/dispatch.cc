@@ -13,16 +13,16 @@ namespace c2dropout {
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
-    std::vector<InstructionSet> found{{"baseline", run_baseline}};
+    std::vector<InstructionSet> found{{"baseline", run_baseline, cell_baseline}};
 #if defined(__x86_64__)
     // Every processor with AVX2 has F16C too.
-    if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", run_avx2});
+    if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", run_avx2, cell_avx2});
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      found.push_back({"avx512", run_avx512});
+      found.push_back({"avx512", run_avx512, cell_avx512});
     }
 #elif defined(__aarch64__)
-    found.push_back({"neon", run_neon});
+    found.push_back({"neon", run_neon, cell_neon});
 #endif
     return found;
   }();
@@ -54,6 +54,13 @@ void run(const InstructionSet& isa, const Job& job, [[maybe_unused]] int threads
   }
 #endif
   isa.kernel(job, 0, job.size);
+}
+
+void run(const InstructionSet& isa, const Cell& cell, [[maybe_unused]] int threads) {
+#ifdef _OPENMP
+#pragma omp parallel for num_threads(threads) if (cell.size >= 2048)
+#endif
+  for (int64_t row = 0; row < cell.size / cell.width; ++row) isa.cell(cell, row);
 }
 
 void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint64_t bytes) {

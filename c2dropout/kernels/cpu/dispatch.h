@@ -10,6 +10,7 @@ namespace c2dropout {
 struct InstructionSet {
   const char* name;
   Kernel* kernel;
+  CellKernel* cell;
 };
 
 // Those that this processor can run, slowest first.
@@ -18,6 +19,7 @@ const std::vector<InstructionSet>& instruction_sets();
 bool has_threads();
 
 void run(const InstructionSet& isa, const Job& job, int threads);
+void run(const InstructionSet& isa, const Cell& cell, int threads);
 
 // Asks for huge pages behind memory that nothing has touched yet. It is only a hint.
 void advise_huge_pages(uintptr_t address, uint64_t bytes);

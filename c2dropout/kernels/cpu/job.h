@@ -32,4 +32,27 @@ struct Job {
 using Kernel = void(const Job& job, int64_t begin, int64_t end);
 Kernel run_baseline, run_avx2, run_avx512, run_neon;
 
+// One step of an LSTM, with the fields of cuda/lstm.cuh. It is the backward pass if there are dgates.
+struct Cell {
+  float* gates;
+  const float* c_before;
+  float* c;
+  const float* h_before;
+  float* h;
+  const float* dh_above;
+  const float* dc_above;
+  float* dh;
+  float* dc;
+  float* dgates;
+  const int64_t* lengths;
+  int64_t step;
+  int64_t size;
+  int64_t width;
+  int64_t drop_states;
+};
+
+// Does one sequence of the batch.
+using CellKernel = void(const Cell& cell, int64_t row);
+CellKernel cell_baseline, cell_avx2, cell_avx512, cell_neon;
+
 }  // namespace c2dropout

@@ -1,0 +1,65 @@
+"""The fused LSTM cells against the same steps in float64, by ATen on the CPU."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from c2dropout.kernels import cpu, lstm, torch_private
+
+
+@pytest.fixture(params=[*cpu.instruction_sets(), pytest.param("cuda", marks=pytest.mark.cuda)])
+def where(request, monkeypatch):
+    if request.param == "cuda":
+        return "cuda"
+    monkeypatch.setattr(lstm, "backend_for", lambda device: cpu.CpuBackend(request.param))
+    return "cpu"
+
+
+def both_passes(values, lengths, drop_states, device, dtype):
+    gates, h, c, weight, factors, *slopes = (each.to(device, dtype, copy=True) for each in values)
+    tape = lstm.Tape(gates, h, c, None if lengths is None else lengths.to(device), 1, drop_states)
+    found = lstm.Slopes(torch.empty_like(gates), *slopes)
+    lstm.forward(tape, weight, factors)
+    lstm.backward(tape, found, weight, factors)
+    return [each.cpu().float() for each in (tape.h, tape.c, found.gates, found.h, found.c)]
+
+
+@pytest.mark.sanitize
+@given(st.integers(0, 3), st.integers(1, 9), st.sampled_from([1, 7, 48, 301]), st.booleans(), st.booleans())
+def test_equals_float64(where, steps, batch, width, has_lengths, drop_states):
+    state, sequence = (batch, width), (steps, batch, width)
+    shapes = [(steps, batch, 4 * width), *[(steps + 1, *state)] * 2, (4 * width, width), sequence]
+    values = [torch.randn(shape) for shape in (*shapes, state, state, sequence, sequence)]
+    values[3] /= width
+    lengths = torch.randint(steps + 2, [batch]) if has_lengths else None
+    expected = both_passes(values, lengths, drop_states, "cpu", torch.float64)
+    torch.testing.assert_close(both_passes(values, lengths, drop_states, where, torch.float32), expected)
+
+
+def test_activations_are_accurate_over_the_whole_range(where):
+    sizes = torch.cat(
+        [torch.logspace(-30, 30, 5000), torch.linspace(0, 100, 5000), torch.tensor([torch.inf, torch.nan])]
+    )
+    x = torch.cat([sizes, -sizes])
+    gates, state = x.repeat(4).view(1, 1, -1).to(where), torch.zeros(2, 1, len(x), device=where)
+    lstm.forward(lstm.Tape(gates, state, state.clone(), None, 0, False), None)
+    expected = torch.cat([x.double().sigmoid().repeat(3), x.double().tanh()])
+    torch.testing.assert_close(gates.view(-1).cpu().double(), expected, rtol=5e-7, atol=1e-34, equal_nan=True)
+
+
+def test_a_tape_that_does_not_fit_reaches_no_kernel():
+    state = torch.zeros(3, 2, 4)
+    for gates, c, lengths in [(torch.zeros(2, 2, 15), state, None), (torch.zeros(2, 2, 16), state[:, :1], None)]:
+        with pytest.raises(ValueError, match="expected contiguous"):
+            lstm.forward(lstm.Tape(gates, state, c, lengths, 0, False), None)
+    with pytest.raises(ValueError, match="the lengths must be"):
+        lstm.forward(lstm.Tape(torch.zeros(2, 2, 16), state, state, torch.zeros(1).long(), 0, False), None)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="this build of torch has no MKL")
+def test_torchs_packed_product_is_still_there():
+    x = torch.randn(3, 5)
+    for weight in (torch.randn(8, 5), torch.randn(5, 8).t()):
+        torch.testing.assert_close(torch_private.packed_linear(weight, 3)(x), x @ weight.t())
+    assert torch_private.packed_linear(weight.double(), 3) is None
