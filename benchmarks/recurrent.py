@@ -41,7 +41,7 @@ def _peak_mebibytes(device: torch.device, **options: Any) -> float:
         step = _step(device, **options)
         step()
         step()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     level = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
         if event.name() == "[memory]" and event.device_type().name.lower() == device.type:
