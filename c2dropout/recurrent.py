@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.backward import backward_pass
+from c2dropout.core.definitions import free_blobs
 from c2dropout.core.errors import suggestion
 from c2dropout.core.gradient import operator_beside
 from c2dropout.core.net import as_net_definition
@@ -135,12 +136,7 @@ def set_rnn_executor_config(
 
 def _needed_from_outside(step: caffe2_pb2.NetDef) -> list[str]:
     """The declared inputs, and then any other blob that is read before it is written."""
-    needed = dict.fromkeys(step.external_input)
-    written: set[str] = set()
-    for op in step.op:
-        needed.update(dict.fromkeys(name for name in op.input if name not in written))
-        written.update(op.output)
-    return list(needed)
+    return list(dict.fromkeys([*step.external_input, *free_blobs(step)]))
 
 
 def _unused_scope(net: core.Net) -> str:

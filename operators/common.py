@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from c2dropout.core import Operator
 from c2dropout.core.capture import RangeCheck, check_range
 from c2dropout.core.shapes import ValuesUnknownError
 
@@ -67,3 +68,10 @@ def read_integers(tensor: Tensor, name: str) -> list[int]:
         raise ValuesUnknownError
     check_integers(tensor, name)
     return tensor.reshape(-1).tolist()
+
+
+def check_unit_inputs(op: Operator, without_lengths: int) -> None:
+    """A recurrent unit, or its gradient, has one more input if it has sequence lengths."""
+    has_lengths = op.args.bool("sequence_lengths", True)
+    if op.input_count != (count := without_lengths + has_lengths):
+        raise ValueError(f"takes {count} inputs with sequence_lengths={int(has_lengths)}, got {op.input_count}")

@@ -5,17 +5,11 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_shape
+from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_shape, check_unit_inputs
 
 _aten = torch.ops.aten
 # GRUCell passes forget_bias, but a GRU has no gate that it would apply to.
 _ARGUMENTS = ("drop_states", "sequence_lengths", "forget_bias")
-
-
-def _check_input_count(op: Operator, without_lengths: int) -> None:
-    has_lengths = op.args.bool("sequence_lengths", True)
-    if op.input_count != (count := without_lengths + has_lengths):
-        raise ValueError(f"takes {count} inputs with sequence_lengths={int(has_lengths)}, got {op.input_count}")
 
 
 def _activations(previous: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +42,7 @@ def gru_unit(op: Operator) -> Run:
     A sequence that has ended keeps its previous state, or with `drop_states` gets zeros.
     """
     (state,) = op.outputs
-    _check_input_count(op, 3)
+    check_unit_inputs(op, 3)
     drop_states = op.args.bool("drop_states", False)
 
     def run(previous: Tensor, gates: Tensor, *timing: Tensor) -> None:
@@ -64,7 +58,7 @@ def gru_unit(op: Operator) -> Run:
 def gru_unit_gradient(op: Operator) -> Run:
     """dprevious, dgates = GRUUnitGradient(previous, gates[, lengths], timestep, state, dstate)"""
     previous_output, gates_output = op.outputs
-    _check_input_count(op, 5)
+    check_unit_inputs(op, 5)
     drop_states = op.args.bool("drop_states", False)
 
     def run(previous: Tensor, gates: Tensor, *rest: Tensor) -> None:

@@ -7,7 +7,7 @@ from c2dropout.core import Gradient, Operator, Output, register_gradient, regist
 from c2dropout.core.blobs import Blob
 from c2dropout.core.registry import Run
 from c2dropout.kernels import lstm
-from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_shape
+from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_shape, check_unit_inputs
 
 _ARGUMENTS = ("forget_bias", "drop_states", "sequence_lengths")
 
@@ -52,15 +52,10 @@ def _one_step(op: Operator, h: Tensor, c: Tensor, gates: Tensor, *rest: Tensor) 
     return tape
 
 
-def _check_input_count(op: Operator, others: int) -> None:
-    if op.input_count != others + op.args.bool("sequence_lengths", True):
-        raise ValueError(f"takes {others + 1} inputs with sequence_lengths, and {others} without, got {op.input_count}")
-
-
 @register_operator("LSTMUnit", inputs=(4, 5), outputs=2, arguments=_ARGUMENTS, any_device=(3, 4))
 def lstm_unit(op: Operator) -> Run:
     """h, c = LSTMUnit(h_before, c_before, gates[, lengths], timestep), with the gates in the order i, f, o, g."""
-    _check_input_count(op, 4)
+    check_unit_inputs(op, 4)
 
     def run(*inputs: Tensor) -> None:
         tape = _one_step(op, *inputs)
@@ -73,7 +68,7 @@ def lstm_unit(op: Operator) -> Run:
 @register_operator("LSTMUnitGradient", inputs=(8, 9), outputs=3, arguments=_ARGUMENTS, any_device=(3, 4))
 def lstm_unit_gradient(op: Operator) -> Run:
     """dh_before, dc_before, dgates = LSTMUnitGradient(LSTMUnit's inputs, h, c, dh, dc)"""
-    _check_input_count(op, 8)
+    check_unit_inputs(op, 8)
 
     def run(*inputs: Tensor) -> None:
         tape, (dh, dc) = _one_step(op, *inputs[:-4]), inputs[-2:]

@@ -1,7 +1,7 @@
 """What nets read and write at run time."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,13 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     if tensor.is_cpu:
         cpu.advise_huge_pages(tensor)
     return tensor
+
+
+def show(blobs: Mapping[str, Blob], values: Mapping[str, Any]) -> None:
+    """Gives blobs, by name, values that operators may read but will not write into."""
+    for name, value in values.items():
+        blob = blobs[name]
+        blob.value, blob.owned = value, False
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Builds operator definitions."""
+"""Builds operator definitions, and reads what a list of them needs."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -45,3 +45,13 @@ def CreateOperator(
     except (TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{operator_type}: {error}") from None
     return definition
+
+
+def free_blobs(net: caffe2_pb2.NetDef) -> list[str]:
+    """The blobs that a net reads before it writes them."""
+    free: dict[str, None] = {}
+    written: set[str] = set()
+    for op in net.op:
+        free.update(dict.fromkeys(name for name in op.input if name not in written))
+        written.update(op.output)
+    return list(free)

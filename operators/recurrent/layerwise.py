@@ -9,10 +9,11 @@ from torch import Tensor
 
 from c2dropout.core import Operator
 from c2dropout.core.backward import backward_pass
-from c2dropout.core.blobs import Blob
+from c2dropout.core.blobs import Blob, show
+from c2dropout.core.definitions import free_blobs
 from c2dropout.core.executor import bind_inner_net
 from c2dropout.core.operator import Clock
-from c2dropout.operators.recurrent.layout import Layout, free_blobs
+from c2dropout.operators.recurrent.layout import Layout
 from c2dropout.operators.recurrent.rewrite import SequenceNet, input_name
 from c2dropout.proto import caffe2_pb2
 
@@ -22,12 +23,6 @@ _FORWARD_ONLY_STEPS = 64  # With no backward pass, so many steps go through the 
 @dataclass
 class LayerTape:
     values: dict[str, Any]
-
-
-def _show(blobs: Mapping[str, Blob], values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        if name in blobs:
-            blobs[name].value, blobs[name].owned = value, False
 
 
 class Forward:
@@ -41,7 +36,7 @@ class Forward:
 
     def _run(self, inputs: Sequence[Any], first: int, end: int) -> None:
         named = zip(self._names, inputs, strict=True)
-        _show(self._blobs, {name: value[first:end] if name in self._sequences else value for name, value in named})
+        show(self._blobs, {name: value[first:end] if name in self._sequences else value for name, value in named})
         self._clock.step = first
         self._net.run()
 
@@ -74,7 +69,7 @@ class Backward:
             name=f"the gradient of {plan.net.name}", op=operators, device_option=plan.net.device_option
         )
         self._needed = free_blobs(net)
-        self._blobs = {name: Blob(name) for name in self._needed}
+        self._blobs = {name: Blob(name) for name in (*self._needed, *given.values())}
         self._net = bind_inner_net(op, net, self._blobs, Clock(whole_sequence=True))
         names = {position: input_name(layout, position) for position in layout.differentiable_inputs()}
         found = {str(name): str(gradient) for name, gradient in gradients.items()}
@@ -87,7 +82,7 @@ class Backward:
         for position, slope in slopes.items():
             name = f"{self._arriving[position]}_from_outside"
             arriving[name] = arriving[name] + slope if name in arriving else slope
-        _show(self._blobs, {**{name: tape.values.get(name) for name in self._needed}, **arriving})
+        show(self._blobs, {**{name: tape.values.get(name) for name in self._needed}, **arriving})
         self._net.run()
         results = {position: blob.value for position, blob in self._results.items()}
         for position, result in results.items():

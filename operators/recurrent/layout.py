@@ -79,16 +79,6 @@ def _keeping_masks(backward: caffe2_pb2.NetDef) -> caffe2_pb2.NetDef:
     return backward
 
 
-def free_blobs(net: caffe2_pb2.NetDef) -> list[str]:
-    """The blobs that a net reads before it writes them."""
-    free: dict[str, None] = {}
-    written: set[str] = set()
-    for op in net.op:
-        free.update(dict.fromkeys(name for name in op.input if name not in written))
-        written.update(op.output)
-    return list(free)
-
-
 class Layout:
     def __init__(self, args: Arguments, inputs: Sequence[str]) -> None:
         """`inputs` are the forward operator's."""

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Operator
-from c2dropout.core.blobs import Blob
+from c2dropout.core.blobs import Blob, show
+from c2dropout.core.definitions import free_blobs
 from c2dropout.core.devices import HOST
 from c2dropout.core.executor import bind_inner_net
 from c2dropout.core.operator import Clock
-from c2dropout.operators.recurrent.layout import Layout, Link, free_blobs
+from c2dropout.operators.recurrent.layout import Layout, Link
 from c2dropout.proto import caffe2_pb2
 
 
@@ -48,9 +49,7 @@ class _StepNet:
         self.show({blob.name: blob.value for blob in self._unlisted})
 
     def show(self, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            blob = self.blobs[name]
-            blob.value, blob.owned = value, False
+        show(self.blobs, values)
 
     def run(self, step: int) -> None:
         self._clock.step = step
