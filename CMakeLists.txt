@@ -1,4 +1,4 @@
-# The CPU kernels. CUDA kernels are compiled at run time, and nothing here needs torch.
+# The CPU kernels and the Python binding. CUDA kernels are compiled at run time, and nothing here needs torch.
 cmake_minimum_required(VERSION 3.18)
 project(c2dropout LANGUAGES CXX)
 
@@ -20,9 +20,8 @@ endif()
 
 # One copy of the kernels, with the shims and the compiler flags of one instruction set.
 function(add_instruction_set name)
-  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/lstm.cc)
-  target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ENTRY=run_${name}
-                                                    C2D_CELL_ENTRY=cell_${name})
+  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/strided.cc ${cpu}/lstm.cc)
+  target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ISA=${name})
   target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${name}>)
 endfunction()
@@ -44,6 +43,8 @@ if(C2DROPOUT_RUNNER)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_DOMAIN c2dropout ${cpu}/module.cc)
+  set(binding ${PROJECT_SOURCE_DIR}/c2dropout/kernels/binding)
+  nanobind_add_module(_native NB_DOMAIN c2dropout NOMINSIZE ${binding}/module.cc ${binding}/shortcut.cc
+                      ${binding}/eager.cc)
   target_link_libraries(_native PRIVATE kernels)
 endif()

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/cpu/*.cc c2dropout/kernels/cpu/*.h)
+NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/*/*.cc c2dropout/kernels/*/*.h)
 
 .PHONY: demo test lint benchmark sanitize proto
 

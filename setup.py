@@ -24,4 +24,4 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", build, "--config", "Release", "-j", str(os.cpu_count() or 1)], check=True)
 
 
-setup(ext_modules=[Extension("c2dropout.kernels.cpu._native", sources=[])], cmdclass={"build_ext": CMakeBuild})
+setup(ext_modules=[Extension("c2dropout.kernels._native", sources=[])], cmdclass={"build_ext": CMakeBuild})

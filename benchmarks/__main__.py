@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import operators, recurrent, report, training
+from benchmarks import functional, models, operators, recurrent, report, training
 from benchmarks.timing import Comparison, Options
 
-SUITES = {"operators": operators.run, "training": training.run, "recurrent": recurrent.run}
+SUITES = {module.__name__.split(".")[1]: module.run for module in (functional, models, operators, training, recurrent)}
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from benchmarks.timing import OURS, Comparison, Options, Work, race
+from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, race
 from c2dropout import core, workspace
 from c2dropout.kernels import cudnn, packing
 from c2dropout.kernels.cudnn import library
@@ -72,24 +72,22 @@ def _bare_cudnn(x: Tensor) -> tuple[Work, Work]:
     return functools.partial(call, "cudnnDropoutForward"), functools.partial(call, "cudnnDropoutBackward")
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _on_gpu(device: torch.device) -> Iterator[Comparison]:
     for dtype in (torch.float32, torch.bfloat16):
         x = torch.randn(2**27, dtype=dtype, device=device)
         (forward, backward), (forward_peers, backward_peers) = _nets(x), _torch_peers(x)
         times = race({OURS: forward, **forward_peers}, gpu_clock=True)
-        yield Comparison(f"2^27 {_name(dtype)}, forward", times, at_most={"copy": 1.08})
+        yield Comparison(f"2^27 {dtype_name(dtype)}, forward", times, at_most={"copy": 1.08})
         times = race({OURS: backward, **backward_peers}, gpu_clock=True)
         at_least = {"torch": 1.0} if dtype is torch.float32 else {}
-        yield Comparison(f"2^27 {_name(dtype)}, backward", times, {"copy": 1.05}, at_least)
+        yield Comparison(f"2^27 {dtype_name(dtype)}, backward", times, {"copy": 1.05}, at_least)
     for dtype in (torch.float32, torch.float16) if cudnn.is_usable(device) else ():
         x = torch.randn(2**27, dtype=dtype, device=device)
         for direction, ours, bare in zip(("forward", "backward"), _nets(x, "CUDNN"), _bare_cudnn(x), strict=True):
             times = race({OURS: ours, "bare cuDNN": bare}, gpu_clock=True)
-            yield Comparison(f"CUDNN engine, 2^27 {_name(dtype)}, {direction}", times, at_most={"bare cuDNN": 1.05})
+            yield Comparison(
+                f"CUDNN engine, 2^27 {dtype_name(dtype)}, {direction}", times, at_most={"bare cuDNN": 1.05}
+            )
 
 
 def _on_cpu() -> Iterator[Comparison]:

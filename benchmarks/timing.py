@@ -1,5 +1,6 @@
 """How things are timed, and what a result is."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -32,6 +33,25 @@ class Options:
     """An interpreter that has the original Caffe2."""
 
 
+@dataclass
+class Within:
+    """Work that needs a setting, which is made once for each turn and is not timed."""
+
+    setting: Callable[[], contextlib.AbstractContextManager[object]]
+    work: Work
+
+    def __call__(self) -> object:
+        return self.work()
+
+
+def setting_of(work: Work) -> contextlib.AbstractContextManager[object]:
+    return work.setting() if isinstance(work, Within) else contextlib.nullcontext()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _on_host(work: Work, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
@@ -62,14 +82,16 @@ def race(
     measure = _on_gpu if gpu_clock else _on_host
     calls = {}
     for name, work in entrants.items():
-        measure(work, 3)
-        calls[name] = max(1, round((3e3 if gpu_clock else turn * 1e6) / measure(work, 2)))
+        with setting_of(work):
+            measure(work, 3)
+            calls[name] = max(1, round((3e3 if gpu_clock else turn * 1e6) / measure(work, 2)))
     samples: dict[str, list[float]] = {name: [] for name in entrants}
     for _ in range(rounds):
         for name, work in entrants.items():
             if not gpu_clock and not torch.cuda.is_initialized():
                 time.sleep(0.01)  # Lets the last entrant's OpenMP threads stop spinning.
-            if not gpu_clock and calls[name] > 1:
-                _on_host(work, 1)  # Brings its data back into cache, and wakes its threads.
-            samples[name].append(measure(work, calls[name]))
+            with setting_of(work):
+                if not gpu_clock and calls[name] > 1:
+                    _on_host(work, 1)  # Brings its data back into cache, and wakes its threads.
+                samples[name].append(measure(work, calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -1,3 +1,23 @@
 """Fast, reproducible dropout, with Caffe2's operators and model helpers on PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+__all__ = ["Key", "PerformanceWarning", "accelerate", "functional", "nn"]
+
+if TYPE_CHECKING:
+    from c2dropout import functional, nn
+    from c2dropout.acceleration import accelerate
+    from c2dropout.kernels.fallback import PerformanceWarning
+    from c2dropout.kernels.key import Key
+else:
+    # These load at first use, since the `caffe2` alias imports this package in processes that may never want torch.
+    _HOMES = {"Key": "kernels.key", "PerformanceWarning": "kernels.fallback", "accelerate": "acceleration"}
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        found = globals()[name] = getattr(module, name) if name in _HOMES else module
+        return found

@@ -19,8 +19,8 @@ from c2dropout.helpers.arg_scope import Helper, arg_scope, get_current_scope, ov
 from c2dropout.model_helper import ModelHelper
 
 __all__ = [
-    "Register", "accuracy", "arg_scope", "concat", "dropout", "fc", "has_helper", "iter", "relu", "softmax", "sum",
-    "tanh",
+    "Register", "accuracy", "alpha_dropout", "arg_scope", "concat", "drop_path", "dropout", "fc",
+    "feature_alpha_dropout", "feature_dropout", "has_helper", "iter", "relu", "softmax", "sum", "tanh",
 ]  # fmt: skip
 
 _helpers: dict[str, Helper] = {}
@@ -46,9 +46,13 @@ def _add(helper: Helper) -> Helper:
 
 
 accuracy = _add(_train.accuracy)
+alpha_dropout = _add(_dropout.alpha_dropout)
 concat = _add(_array_helpers.concat)
+drop_path = _add(_dropout.drop_path)
 dropout = _add(_dropout.dropout)
 fc = _add(_fc.fc)
+feature_alpha_dropout = _add(_dropout.feature_alpha_dropout)
+feature_dropout = _add(_dropout.feature_dropout)
 iter = _add(_train.iter)
 relu = _add(_nonlinearity.relu)
 softmax = _add(_normalization.softmax)

@@ -16,6 +16,7 @@ from c2dropout.proto import caffe2_pb2, copy_of
 
 __all__ = ["recurrent_net", "set_rnn_executor_config"]
 
+_OTHER_DROPOUTS = ("AlphaDropout",)
 _RANDOM_FILLS = {"GaussianFill", "MSRAFill", "UniformFill", "UniformIntFill", "XavierFill"}
 
 
@@ -232,7 +233,8 @@ def _replay(
 ) -> tuple[list[caffe2_pb2.OperatorDef], list[str]]:
     """The operators that compute the `wanted` blobs again, and the blobs that therefore need not be saved.
 
-    States and masks are always saved. A Dropout is replayed by applying its saved mask.
+    States and masks are always saved. A Dropout is replayed by applying its saved mask. Its other forms cannot be,
+    so their outputs are saved too.
     """
     last_write = {name: position for position, op in enumerate(step.op) for name in op.output}
     for name in wanted:
@@ -240,7 +242,7 @@ def _replay(
             hint = suggestion(name, last_write)
             raise ValueError(f'recurrent_net: cannot recompute "{name}", which the step net never writes{hint}')
     masks = {name for op in step.op if op.type == "Dropout" for name in op.output[1:]}
-    saved = masks.union(kept)
+    saved = masks.union(kept, *(op.output for op in step.op if op.type in _OTHER_DROPOUTS))
     unsaved = [name for name in dict.fromkeys(wanted) if name not in saved]
 
     # A replayed operator may disturb its other outputs, or read a value that was overwritten later in the step.
@@ -257,8 +259,9 @@ def _replay(
     for op in step.op:
         if not redone.intersection(op.output):
             continue
-        if op.type in _RANDOM_FILLS or set(op.output).intersection(step.external_input):
-            reason = "draws new numbers each time" if op.type in _RANDOM_FILLS else "overwrites an input of the step"
+        draws = op.type in _RANDOM_FILLS or op.type in _OTHER_DROPOUTS
+        if draws or set(op.output).intersection(step.external_input):
+            reason = "draws new numbers each time" if draws else "overwrites an input of the step"
             raise ValueError(f'recurrent_net: cannot recompute "{op.output[0]}", since its {op.type} {reason}')
         operators.append(_with_saved_mask(op) if op.type == "Dropout" else op)
     return operators, unsaved

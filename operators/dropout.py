@@ -1,4 +1,4 @@
-"""Dropout and DropoutGrad, on our kernels (DEFAULT) or on cuDNN (CUDNN)."""
+"""Dropout and DropoutGrad, on our kernels (DEFAULT) or on cuDNN (CUDNN), and alpha dropout."""
 
 import warnings
 from typing import Any
@@ -10,12 +10,13 @@ from c2dropout import kernels
 from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
 from c2dropout.core.blobs import Mask
 from c2dropout.core.registry import DEFAULT, Run
-from c2dropout.kernels import checks, cudnn, packing, stream
+from c2dropout.kernels import checks, cudnn, layout, packing, stream
 from c2dropout.kernels.cuda import AnyKey
+from c2dropout.kernels.rules import Form
 from c2dropout.operators.common import as_scalar, check_shape
 
 CUDNN = "CUDNN"
-_ARGUMENTS = ("ratio", "is_test", "variational")
+_ARGUMENTS = ("ratio", "is_test", "always", "variational", "axes", "mask_axes")
 _OTHER_NAMES_FOR_RATIO = ("p", "prob", "rate", "keep_prob", "dropout", "dropout_ratio", "dropout_rate")
 
 
@@ -23,24 +24,47 @@ def _ratio(args: Arguments) -> float:
     return checks.check_ratio(args.float("ratio", 0.5), "ratio")
 
 
+def passes_through(args: Arguments) -> bool:
+    """Whether the arguments turn the operator off. An is_test blob, if there is one, decides instead."""
+    return args.bool("is_test", False) and not args.bool("always", False)
+
+
+def shares_its_mask(args: Arguments) -> bool:
+    return bool(args.ints("axes", ())) or "mask_axes" in args
+
+
 def _shapes(args: Arguments, x: Tensor, *_: Tensor) -> list[Tensor]:
     return [x, torch.empty_like(x, dtype=torch.bool)]
 
 
-@register_operator(
-    "Dropout", inputs=(1, 3), outputs=(1, 2), arguments=_ARGUMENTS, in_place=[(0, 0)], any_device=(1, 2), shapes=_shapes
+_FORWARD: dict[str, Any] = dict(
+    inputs=(1, 3), outputs=(1, 2), arguments=_ARGUMENTS, in_place=[(0, 0)], any_device=(1, 2), shapes=_shapes
 )
+_BACKWARD: dict[str, Any] = dict(
+    inputs=(1, 2), outputs=1, arguments=_ARGUMENTS, in_place=[(0, 0)], opaque=[1], shapes=lambda args, dy, *_: [dy]
+)
+
+
+@register_operator("Dropout", **_FORWARD)
 def dropout(op: Operator) -> Run:
     """Y, mask = Dropout(X[, ratio[, is_test]]). The two optional inputs replace the arguments of those names.
 
-    With `variational`, all time steps share a mask: those of a step net's run, or else those along the first axis.
+    The mask is shared along `axes`, or along all but `mask_axes`. With `variational`, all time steps share it: those
+    of a step net's run, or else those along the first axis. With `always`, test mode drops too.
     """
-    return _Forward(op, use_cudnn=False)
+    return _Forward(op, "plain", use_cudnn=False)
+
+
+@register_operator("AlphaDropout", **_FORWARD)
+def alpha_dropout(op: Operator) -> Run:
+    """As Dropout, for SELU nets: it keeps a mean of 0 and a variance of 1."""
+    return _Forward(op, "alpha", use_cudnn=False)
 
 
 @register_engine("Dropout", CUDNN)
 def dropout_cudnn(op: Operator) -> Run | None:
-    return _Forward(op, use_cudnn=True) if not op.args.bool("variational", False) and _has_cudnn(op) else None
+    is_shared = op.args.bool("variational", False) or shares_its_mask(op.args)
+    return _Forward(op, "plain", use_cudnn=True) if not is_shared and _has_cudnn(op) else None
 
 
 def _has_cudnn(op: Operator) -> bool:
@@ -48,20 +72,26 @@ def _has_cudnn(op: Operator) -> bool:
 
 
 class _Forward:
-    def __init__(self, op: Operator, use_cudnn: bool) -> None:
+    def __init__(self, op: Operator, form: Form, use_cudnn: bool) -> None:
         self._op = op
+        self._form = form
         self._ratio = _ratio(op.args)
         mode_is_fixed = op.input_count < 3
-        self._is_test = mode_is_fixed and op.args.bool("is_test", False)
+        self._is_test = mode_is_fixed and passes_through(op.args)
+        self._always = op.args.bool("always", False)
         if not self._is_test and len(op.outputs) < 2:
             raise ValueError(f'training needs a second output for the mask, such as "_{op.outputs[0].name}_mask"')
-        if mode_is_fixed and "is_test" not in op.args:
+        if mode_is_fixed and "is_test" not in op.args and not self._always:
             warnings.warn(f"{op.label}: is_test is not set, so it drops as in training", stacklevel=2)
         for name in _OTHER_NAMES_FOR_RATIO if "ratio" not in op.args and op.input_count < 2 else ():
             if name in op.args:
                 warnings.warn(f"{op.label}: argument {name} is ignored; the chance of dropping is ratio", stacklevel=2)
         self._variational = op.args.bool("variational", False)
-        self._has_steps = op.clock.whole_sequence if op.clock else self._variational
+        self._axes, self._mask_axes = op.args.ints("axes", ()), op.args.ints("mask_axes", None)
+        if self._axes and self._mask_axes is not None:
+            raise ValueError("takes axes or mask_axes, but both are given")
+        self._has_steps = op.clock is not None and op.clock.whole_sequence
+        self._shares_first_axis = self._variational and op.clock is None
         self._held_key: AnyKey | None = None
         self._cudnn_state = None
         if not self._is_test:
@@ -78,7 +108,7 @@ class _Forward:
         if self._is_test:
             op.outputs[0].copy(x)
             return
-        if is_test is not None and as_scalar(is_test, "is_test").item():
+        if is_test is not None and as_scalar(is_test, "is_test").item() and not self._always:
             p = 0.0
 
         if op.clock is None or op.clock.step == 0:
@@ -90,7 +120,8 @@ class _Forward:
             y.copy(x)
             mask.set(Mask(None, x.shape, op.device, p, from_blob))
             return
-        bits, key, state = self._bits_for(x), self._next_key(x), self._cudnn_state
+        axes = self._shared_axes(x.dim())
+        bits, key, state = self._bits_for(x, axes), self._next_key(x), self._cudnn_state
         if state is not None and cudnn.serves(x, p):
             op.engine = CUDNN
             cudnn.forward(x, p, state, bits=bits, out=y.like(x))
@@ -99,49 +130,57 @@ class _Forward:
             kernels.draw_steps(x, p, key, 0 if self._variational else stream.OFFSET_STEP, bits=bits, out=y.like(x))
         else:
             op.engine = DEFAULT
-            kernels.draw(x, p, key, bits=bits, out=y.like(x))
-        mask.set(Mask(bits, x.shape, op.device, p, from_blob))
+            kernels.run(x, kernels.rule_for(p, self._form), key, bits, y.like(x), axes)
+        mask.set(Mask(bits, x.shape, op.device, p, from_blob, axes))
+
+    def _shared_axes(self, rank: int) -> layout.Axes:
+        axes = layout.canonical_axes(self._axes, rank) if self._axes else ()
+        if self._mask_axes is not None:
+            varying = layout.canonical_axes(self._mask_axes, rank, "mask_axes")
+            axes = tuple(axis for axis in range(rank) if axis not in varying)
+        if not self._shares_first_axis or 0 in axes:
+            return axes
+        if rank == 0:
+            raise ValueError("a variational mask is shared along the first axis, but the input has none")
+        return (0, *axes)
 
     def _next_key(self, x: Tensor) -> AnyKey:
-        if self._has_steps and x.dim() == 0:
-            raise ValueError("a variational mask is shared along the first axis, but the input has none")
-        steps = len(x) if self._has_steps else 1
+        steps = len(x) if self._has_steps or self._shares_first_axis else 1
         if not self._variational:
             return self._masks.next_key(steps)
         self._held_key = self._held_key or self._masks.next_key(min(steps, 1))
         return self._held_key
 
-    def _bits_for(self, x: Tensor) -> Tensor:
+    def _bits_for(self, x: Tensor, axes: layout.Axes) -> Tensor:
         last = self._op.outputs[1].previous()
-        if isinstance(last, Mask) and last.bits is not None and last.shape == x.shape and last.device == x.device:
-            return last.bits
+        fits = isinstance(last, Mask) and (last.shape, last.axes, last.device) == (x.shape, axes, x.device)
+        if fits and last.bits is not None:
+            return last.bits  # type: ignore[no-any-return]
         with torch.inference_mode(False):
-            return packing.empty_bits(x.numel(), x.device)
+            return packing.empty_bits(layout.mask_size(x.shape, axes), x.device)
 
 
-@register_operator(
-    "DropoutGrad",
-    inputs=(1, 2),
-    outputs=1,
-    arguments=_ARGUMENTS,
-    in_place=[(0, 0)],
-    opaque=[1],
-    shapes=lambda args, dy, *_: [dy],
-)
+@register_operator("DropoutGrad", **_BACKWARD)
 def dropout_grad(op: Operator) -> Run:
     """dX = DropoutGrad(dY, mask), or DropoutGrad(dY) in test mode. The mask is Dropout's, or any bool tensor."""
-    return _backward(op, use_cudnn=False)
+    return _backward(op, "plain", use_cudnn=False)
+
+
+@register_operator("AlphaDropoutGrad", **_BACKWARD)
+def alpha_dropout_grad(op: Operator) -> Run:
+    """As DropoutGrad, for AlphaDropout."""
+    return _backward(op, "alpha_slope", use_cudnn=False)
 
 
 @register_engine("DropoutGrad", CUDNN)
 def dropout_grad_cudnn(op: Operator) -> Run | None:
-    return _backward(op, use_cudnn=True) if _has_cudnn(op) else None
+    return _backward(op, "plain", use_cudnn=True) if _has_cudnn(op) else None
 
 
-def _backward(op: Operator, use_cudnn: bool) -> Run:
+def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
     (dx,) = op.outputs
     ratio, ratio_is_given = _ratio(op.args), "ratio" in op.args
-    if op.args.bool("is_test", False):
+    if passes_through(op.args):
         del op.input_blobs[1:]  # In test mode a mask may be named, but nothing has written it.
         return dx.copy
     if op.input_count < 2:
@@ -161,26 +200,26 @@ def _backward(op: Operator, use_cudnn: bool) -> Run:
         p = ratio if ratio_is_given and not mask.ratio_from_blob else mask.ratio
         if mask.bits is None:
             dx.copy(dy)
-        elif use_cudnn and cudnn.serves(dy, p):
+        elif use_cudnn and not mask.axes and cudnn.serves(dy, p):
             op.engine = CUDNN
             cudnn.backward(dy, p, mask.bits, out=dx.like(dy))
         else:
             op.engine = DEFAULT
-            kernels.apply(dy, p, mask.bits, out=dx.like(dy))
+            kernels.run(dy, kernels.rule_for(p, form), None, mask.bits, dx.like(dy), mask.axes)
 
     return run
 
 
-@register_gradient("Dropout")
+@register_gradient("Dropout", "AlphaDropout")
 def dropout_gradient(g: Gradient) -> None:
     mode_is_fixed = len(g.inputs) < 3
-    mask = [] if mode_is_fixed and g.args.bool("is_test", False) else g.outputs[1:]
+    mask = [] if mode_is_fixed and passes_through(g.args) else g.outputs[1:]
     # With the mode in a blob, the mask says what the forward pass did, whatever the argument says.
     overrides: dict[str, Any] = {} if mode_is_fixed else {"is_test": 0}
-    g.emit("DropoutGrad", [g.output_grad(), *mask], [g.input_grad()], **overrides)
+    g.emit(f"{g.forward.type}Grad", [g.output_grad(), *mask], [g.input_grad()], **overrides)
 
 
-@register_gradient("DropoutGrad")
+@register_gradient("DropoutGrad", "AlphaDropoutGrad")
 def dropout_grad_gradient(g: Gradient) -> None:
     """Applying a mask is linear, and is its own gradient."""
-    g.emit("DropoutGrad", [g.output_grad(), *g.inputs[1:]], [g.input_grad()])
+    g.emit(g.forward.type, [g.output_grad(), *g.inputs[1:]], [g.input_grad()])

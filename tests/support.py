@@ -1,3 +1,4 @@
+import math
 import re
 import subprocess
 import sys
@@ -24,10 +25,25 @@ def reference_mask(shape, p, seed, offset=0, start=0):
     return torch.from_numpy(mask_stream.keep(int(np.prod(shape)), p, seed, offset, start)).reshape(tuple(shape))
 
 
-def reference_values(x, kept, p):
+def shared_mask(shape, axes, p, key):
+    """The reference's mask for a Key, with a size of 1 along `axes`."""
+    sizes = [1 if axis in axes or axis - len(shape) in axes else size for axis, size in enumerate(shape)]
+    return reference_mask(sizes, p, key.seed, key.offset)
+
+
+def reference_values(x, kept, p, form="plain"):
     real = torch.float64 if x.dtype is torch.float64 else torch.float32
-    scale = torch.tensor(1 / (1 - p) if p < 1 else 0, dtype=real)
-    return (x.cpu().to(real) * torch.where(torch.as_tensor(kept).cpu(), scale, 0)).to(x.dtype)
+    x, dtype, kept = x.detach().cpu().to(real), x.dtype, torch.as_tensor(kept).cpu()
+
+    def either(if_kept, if_dropped):
+        return torch.where(kept, torch.tensor(if_kept, dtype=real), torch.tensor(if_dropped, dtype=real))
+
+    if form == "plain" or p == 1:
+        return (x * either(1 / (1 - p) if p < 1 else 0, 0)).to(dtype)
+    floor = 1.7580993408473766  # SELU's scale times its alpha.
+    scale = 1 / math.sqrt((1 - p) * (1 + p * floor**2))
+    y = x * either(scale, 0)
+    return (y + either(floor * scale * p, floor * scale * (p - 1)) if form == "alpha" else y).to(dtype)
 
 
 def assert_same_bits(actual, expected):
@@ -56,6 +72,13 @@ def run_operator(kind, inputs, outputs=1, **arguments):
     names = [f"out{position}" for position in range(outputs)] if isinstance(outputs, int) else outputs
     workspace.RunOperatorOnce(core.CreateOperator(kind, [f"in{i}" for i in range(len(inputs))], names, **arguments))
     return workspace.FetchBlobs(names)
+
+
+def kernel_names(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        work()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 def run_python(*arguments, check=True, **options):

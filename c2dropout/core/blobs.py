@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from c2dropout import kernels
-from c2dropout.kernels import cpu
+from c2dropout.kernels import cpu, layout
 
 
 class Blob:
@@ -34,19 +34,20 @@ class Mask:
     device: torch.device
     ratio: float
     ratio_from_blob: bool
+    axes: layout.Axes = ()
+    """Those of `shape` along which the bits are shared."""
 
     def to_bool(self) -> Tensor:
         if self.bits is None:
             return torch.ones(self.shape, dtype=torch.bool, device=self.device)
-        return kernels.unpack(self.bits, self.shape)
+        return kernels.unpack(self.bits, layout.mask_shape(self.shape, self.axes)).expand(self.shape).contiguous()
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     # A tensor made in inference mode could not be written to by a later run outside it.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
-    if tensor.is_cpu:
-        cpu.advise_huge_pages(tensor)
+    cpu.advise_huge_pages(tensor)
     return tensor
 
 

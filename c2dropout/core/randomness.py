@@ -10,7 +10,7 @@ import torch
 
 from c2dropout.core.blobs import allocate
 from c2dropout.core.devices import HOST
-from c2dropout.kernels import cudnn, stream, torch_private
+from c2dropout.kernels import Key, cudnn, stream, torch_private
 from c2dropout.kernels.cuda import AnyKey, DeviceKey
 
 STATE_VERSION = 1
@@ -31,7 +31,7 @@ class MaskStream:
         """The key for the first of so many masks."""
         offset, base = self.offset, self.uploaded
         self.offset += steps * stream.OFFSET_STEP
-        return stream.Key(self.seed, offset) if base is None else DeviceKey(base.base, offset - base.offset)
+        return Key(self.seed, offset) if base is None else DeviceKey(base.base, offset - base.offset)
 
 
 class Randomness:
@@ -89,7 +89,7 @@ class Randomness:
                     f"the dropout state has version {saved['version']!r}; this release reads {STATE_VERSION}"
                 )
             names = [stream.without_device_scope(each["mask"]) for each in saved["streams"]]
-            keys = [stream.Key(each["seed"], each["offset"]) for each in saved["streams"]]
+            keys = [Key(each["seed"], each["offset"]) for each in saved["streams"]]
             contents = [bytes(memoryview(each)) for each in saved["cudnn"]]
         except (KeyError, TypeError) as error:
             raise ValueError(f"this is not a state from get_dropout_state ({type(error).__name__}: {error})") from None

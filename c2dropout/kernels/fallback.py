@@ -7,6 +7,8 @@ import warnings
 class PerformanceWarning(UserWarning):
     """The result is right, but it was reached by a slower path than usual."""
 
+    __module__ = "c2dropout"
+
 
 @functools.cache
 def warn_once(message: str) -> None:

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from c2dropout.kernels import packing, stream
+from c2dropout.kernels.key import Key
+from c2dropout.kernels.layout import Layout
+from c2dropout.kernels.rules import Rule
 
 _CHUNK = 1 << 22  # Elements at a time, which bounds the int64 scratch. A multiple of 8.
 _WORD = 0xFFFFFFFF
@@ -13,34 +16,50 @@ _WORD = 0xFFFFFFFF
 
 class PortableBackend:
     name = "portable"
+    shortcut = None
 
-    def draw(self, x: Tensor, y: Tensor, bits: Tensor | None, p: float, key: stream.Key, start: int) -> None:
-        for elements, packed in _chunks(x.numel()):
-            kept = _keep(start + elements.start, start + elements.stop, p, key, x.device)
-            _scale(x, y, elements, kept, p)
-            if bits is not None:
-                bits[packed] = packing.pack(kept)
+    def run(self, x: Tensor, y: Tensor, rule: Rule, key: Key | None, bits: Tensor | None, start: int) -> None:
+        source, target = (each.detach().as_strided([x.numel()], [1]) for each in (x, y))
+        for elements, kept in _masks(x.numel(), x.device, rule, key, bits, start):
+            target[elements] = _masked(source[elements], kept, rule)
 
-    def apply(self, x: Tensor, y: Tensor, bits: Tensor, p: float) -> None:
-        for elements, packed in _chunks(x.numel()):
-            _scale(x, y, elements, packing.unpack(bits[packed], [elements.stop - elements.start]), p)
+    def run_strided(
+        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Key | None, bits: Tensor | None, start: int
+    ) -> None:
+        kept = torch.cat([part for _, part in _masks(layout.mask_size, x.device, rule, key, bits, start)])
+        sizes, *strides = zip(layout.along, layout.across, *layout.outer, strict=True)
+        source, target, kept = (
+            each.detach().as_strided(sizes, steps) for each, steps in zip((x, y, kept), strides, strict=True)
+        )
+        target.copy_(_masked(source, kept, rule))
 
 
-def _chunks(count: int) -> Iterator[tuple[slice, slice]]:
+def _masks(
+    count: int, device: torch.device, rule: Rule, key: Key | None, bits: Tensor | None, start: int
+) -> Iterator[tuple[slice, Tensor]]:
     for begin in range(0, count, _CHUNK):
         end = min(begin + _CHUNK, count)
-        yield slice(begin, end), slice(begin // 8, packing.packed_size(end))
+        packed = None if bits is None else bits[begin // 8 : packing.packed_size(end)]
+        if key is None:
+            assert packed is not None
+            kept = packing.unpack(packed, [end - begin])
+        else:
+            kept = _keep(start + begin, start + end, rule.threshold, key, device)
+            if packed is not None:
+                packed.copy_(packing.pack(kept))
+        yield slice(begin, end), kept
 
 
-def _scale(x: Tensor, y: Tensor, elements: slice, kept: Tensor, p: float) -> None:
+def _masked(x: Tensor, kept: Tensor, rule: Rule) -> Tensor:
     real = torch.promote_types(x.dtype, torch.float32)
-    y.detach().view(-1)[elements] = x.detach().view(-1)[elements].to(real) * (kept.to(real) * stream.scale(p))
+    y = x.to(real) * (kept.to(real) * rule.scale)
+    return y + torch.where(kept, y.new_full((), rule.kept_shift), rule.dropped_shift) if rule.shifted else y
 
 
-def _keep(begin: int, end: int, p: float, key: stream.Key, device: torch.device) -> Tensor:
+def _keep(begin: int, end: int, threshold: int, key: Key, device: torch.device) -> Tensor:
     blocks = torch.arange(begin // 8, (end + 7) // 8, dtype=torch.int64, device=device)
     draws = _halves(key.seed, key.offset // 4, blocks) << 16 | _halves(key.seed, key.offset // 4 + 1, blocks)
-    return draws[begin % 8 :][: end - begin] >= stream.threshold(p)
+    return draws[begin % 8 :][: end - begin] >= threshold
 
 
 def _halves(seed: int, counter: int, blocks: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
-"""The mask stream's keys and constants, in Python integers. docs/mask-stream.md defines the stream."""
+"""The mask stream's constants and seeds, in Python integers. docs/mask-stream.md defines the stream."""
 
 import hashlib
 import re
-from dataclasses import dataclass
 
 ROUNDS = 10
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -13,30 +12,6 @@ INDEX_LIMIT = 2**63
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _WORD = 0xFFFFFFFF
 _DEVICE_SCOPE = re.compile(r"(?:cpu|gpu)_\d+/")
-
-
-@dataclass(frozen=True, slots=True)
-class Key:
-    """Names one mask. Equal keys give equal masks on every device."""
-
-    seed: int
-    offset: int = 0
-
-    def __post_init__(self) -> None:
-        for name, value in (("seed", self.seed), ("offset", self.offset)):
-            if type(value) is not int:
-                raise TypeError(f"Key: {name} must be an int, got {type(value).__name__}")
-            if not 0 <= value < 2**64:
-                raise ValueError(f"Key: {name} must be between 0 and 2**64 - 1, got {value}")
-        if self.offset % 4:
-            raise ValueError(f"Key: offset must be a multiple of 4, got {self.offset}")
-
-    def fold_in(self, n: int) -> "Key":
-        """A key that is independent of this one, and of the one for any other `n`."""
-        if type(n) is not int or not 0 <= n < INDEX_LIMIT:
-            raise ValueError(f"Key.fold_in: n must be an int between 0 and 2**63 - 1, got {n!r}")
-        words = _philox(self.seed, self.offset // 4, INDEX_LIMIT + n)
-        return Key(words[0] | words[1] << 32)
 
 
 def threshold(p: float) -> int:
@@ -58,6 +33,12 @@ def _philox(seed: int, counter: int, block: int) -> tuple[int, int, int, int]:
         first, second = words[0] * MULTIPLIERS[0], words[2] * MULTIPLIERS[1]
         words = (second >> 32 ^ words[1] ^ key[0], second & _WORD, first >> 32 ^ words[3] ^ key[1], first & _WORD)
     return words
+
+
+def folded_seed(seed: int, offset: int, n: int) -> int:
+    """The seed of Key(seed, offset).fold_in(n). It comes from a block that no mask reaches."""
+    words = _philox(seed, offset // 4, INDEX_LIMIT + n)
+    return words[0] | words[1] << 32
 
 
 def without_device_scope(name: str) -> str:

@@ -1,14 +1,34 @@
 """Every private name of torch that this package uses. Each has a test."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import (
+    DispatchKey,
+    DispatchKeySet,
+    _are_functorch_transforms_active,
+    _dispatch_keys,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+"""What torch's compilers put in the place of plain tensors."""
 
 
-def current_raw_stream(device_index: int) -> int:
-    """The handle of torch's current CUDA stream. The public way builds a Stream, which costs as much as a launch."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+"""The handle of a device's current stream, in a CUDA build. The public way costs as much as a launch."""
 
 
 def packed_linear(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor] | None:
@@ -18,3 +38,112 @@ def packed_linear(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor] | Non
         return None
     packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
     return lambda x: torch.ops.mkl._mkl_linear.default(x, packed, weight, None, rows)
+
+
+def _all_but(*names: str) -> int:
+    return ~functools.reduce(int.__or__, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in names))
+
+
+_UNUSUAL_IN_TENSORS = _all_but("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutocastCPU", "AutocastCUDA")
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is dense CPU or CUDA memory, with no wrapper, lazy negation or `__torch_dispatch__` in front."""
+    return not _dispatch_keys(tensor).raw_repr() & _UNUSUAL_IN_TENSORS
+
+
+def _has_hidden_observer() -> bool:
+    # Tracing before dispatch keeps its modes apart. It is slower to ask about, and always has a function mode too.
+    return forward_ad._current_level >= 0 or (
+        _is_torch_function_mode_enabled() and _dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    )
+
+
+OBSERVERS = (_len_torch_dispatch_stack, _are_functorch_transforms_active, _is_tracing, _has_hidden_observer)
+"""Each says whether some tracer, transform, dispatch mode or forward-mode level must see this thread's operations."""
+
+
+def is_unobserved() -> bool:
+    return not (
+        _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing() or _has_hidden_observer()
+    )
+
+
+def is_transforming() -> bool:
+    """Whether this runs inside a transform of torch.func."""
+    return _are_functorch_transforms_active()
+
+
+def is_tracing() -> bool:
+    """Whether operations are being recorded into a graph, or run on fake tensors."""
+    modes = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.PROXY, modes.FAKE, modes.FUNCTIONAL))
+
+
+def has_symbolic_sizes(tensor: Tensor) -> bool:
+    """Whether its sizes may stand for others too, so that no branch should depend on them."""
+    return isinstance(tensor, TRACING_TENSORS) or _is_tracing()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def compiler_may_recompute() -> bool:
+    """Whether torch.compile has been asked to save memory by running any operator again in the backward pass."""
+    from torch._functorch import config
+
+    return bool(config.activation_memory_budget < 1)
+
+
+def autograd_allows_writing(tensor: Tensor) -> bool:
+    """Whether autograd will accept a change in place. A Function finds that out only after it has made the change."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return True
+    if (base := tensor._base) is None:
+        return not tensor.is_leaf
+    autograd: Any = torch._C._autograd
+    return not base.is_leaf and bool(autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT)
+
+
+class BareFunction(torch.autograd.Function):
+    """Without the Python wrapper of `apply`, which costs microseconds and takes over from torch.func."""
+
+    apply: Any = vars(torch._C._FunctionBase)["apply"]
+
+
+below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+"""A context in which operators skip their autograd kernels."""
+
+
+@contextlib.contextmanager
+def as_autograd_kernel() -> Iterator[None]:
+    """Lets a BareFunction record for the current level of torch.func, as a built-in operator's derivative does."""
+    functorch = torch._C._functorch
+    allowed = functorch.get_single_level_autograd_function_allowed()
+    functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        yield
+    finally:
+        functorch.set_single_level_autograd_function_allowed(allowed)
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """Keeps torch.compile from starting a graph in this function or below it. Traced callers still inline it.
+
+    torch.compiler.disable would forbid that too, import the whole compiler, and add to every call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Removes a library's kernels now, and not whenever it is collected."""
+    library._destroy()
+
+
+def forget_kernels(operator: Any) -> None:
+    """Must follow any change to an operator's kernels. The tracers remember which they chose, and crash if it goes."""
+    operator._dispatch_cache.clear()

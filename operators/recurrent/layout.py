@@ -8,6 +8,7 @@ from torch import Tensor
 
 from c2dropout.core import Arguments
 from c2dropout.operators.common import checked_indices
+from c2dropout.operators.dropout import passes_through
 from c2dropout.proto import caffe2_pb2, copy_of
 
 ARGUMENTS = (
@@ -67,11 +68,7 @@ def _keeping_masks(backward: caffe2_pb2.NetDef) -> caffe2_pb2.NetDef:
     """Where the backward net repeats a Dropout to save memory, it applies the step's mask instead of drawing one."""
     for op in backward.op:
         mode_is_fixed = len(op.input) < 3
-        if (
-            op.type == "Dropout"
-            and len(op.output) == 2
-            and not (mode_is_fixed and Arguments(op.arg).bool("is_test", False))
-        ):
+        if op.type == "Dropout" and len(op.output) == 2 and not (mode_is_fixed and passes_through(Arguments(op.arg))):
             ratio = [copy_of(argument) for argument in op.arg if argument.name == "ratio"]
             op.type, op.input[:], op.output[:] = "DropoutGrad", [op.input[0], op.output[1]], op.output[:1]
             op.ClearField("arg")

@@ -9,8 +9,10 @@
 #include "dispatch.h"
 
 struct Header {
-  uint64_t dtype, size, draw, threshold, seed, counter, start, threads;
+  uint64_t dtype, size, draw, seed, counter, start, threads, threshold;
   double scale;
+  uint64_t shifted;
+  double kept_shift, dropped_shift;
 };
 
 int main(int count, char** words) {
@@ -26,8 +28,9 @@ int main(int count, char** words) {
     std::vector<uint8_t> x(h.size * widths[h.dtype]), y(x.size()), bits((h.size + 7) / 8);
     if (std::fread(x.data(), 1, x.size(), stdin) != x.size()) return 3;
     if (!h.draw && std::fread(bits.data(), 1, bits.size(), stdin) != bits.size()) return 3;
-    const Job job{static_cast<DType>(h.dtype), x.data(), y.data(), static_cast<int64_t>(h.size), h.scale, h.draw != 0,
-                  bits.data(), h.threshold, h.seed, h.counter, h.start};
+    const Rule rule{h.threshold, h.scale, h.shifted != 0, h.kept_shift, h.dropped_shift};
+    const Job job{static_cast<DType>(h.dtype), x.data(), y.data(), static_cast<int64_t>(h.size), rule, bits.data(),
+                  h.draw != 0, h.seed, h.counter, h.start};
     run(*isa, job, static_cast<int>(h.threads));
     std::fwrite(y.data(), 1, y.size(), stdout);
     std::fwrite(bits.data(), 1, bits.size(), stdout);

@@ -7,66 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, cpu
-from c2dropout.kernels.fallback import PerformanceWarning
-from c2dropout.kernels.portable import PortableBackend
+from c2dropout.kernels import Key
 from tests.kernels.test_stream import MASK_VECTORS
 from tests.spec import mask_stream
+from tests.strategies import keys, ratios
 from tests.support import DTYPES, assert_independent, assert_rate, assert_same_bits, reference_mask, reference_values
 
-ratios = st.one_of(st.floats(0, 1), st.sampled_from([0.0, 1e-6, 0.1, 0.5, 1 - 1e-9, 1.0]))
-keys = st.builds(Key, st.integers(0, 2**64 - 1), st.integers(0, 2**62 - 1).map(lambda counter: 4 * counter))
 starts = st.one_of(st.just(0), st.integers(0, 1000), st.integers(2**35 - 3000, 2**35), st.integers(0, 2**62))
-
-
-class Subject:
-    def __init__(self, name):
-        self.device = torch.device("cuda", 0) if name.endswith("cuda") else torch.device("cpu")
-        if name.startswith("portable"):
-            self.backend = PortableBackend()
-        else:
-            self.backend = kernels.backend_for(self.device) if name == "cuda" else cpu.CpuBackend(name)
-            assert self.backend.name == name.replace("cuda", "nvrtc")
-
-    def draw(self, x, p, key, **options):
-        return kernels.draw(x, p, key, backend=self.backend, **options)
-
-    def apply(self, x, p, bits, **options):
-        return kernels.apply(x, p, bits, backend=self.backend, **options)
-
-    def random(self, shape, dtype=torch.float32):
-        return torch.randn(shape, dtype=torch.float64).to(self.device, dtype)
-
-    def mask(self, shape, p, key):
-        return (self.draw(torch.ones(shape, device=self.device), p, key) != 0).cpu()
-
-    def check(self, x, p, key, start=0):
-        """All three forms of the kernel."""
-        kept = reference_mask(x.shape, p, key.seed, key.offset, start)
-        expected, bits = reference_values(x, kept, p), kernels.empty_bits(x.numel(), self.device).fill_(0xAA)
-        assert_same_bits(self.draw(x, p, key, bits=bits, start=start), expected)
-        assert bits.cpu().numpy().tobytes() == mask_stream.packed(kept.numpy().ravel())
-        assert_same_bits(self.draw(x, p, key, start=start), expected)
-        assert_same_bits(self.apply(x, p, bits), expected)
-
-
-@pytest.fixture(
-    params=[
-        *cpu.instruction_sets(),
-        "portable",
-        pytest.param("cuda", marks=pytest.mark.cuda),
-        pytest.param("portable-cuda", marks=pytest.mark.cuda),
-    ]
-)
-def subject(request):
-    return Subject(request.param)
-
-
-@pytest.fixture
-def restore_threads():
-    count = torch.get_num_threads()
-    yield
-    torch.set_num_threads(count)
 
 
 @pytest.mark.sanitize
@@ -181,23 +128,6 @@ def test_in_place_bumps_the_version(subject, dtype):
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 5), (1, 1, 1)])
 def test_degenerate_shapes(subject, shape):
     subject.check(subject.random(shape), 0.5, Key(0))
-
-
-@pytest.mark.parametrize(
-    ("view", "dense"),
-    [
-        (lambda x: x.permute(2, 0, 3, 1), True),
-        (lambda x: x.contiguous(memory_format=torch.channels_last), True),
-        (lambda x: x[:, 1:, ::2], False),
-        (lambda x: x[:, :1].expand(-1, 5, -1, -1), False),
-    ],
-    ids=["permuted", "channels_last", "sliced", "expanded"],
-)
-def test_strides_follow_the_logical_index(subject, view, dense):
-    x = view(subject.random((3, 4, 10, 7)))
-    with pytest.warns(PerformanceWarning, match="not contiguous"):
-        subject.check(x, 0.3, Key(6))
-    assert not dense or subject.draw(x, 0.3, Key(6)).stride() == x.stride()
 
 
 def test_a_lazily_negated_input(subject):

@@ -9,20 +9,13 @@ from c2dropout import kernels
 from c2dropout.kernels import Key, torch_private
 from c2dropout.kernels.cuda import compiler
 from c2dropout.kernels.fallback import PerformanceWarning
-from tests.support import assert_same_bits, reference_mask, reference_values, run_python
+from tests.support import assert_same_bits, kernel_names, reference_mask, reference_values, run_python
 
 pytestmark = pytest.mark.cuda
 
 
 def expected(x, seed):
     return reference_values(x, reference_mask(x.shape, 0.3, seed), 0.3)
-
-
-def kernel_names(work):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-        work()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 def test_one_launch_and_none_when_empty():

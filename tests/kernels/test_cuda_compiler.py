@@ -1,15 +1,20 @@
 """Compilation and its cache. None of this needs a GPU."""
 
+import itertools
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import pytest
 
-from c2dropout.kernels.cuda import compiler, variants
+from c2dropout.kernels.cuda import compiler, strided, variants
 from c2dropout.kernels.fallback import PerformanceWarning
+from tests.support import DTYPES
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 SOURCE = 'extern "C" __global__ void nothing() {}'
+BOTH = (False, True)
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +30,34 @@ def compilations(monkeypatch):
     return calls
 
 
+def sample(kind, *choices):
+    """Variants in which each pair of choices turns up. All of their combinations would take an hour to compile."""
+    everything, seen = list(itertools.product(*choices)), set()
+    random.Random(0).shuffle(everything)
+    while True:
+        pairs = max((set(itertools.combinations(enumerate(each), 2)) - seen for each in everything), key=len)
+        if not pairs:
+            return
+        yield kind(*next(each for each in everything if pairs <= set(itertools.combinations(enumerate(each), 2))))
+        seen |= pairs
+
+
+def strided_variant(dtype, walk, wide, gathered, rank, huge, *rest):
+    geometry = strided.Geometry(walk, 16 // dtype.itemsize if wide else 1, gathered, rank, huge)
+    return strided.StridedVariant(dtype, geometry, *rest)
+
+
+def some_of_every_variant():
+    yield from sample(variants.FlatVariant, DTYPES, get_args(variants.Mask), BOTH, BOTH, BOTH)
+    yield from map(variants.MaskVariant, BOTH)
+    yield from sample(variants.CellVariant, DTYPES, BOTH)
+    walks = get_args(strided.Walk)
+    yield from sample(strided_variant, DTYPES, walks, BOTH, BOTH, (2, 5), BOTH, ("kRead", "kDraw"), BOTH, BOTH)
+
+
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])
-def test_every_variant_compiles(target):
-    every = variants.every_kernel()
+def test_the_variants_compile(target):
+    every = [variant.kernel() for variant in some_of_every_variant()]
     with ThreadPoolExecutor(4) as pool:
         images = list(pool.map(lambda variant: compiler.compile_cached(variant.source, target), every))
     for variant, image in zip(every, images, strict=True):

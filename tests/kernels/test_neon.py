@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import torch
 
-from c2dropout.kernels import checks, stream
+from c2dropout.kernels import checks, rule_for
 from tests.kernels.test_stream import MASK_VECTORS
 from tests.spec import mask_stream
 from tests.support import DTYPES, ROOT, assert_same_bits, reference_mask, reference_values
@@ -48,11 +48,11 @@ def test_arm_equals_the_reference(runner, isa):
     for x, p, seed, offset, start, threads in jobs():
         kept = reference_mask(x.shape, p, seed, offset, start)
         bits = mask_stream.packed(kept.numpy())
-        for draw in (1, 0):
-            numbers = checks.DTYPES.index(x.dtype), len(x), draw, stream.threshold(p), seed, offset // 4, start, threads
-            request += struct.pack("<8Qd", *numbers, stream.scale(p)) + x.view(torch.uint8).numpy().tobytes()
+        for draw, form in [(1, "plain"), (0, "plain"), (0, "alpha")]:
+            numbers = checks.DTYPES.index(x.dtype), len(x), draw, seed, offset // 4, start, threads
+            request += struct.pack("<8QdQ2d", *numbers, *rule_for(p, form)) + x.view(torch.uint8).numpy().tobytes()
             request += b"" if draw else bits
-            expected.append((reference_values(x, kept, p), bits))
+            expected.append((reference_values(x, kept, p, form), bits))
     answers = io.BytesIO(subprocess.run([*runner, isa], input=request, capture_output=True, check=True).stdout)
     for y, bits in expected:
         assert_same_bits(torch.frombuffer(bytearray(answers.read(y.nbytes)), dtype=y.dtype), y)

@@ -30,7 +30,7 @@ def step_net(text):
     step.AddScopedExternalInputs("a", "b", "p", "q")
     for line in text.split("; "):
         outputs, kind, inputs = re.fullmatch(r"(.*) = (\w+)\((.*)\)", line).groups()
-        getattr(step, kind)(inputs.split(", "), outputs.split(", "), **({"is_test": 0} if kind == "Dropout" else {}))
+        getattr(step, kind)(inputs.split(", "), outputs.split(", "), **({"is_test": 0} if "Dropout" in kind else {}))
     return step
 
 
@@ -87,9 +87,10 @@ def test_a_stopped_state_gets_zeros(device):
     ("text", "wanted", "unsaved"),
     [
         (STEP_NETS["dropout"], ["s", "d", "mask", "p1"], ["s", "d"]),
+        (STEP_NETS["dropout"].replace("Dropout", "AlphaDropout"), ["s", "d", "t"], ["s", "t"]),
         ("s = Mul(p, a); t = Sum(s, b); s = Tanh(s); p1 = Mul(t, s); q1 = Copy(q)", ["t"], ["t"]),
     ],
-    ids=["masks are kept", "an overwritten operand"],
+    ids=["masks are kept", "alpha dropout is not repeated", "an overwritten operand"],
 )
 def test_recomputing(device, text, wanted, unsaved):
     with core.DeviceScope(option_for(device, 3)):

@@ -22,6 +22,8 @@ STEPS = {
     "a sequence of lower rank": lambda step: unit(step, step.Add(["x_t", "p_t"])),
     "two units on one state": lambda step: unit(step, step.FC([unit(step, "x_t", 2)[0], "w", "b"], axis=2)),
     "a shared bias": lambda step: unit(step, step.FC(["x_t", "w2", "b"], axis=2)),
+    "a shared mask": lambda step: unit(step, step.Dropout("x_t", ["d", "mask"], is_test=0, axes=[1])[0]),
+    "alpha dropout": lambda step: unit(step, step.AlphaDropout("x_t", ["d", "mask"], is_test=0)[0]),
 }
 
 
@@ -47,6 +49,7 @@ def test_the_engines_agree(device, values, name):
         net = core.Net("net")
         output = add_loop(net, STEPS[name])
         net.Proto().op[-1].engine = engine
+        net.set_rand_seed(1, sequence_seed=False)
         gradients = net.AddGradientOperators([output])
         for blob, value in values.items():
             workspace.FeedBlob(blob, value)

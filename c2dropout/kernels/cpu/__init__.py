@@ -1,18 +1,21 @@
 """The CPU back end: chooses an instruction set, and calls the compiled kernels."""
 
+import array
 import functools
+import itertools
 import os
 
 import torch  # First, so that the kernels share its OpenMP runtime.
 from torch import Tensor
 
-from c2dropout.kernels import stream
+from c2dropout.kernels import _native, packing
 from c2dropout.kernels.checks import DTYPES
-from c2dropout.kernels.cpu import _native
 from c2dropout.kernels.fallback import warn_once
+from c2dropout.kernels.key import Key
+from c2dropout.kernels.layout import Layout
+from c2dropout.kernels.rules import Rule
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_HUGE_PAGE_MINIMUM = 4 << 20
 
 
 def instruction_sets() -> list[str]:
@@ -22,7 +25,7 @@ def instruction_sets() -> list[str]:
 
 def advise_huge_pages(fresh: Tensor) -> None:
     """Makes the first write to a large, new tensor cheaper: page faults would cost more than the dropout."""
-    if fresh.nbytes >= _HUGE_PAGE_MINIMUM:
+    if fresh.is_cpu:
         _native.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
 
 
@@ -30,33 +33,42 @@ class CpuBackend:
     def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
         self._index = instruction_sets().index(instruction_set)
+        self.shortcut = _native.CpuShortcut(self._index)
 
-    def draw(self, x: Tensor, y: Tensor, bits: Tensor | None, p: float, key: stream.Key, start: int) -> None:
-        self._run(x, y, bits, p, key, start)
+    def run(self, x: Tensor, y: Tensor, rule: Rule, key: Key | None, bits: Tensor | None, start: int) -> None:
+        self._run(_DTYPE_CODES[x.dtype], x.data_ptr(), y.data_ptr(), x.numel(), rule, key, bits, start)
 
-    def apply(self, x: Tensor, y: Tensor, bits: Tensor, p: float) -> None:
-        self._run(x, y, bits, p, None, 0)
+    def run_strided(
+        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Key | None, bits: Tensor | None, start: int
+    ) -> None:
+        """Draws the whole mask first. It is a small part of the memory traffic, and drawing is the larger cost."""
+        if bits is None:
+            bits = x.new_empty(packing.packed_size(layout.mask_size), dtype=torch.uint8)
+        if key is not None:
+            self._run(0, 0, 0, layout.mask_size, rule, key, bits, start)
+        tensors = _DTYPE_CODES[x.dtype], x.data_ptr(), y.data_ptr(), x.numel()
+        _native.run_strided(
+            self._index, torch.get_num_threads(), *tensors, rule, bits.data_ptr(), bits.numel(), _packed_axes(layout)
+        )
 
     def lstm_cell(self, fields: list[int]) -> None:
         """One float32 step, from the fields of `Cell` in job.h."""
         _native.run_cell(self._index, torch.get_num_threads(), fields)
 
-    def _run(self, x: Tensor, y: Tensor, bits: Tensor | None, p: float, key: stream.Key | None, start: int) -> None:
+    def _run(
+        self, dtype: int, x: int, y: int, size: int, rule: Rule, key: Key | None, bits: Tensor | None, start: int
+    ) -> None:
+        draws = (False, 0, 0, 0) if key is None else (True, key.seed, key.offset // 4, start)
         _native.run(
-            self._index,
-            torch.get_num_threads(),
-            _DTYPE_CODES[x.dtype],
-            x.data_ptr(),
-            y.data_ptr(),
-            x.numel(),
-            stream.scale(p),
-            key is not None,
-            0 if bits is None else bits.data_ptr(),
-            stream.threshold(p),
-            0 if key is None else key.seed,
-            0 if key is None else key.offset // 4,
-            start,
+            self._index, torch.get_num_threads(), dtype, x, y, size, rule, 0 if bits is None else bits.data_ptr(), draws
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def _packed_axes(layout: Layout) -> bytes:
+    """The axes of a `StridedJob` in job.h."""
+    axes = [layout.along, layout.across, *layout.pieces(_native.PIECE_WIDTH, _native.PIECE_HEIGHT)]
+    return array.array("q", itertools.chain(*axes)).tobytes()
 
 
 @functools.cache

@@ -9,20 +9,45 @@
 #include <sys/mman.h>
 #endif
 
+#define C2D_KERNELS(isa) InstructionSet{#isa, isa::flat, isa::strided, isa::cell}
+
 namespace c2dropout {
+namespace {
+
+// Calls work(begin, end) on shares of [0, count) that start at multiples of `unit`. It covers so many elements.
+template <typename Work>
+void share_out(int64_t count, [[maybe_unused]] int64_t unit, [[maybe_unused]] int64_t elements,
+               [[maybe_unused]] int threads, const Work& work) {
+#ifdef _OPENMP
+  if (threads > 1 && elements >= kThreadedSize && !omp_in_parallel()) {
+    // The team keeps torch's size even if some members idle: libgomp ends threads when a team shrinks.
+#pragma omp parallel num_threads(threads)
+    {
+      const int64_t workers = std::min<int64_t>(omp_get_num_threads(), 2 * elements / kThreadedSize);
+      const int64_t share = (count + workers * unit - 1) / (workers * unit) * unit;
+      const int64_t begin = omp_get_thread_num() * share;
+      if (begin < count) work(begin, std::min(begin + share, count));
+    }
+    return;
+  }
+#endif
+  work(0, count);
+}
+
+}  // namespace
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
-    std::vector<InstructionSet> found{{"baseline", run_baseline, cell_baseline}};
+    std::vector<InstructionSet> found{C2D_KERNELS(baseline)};
 #if defined(__x86_64__)
     // Every processor with AVX2 has F16C too.
-    if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", run_avx2, cell_avx2});
+    if (__builtin_cpu_supports("avx2")) found.push_back(C2D_KERNELS(avx2));
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      found.push_back({"avx512", run_avx512, cell_avx512});
+      found.push_back(C2D_KERNELS(avx512));
     }
 #elif defined(__aarch64__)
-    found.push_back({"neon", run_neon, cell_neon});
+    found.push_back(C2D_KERNELS(neon));
 #endif
     return found;
   }();
@@ -37,23 +62,14 @@ bool has_threads() {
 #endif
 }
 
-void run(const InstructionSet& isa, const Job& job, [[maybe_unused]] int threads) {
-#ifdef _OPENMP
-  // With fewer elements than this, a thread costs more to wake than it saves.
-  constexpr int64_t kGrain = 16384;
-  if (threads > 1 && job.size >= 2 * kGrain && !omp_in_parallel()) {
-    // The team keeps torch's size even if some members idle: libgomp ends threads when a team shrinks.
-#pragma omp parallel num_threads(threads)
-    {
-      const int64_t workers = std::min<int64_t>(omp_get_num_threads(), job.size / kGrain);
-      const int64_t share = (job.size + workers * kTile - 1) / (workers * kTile) * kTile;
-      const int64_t begin = omp_get_thread_num() * share;
-      if (begin < job.size) isa.kernel(job, begin, std::min(begin + share, job.size));
-    }
-    return;
-  }
-#endif
-  isa.kernel(job, 0, job.size);
+void run(const InstructionSet& isa, const Job& job, int threads) {
+  share_out(job.size, kTile, job.size, threads, [&](int64_t begin, int64_t end) { isa.flat(job, begin, end); });
+}
+
+void run(const InstructionSet& isa, const StridedJob& job, int threads) {
+  int64_t pieces = 1;
+  for (int i = 0; i < job.rank; ++i) pieces *= job.steps[i].size;
+  share_out(pieces, 1, job.size, threads, [&](int64_t begin, int64_t end) { isa.strided(job, begin, end); });
 }
 
 void run(const InstructionSet& isa, const Cell& cell, [[maybe_unused]] int threads) {
@@ -68,7 +84,7 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t first = (address + kHugePage - 1) / kHugePage * kHugePage;
   const uintptr_t last = (address + bytes) / kHugePage * kHugePage;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
 

@@ -9,7 +9,8 @@ namespace c2dropout {
 
 struct InstructionSet {
   const char* name;
-  Kernel* kernel;
+  Kernel* flat;
+  StridedKernel* strided;
   CellKernel* cell;
 };
 
@@ -18,10 +19,14 @@ const std::vector<InstructionSet>& instruction_sets();
 
 bool has_threads();
 
+// With fewer elements than this, a second thread costs more to wake than it saves.
+constexpr int64_t kThreadedSize = 32768;
+
 void run(const InstructionSet& isa, const Job& job, int threads);
+void run(const InstructionSet& isa, const StridedJob& job, int threads);
 void run(const InstructionSet& isa, const Cell& cell, int threads);
 
-// Asks for huge pages behind memory that nothing has touched yet. It is only a hint.
+// Asks for huge pages behind a large, new tensor, whose page faults would cost more than the dropout. It is a hint.
 void advise_huge_pages(uintptr_t address, uint64_t bytes);
 
 }  // namespace c2dropout

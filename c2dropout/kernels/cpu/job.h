@@ -11,18 +11,26 @@ enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
 // Elements whose mask is drawn at once. Threads divide a tensor at multiples of this.
 constexpr int64_t kTile = 256;
 
-// y = x * (kept ? scale : 0) over contiguous elements. y is x, or does not overlap it.
+// y = x * (kept ? scale : 0), and then + (kept ? kept_shift : dropped_shift) if `shifted`.
+struct Rule {
+  uint64_t threshold;  // round(p * 2^32)
+  double scale;
+  bool shifted;
+  double kept_shift;
+  double dropped_shift;
+};
+
+// A rule over contiguous elements. y is x, or does not overlap it. If x is null, only the mask is drawn.
 struct Job {
   DType dtype;
   const void* x;
   void* y;
   int64_t size;
-  double scale;
+  Rule rule;
+  uint8_t* bits;
   // If true the mask is drawn from the fields below, and `bits` receives it unless null.
   // If false the mask is read from `bits`.
   bool draw;
-  uint8_t* bits;
-  uint64_t threshold;  // round(p * 2^32)
   uint64_t seed;
   uint64_t counter;  // offset / 4
   uint64_t start;    // The stream's index for element 0.
@@ -30,7 +38,33 @@ struct Job {
 
 // Does elements [begin, end) of a job, where begin is a multiple of kTile.
 using Kernel = void(const Job& job, int64_t begin, int64_t end);
-Kernel run_baseline, run_avx2, run_avx512, run_neon;
+
+// As in layout.py: a size, and three strides in elements.
+struct Axis {
+  int64_t size, x, y, mask;
+};
+
+// A strided tensor is cut into pieces, at most so long in `along` and so high in `across`.
+constexpr int64_t kPieceWidth = 1024, kPieceHeight = 8;
+// Every axis has two elements or more, and there are fewer than 2^63 in all.
+constexpr int kMaxRank = 64;
+
+// A rule over any layout, with a mask that has been drawn already.
+struct StridedJob {
+  DType dtype;
+  const void* x;
+  void* y;
+  int64_t size;
+  Rule rule;
+  const uint8_t* bits;
+  int64_t bytes;
+  int rank;
+  Axis along, across;
+  Axis steps[kMaxRank];  // From piece to piece: in `along`, in `across` if that is longer than 1, and in the rest.
+};
+
+// Does pieces [begin, end) of a job.
+using StridedKernel = void(const StridedJob& job, int64_t begin, int64_t end);
 
 // One step of an LSTM, with the fields of cuda/lstm.cuh. It is the backward pass if there are dgates.
 struct Cell {
@@ -53,6 +87,17 @@ struct Cell {
 
 // Does one sequence of the batch.
 using CellKernel = void(const Cell& cell, int64_t row);
-CellKernel cell_baseline, cell_avx2, cell_avx512, cell_neon;
+
+// Each instruction set has its own copy of the kernels, in a namespace of its name.
+#define C2D_DECLARE_KERNELS(isa) \
+  namespace isa {                \
+  Kernel flat;                   \
+  StridedKernel strided;         \
+  CellKernel cell;               \
+  }
+C2D_DECLARE_KERNELS(baseline)
+C2D_DECLARE_KERNELS(avx2)
+C2D_DECLARE_KERNELS(avx512)
+C2D_DECLARE_KERNELS(neon)
 
 }  // namespace c2dropout

@@ -57,7 +57,7 @@ void add(float* __restrict to, const float* __restrict from, int64_t at, int64_t
 
 }  // namespace
 
-void C2D_CELL_ENTRY(const Cell& cell, int64_t row) {
+void C2D_ISA::cell(const Cell& cell, int64_t row) {
   const int64_t width = cell.width, at = row * width;
   const size_t bytes = width * sizeof(float);
   const bool running = !cell.lengths || cell.step < cell.lengths[row];

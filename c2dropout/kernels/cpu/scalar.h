@@ -1,6 +1,6 @@
 // Element types, and one-lane forms of the shims. These serve tails and ties on every instruction set.
 //
-// All that kernel.cc includes has internal linkage, and uses no templates of the standard library. Otherwise the
+// All that a kernel includes has internal linkage, and uses no templates of the standard library. Otherwise the
 // linker could keep the AVX-512 copy of an inline function and call it on a processor that lacks AVX-512.
 #pragma once
 

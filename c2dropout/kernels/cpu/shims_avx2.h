@@ -52,6 +52,28 @@ class Comparer {
 C2D_INLINE __m128i load_narrow(const void* x) { return _mm_loadu_si128(static_cast<const __m128i*>(x)); }
 C2D_INLINE void store_narrow(void* y, __m128i bits) { _mm_storeu_si128(static_cast<__m128i*>(y), bits); }
 
+// Leaves the nearest bfloat16 in the high half of each lane.
+C2D_INLINE __m256i round_high_half(__m256 values) {
+  const __m256i bits = _mm256_castps_si256(values);
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), splat(1));
+  return _mm256_add_epi32(_mm256_add_epi32(bits, splat(0x7FFF)), odd);
+}
+
+using Floats = __m256;
+
+C2D_INLINE __m256 load(const float* x) { return _mm256_loadu_ps(x); }
+C2D_INLINE __m256 load(const Half* x) { return _mm256_cvtph_ps(load_narrow(x)); }
+C2D_INLINE __m256 load(const BFloat* x) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_narrow(x)), 16));
+}
+
+C2D_INLINE void store(float* y, __m256 values) { _mm256_storeu_ps(y, values); }
+C2D_INLINE void store(Half* y, __m256 values) { store_narrow(y, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+C2D_INLINE void store(BFloat* y, __m256 values) {
+  const __m256i bits = _mm256_srli_epi32(round_high_half(values), 16);
+  store_narrow(y, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+}
+
 // `scale` in the lanes whose bit is set, and zero in the others.
 C2D_INLINE __m256 factors(uint16_t bits, __m256i lane_bits, float scale) {
   const __m256i kept = _mm256_cmpeq_epi32(_mm256_and_si256(_mm256_set1_epi16(bits), lane_bits), lane_bits);
@@ -62,24 +84,13 @@ C2D_INLINE __m256i eight_bits_from(int first) {
   return _mm256_slli_epi32(_mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128), first);
 }
 
-C2D_INLINE void scale16(const float* x, float* y, uint16_t bits, float scale) {
-  for (int i = 0; i < 16; i += 8) {
-    _mm256_storeu_ps(y + i, _mm256_mul_ps(_mm256_loadu_ps(x + i), factors(bits, eight_bits_from(i), scale)));
-  }
+template <typename T>
+C2D_INLINE void scale16(const T* x, T* y, uint16_t bits, float scale) {
+  for (int i = 0; i < 16; i += 8) store(y + i, _mm256_mul_ps(load(x + i), factors(bits, eight_bits_from(i), scale)));
 }
 
-C2D_INLINE void scale16(const Half* x, Half* y, uint16_t bits, float scale) {
-  for (int i = 0; i < 16; i += 8) {
-    const __m256 values = _mm256_mul_ps(_mm256_cvtph_ps(load_narrow(x + i)), factors(bits, eight_bits_from(i), scale));
-    store_narrow(y + i, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-  }
-}
-
-// The product, with its high half rounded to bfloat16.
 C2D_INLINE __m256i rounded_product(__m256i values, __m256 by) {
-  const __m256i bits = _mm256_castps_si256(_mm256_mul_ps(_mm256_castsi256_ps(values), by));
-  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), splat(1));
-  return _mm256_add_epi32(_mm256_add_epi32(bits, splat(0x7FFF)), odd);
+  return round_high_half(_mm256_mul_ps(_mm256_castsi256_ps(values), by));
 }
 
 // Even and odd elements are widened where they lie, so that nothing crosses a lane.

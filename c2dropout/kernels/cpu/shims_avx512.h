@@ -59,6 +59,8 @@ class Comparer {
 C2D_INLINE __m256i load_narrow(const void* x) { return _mm256_loadu_si256(static_cast<const __m256i*>(x)); }
 C2D_INLINE void store_narrow(void* y, __m256i bits) { _mm256_storeu_si256(static_cast<__m256i*>(y), bits); }
 
+using Floats = __m512;
+
 C2D_INLINE __m512 load(const float* x) { return _mm512_loadu_ps(x); }
 C2D_INLINE __m512 load(const Half* x) { return _mm512_cvtph_ps(load_narrow(x)); }
 C2D_INLINE __m512 load(const BFloat* x) {

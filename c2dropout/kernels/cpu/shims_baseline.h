@@ -39,6 +39,19 @@ class Comparer {
   bool tied_ = false;
 };
 
+// A register of floats, and its loads and stores at any alignment. A store rounds to nearest.
+typedef float Floats __attribute__((vector_size(16)));
+
+template <typename T>
+C2D_INLINE Floats load(const T* x) {
+  return Floats{widen(x[0]), widen(x[1]), widen(x[2]), widen(x[3])};
+}
+
+template <typename T>
+C2D_INLINE void store(T* y, Floats values) {
+  for (int i = 0; i < 4; ++i) narrow(values[i], y + i);
+}
+
 // y = x * (bit ? scale : 0) for 16 elements, at any alignment.
 template <typename T>
 C2D_INLINE void scale16(const T* x, T* y, uint16_t bits, Real<T> scale) {

@@ -48,6 +48,8 @@ class Comparer {
   uint16x8_t tied_ = vdupq_n_u16(0);
 };
 
+using Floats = float32x4_t;
+
 C2D_INLINE float32x4_t load(const float* x) { return vld1q_f32(x); }
 C2D_INLINE float32x4_t load(const Half* x) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&x->bits))); }
 C2D_INLINE float32x4_t load(const BFloat* x) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&x->bits), 16)); }

@@ -55,8 +55,8 @@ class Stream {
       : wide_(job.seed, splat),
         narrow_(job.seed, [](uint32_t word) { return word; }),
         counter_(job.counter),
-        threshold_(job.threshold),
-        limit_(job.threshold >> 32 ? 0xFFFF : job.threshold >> 16) {}
+        threshold_(job.rule.threshold),
+        limit_(threshold_ >> 32 ? 0xFFFF : threshold_ >> 16) {}
 
   // The mask of the stream's elements tile * kTile and up. High halves decide, unless one ties with the threshold's.
   C2D_INLINE void draw(uint64_t tile, uint8_t* mask) const {

@@ -1,13 +1,18 @@
-"""The CUDA back end: one fused kernel, compiled for each variant when it is first used."""
+"""The CUDA back end. Each variant of a kernel is compiled when it is first used."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from c2dropout.kernels import stream
+from c2dropout.kernels import packing
+from c2dropout.kernels.cuda import strided
 from c2dropout.kernels.cuda.compiler import UnavailableError
 from c2dropout.kernels.cuda.launcher import Launcher
-from c2dropout.kernels.cuda.variants import VECTOR_BYTES, Mask, Variant
+from c2dropout.kernels.cuda.variants import VECTOR_BYTES, FlatVariant, Mask, MaskVariant
+from c2dropout.kernels.key import Key
+from c2dropout.kernels.layout import Layout
+from c2dropout.kernels.rules import Rule
 
 __all__ = ["AnyKey", "CudaBackend", "DeviceKey", "UnavailableError"]
 
@@ -18,12 +23,28 @@ class DeviceKey:
 
     base: Tensor
     """A seed and an offset, as two contiguous int64s on the GPU."""
-    offset: int
+    offset: int = 0
     """Added to the base's."""
 
 
-AnyKey = stream.Key | DeviceKey
-_NO_KEY = stream.Key(0)
+AnyKey = Key | DeviceKey
+Steps = tuple[int, int]
+"""The bytes of mask in each time step, and how far the counter moves from one to the next."""
+
+
+def job_for(
+    x: int, y: int, size: int, rule: Rule, key: AnyKey | None, bits: Tensor | None, start: int, steps: Steps = (0, 0)
+) -> tuple[Mask, bool, tuple[float, ...]]:
+    """Where the mask comes from, whether that takes a general variant, and the fields of `Job` in job.cuh."""
+    mask: Mask = "kRead" if key is None else "kDraw" if bits is None else "kDrawAndSave"
+    seed, address = (key.seed, 0) if isinstance(key, Key) else (0, 0 if key is None else key.base.data_ptr())
+    threshold, scale, _, kept, dropped = rule
+    fields = (
+        *(x, y, 0 if bits is None else bits.data_ptr(), size, start),
+        *(seed, 0 if key is None else key.offset // 4, threshold, address, *steps),
+        *(scale, kept, dropped, scale, kept, dropped),
+    )
+    return mask, bool(start % 8 or address or steps[0]), fields
 
 
 class CudaBackend:
@@ -31,32 +52,36 @@ class CudaBackend:
 
     def __init__(self, device_index: int) -> None:
         self.launcher = Launcher(device_index)
+        self.shortcut = self.launcher.shortcut()
 
-    def draw(self, x: Tensor, y: Tensor, bits: Tensor | None, p: float, key: AnyKey, start: int) -> None:
-        self._run("kDraw" if bits is None else "kDrawAndSave", x, y, bits, p, key, start)
-
-    def draw_steps(self, x: Tensor, y: Tensor, bits: Tensor, p: float, key: AnyKey, offset_step: int) -> None:
-        """All the steps of `kernels.draw_steps` in one launch. Each must have a multiple of 8 elements."""
-        self._run("kDrawAndSave", x, y, bits, p, key, 0, (x.numel() // len(x) // 8, offset_step // 4))
-
-    def apply(self, x: Tensor, y: Tensor, bits: Tensor, p: float) -> None:
-        self._run("kRead", x, y, bits, p, _NO_KEY, 0)
-
-    def _run(
+    def run(
         self,
-        mask: Mask,
         x: Tensor,
         y: Tensor,
+        rule: Rule,
+        key: AnyKey | None,
         bits: Tensor | None,
-        p: float,
-        key: AnyKey,
         start: int,
-        steps: tuple[int, int] = (0, 0),
+        steps: Steps = (0, 0),
     ) -> None:
-        source, target, size, scale = x.data_ptr(), y.data_ptr(), x.numel(), stream.scale(p)
-        seed, address = (key.seed, 0) if isinstance(key, stream.Key) else (0, key.base.data_ptr())
-        variant = Variant(x.dtype, mask, (source | target) % VECTOR_BYTES == 0, bool(start % 8 or address or steps[0]))
-        tensors = source, target, 0 if bits is None else bits.data_ptr(), size, start
-        self.launcher.launch(
-            variant, size, (*tensors, seed, key.offset // 4, stream.threshold(p), address, *steps, scale, scale)
-        )
+        source, target, size = x.data_ptr(), y.data_ptr(), x.numel()
+        mask, general, job = job_for(source, target, size, rule, key, bits, start, steps)
+        aligned = (source | target) % VECTOR_BYTES == 0
+        self.launcher.launch(FlatVariant(x.dtype, mask, aligned, general, rule.shifted), size, job)
+
+    def run_strided(
+        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: AnyKey | None, bits: Tensor | None, start: int
+    ) -> None:
+        source, target, size = x.data_ptr(), y.data_ptr(), layout.mask_size
+        plan = strided.plan_for(layout, x.itemsize, source % VECTOR_BYTES, target % VECTOR_BYTES)
+        if key is not None and (bits is not None or not plan.draws):
+            packed = x.new_empty(packing.packed_size(size), dtype=torch.uint8) if bits is None else bits
+            _, general, job = job_for(0, 0, size, rule, key, packed, start)
+            self.launcher.launch(MaskVariant(general), size, job)
+            if not plan.draws or plan.geometry.walk not in ("across", "ragged"):
+                key, bits, start = None, packed, 0
+            else:
+                bits = None  # Drawing a tile's columns again is faster than gathering their bytes.
+        mask, general, job = job_for(source, target, size, rule, key, bits, start)
+        variant = strided.StridedVariant(x.dtype, plan.geometry, mask, general, rule.shifted)
+        self.launcher.launch(variant, plan.pieces, (*job, plan.fields))

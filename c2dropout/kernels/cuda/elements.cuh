@@ -1,4 +1,4 @@
-// Element types, and y = x * (kept ? scale : 0) on a few adjacent elements.
+// Element types, and vectors of a few adjacent elements.
 #pragma once
 
 #include "stream.cuh"
@@ -44,10 +44,15 @@ struct alignas(sizeof(T) * kCount) Vector {
 };
 
 template <typename T, int kCount>
-__device__ __forceinline__ Vector<T, kCount> scaled(Vector<T, kCount> x, u32 bits, Real<T> scale) {
+__device__ __forceinline__ void unpack(const Vector<T, kCount>& x, Real<T> (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) narrow(widen(x.at[i]) * (bits >> i & 1 ? scale : Real<T>(0)), x.at[i]);
-  return x;
+  for (int i = 0; i < kCount; ++i) values[i] = widen(x.at[i]);
+}
+
+template <typename T, int kCount>
+__device__ __forceinline__ void pack(const Real<T> (&values)[kCount], Vector<T, kCount>& y) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) narrow(values[i], y.at[i]);
 }
 
 // 16-bit types stay in pairs, as they are in registers. One instruction then rounds both.
@@ -57,14 +62,19 @@ struct alignas(16) Vector<BFloat, 8> {
   u32 pairs[4];
 };
 
-__device__ __forceinline__ Vector<BFloat, 8> scaled(Vector<BFloat, 8> x, u32 bits, float scale) {
+__device__ __forceinline__ void unpack(const Vector<BFloat, 8>& x, float (&values)[8]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float even = __uint_as_float(x.pairs[i] << 16) * (bits >> 2 * i & 1 ? scale : 0.f);
-    const float odd = __uint_as_float(x.pairs[i] & 0xFFFF0000u) * (bits >> 2 * i & 2 ? scale : 0.f);
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(x.pairs[i]) : "f"(odd), "f"(even));
+    values[2 * i] = __uint_as_float(x.pairs[i] << 16);
+    values[2 * i + 1] = __uint_as_float(x.pairs[i] & 0xFFFF0000u);
   }
-  return x;
+}
+
+__device__ __forceinline__ void pack(const float (&values)[8], Vector<BFloat, 8>& y) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y.pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+  }
 }
 
 template <>
@@ -72,17 +82,31 @@ struct alignas(16) Vector<Half, 8> {
   u32 pairs[4];
 };
 
-__device__ __forceinline__ Vector<Half, 8> scaled(Vector<Half, 8> x, u32 bits, float scale) {
+__device__ __forceinline__ void unpack(const Vector<Half, 8>& x, float (&values)[8]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    float even, odd;
     asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-        : "=f"(even), "=f"(odd)
+        : "=f"(values[2 * i]), "=f"(values[2 * i + 1])
         : "r"(x.pairs[i]));
-    even *= bits >> 2 * i & 1 ? scale : 0.f;
-    odd *= bits >> 2 * i & 2 ? scale : 0.f;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(x.pairs[i]) : "f"(odd), "f"(even));
   }
-  return x;
+}
+
+__device__ __forceinline__ void pack(const float (&values)[8], Vector<Half, 8>& y) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y.pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+  }
 }
 #endif
+
+// The vector of kCount elements `stride` apart.
+template <int kCount, typename T, typename Index>
+__device__ __forceinline__ Vector<T, kCount> gather(const T* x, Index stride) {
+  union {
+    Vector<T, kCount> whole;
+    T at[kCount];
+  } made;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) made.at[i] = x[i * stride];
+  return made.whole;
+}

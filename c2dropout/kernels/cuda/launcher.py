@@ -3,22 +3,16 @@
 import ctypes
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from c2dropout.kernels import torch_private
+from c2dropout.kernels import _native, torch_private
+from c2dropout.kernels.checks import DTYPES
 from c2dropout.kernels.cuda import compiler
-from c2dropout.kernels.cuda.variants import THREADS, CellVariant, Kernel, Variant
+from c2dropout.kernels.cuda.variants import THREADS, FlatVariant, Kernel, Mask, Variant
 
-
-class _Arguments(threading.local):
-    """One thread's argument block. The driver copies it during the launch call."""
-
-    def __init__(self) -> None:
-        self.job = ctypes.create_string_buffer(256)
-        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.job))
-        self.address = ctypes.addressof(self.pointers)
+_DRIVER_FUNCTIONS = "cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuGetErrorName"
 
 
 class Launcher:
@@ -31,36 +25,40 @@ class Launcher:
         self._driver = driver
         self._index = device_index
         (device,) = self._checked(driver.cuDeviceGet(device_index))
-        (self._context,) = self._checked(driver.cuDevicePrimaryCtxRetain(device))
-        self._context_address = int(self._context)
-        self._functions: dict[Variant | CellVariant, tuple[Any, Kernel]] = {}
+        (self._handle,) = self._checked(driver.cuDevicePrimaryCtxRetain(device))
+        library = ctypes.CDLL("libcuda.so.1")
+        addresses = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _DRIVER_FUNCTIONS]
+        self._context = _native.Context(addresses, int(self._handle), device_index)
+        self._functions: dict[Variant, tuple[int, Kernel]] = {}
         self._loading = threading.Lock()
-        self._arguments = _Arguments()
 
-    def launch(self, variant: Variant | CellVariant, size: int, job: Sequence[float]) -> None:
-        driver, arguments = self._driver, self._arguments
-        # The tensor's device need not be the current one, and a new thread has no context at all.
-        foreign = int(driver.cuCtxGetCurrent()[1]) != self._context_address
-        if foreign:
-            self._checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            function, kernel = self._functions.get(variant) or self._load(variant)
-            kernel.argument.pack_into(arguments.job, 0, *job)
-            blocks, stream = -(-size // kernel.block_elements), torch_private.current_raw_stream(self._index)
-            self._checked(driver.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments.address, 0))
-        finally:
-            if foreign:
-                driver.cuCtxPopCurrent()
+    def launch(self, variant: Variant, size: int, job: Sequence[object]) -> None:
+        function, kernel = self._functions.get(variant) or self._load(variant)
+        blocks, stream = -(-size // kernel.block_elements), torch_private.current_raw_stream(self._index)
+        self._context.launch(function, blocks, THREADS, stream, kernel.argument.pack(*job))
 
-    def _load(self, variant: Variant | CellVariant) -> tuple[Any, Kernel]:
+    def shortcut(self) -> _native.CudaShortcut:
+        def load(dtype: int, mask: int, aligned: bool, shifted: bool) -> tuple[int, int]:
+            function, kernel = self._load(FlatVariant(DTYPES[dtype], get_args(Mask)[mask], aligned, False, shifted))
+            return function, kernel.block_elements
+
+        return _native.CudaShortcut(self._context, THREADS, load, torch_private.current_raw_stream)
+
+    def _load(self, variant: Variant) -> tuple[int, Kernel]:
         with self._loading:
             if variant not in self._functions:
                 kernel = variant.kernel()
-                image = compiler.compile_cached(kernel.source, self._target)
-                (module,) = self._checked(self._driver.cuModuleLoadData(image))
-                (function,) = self._checked(self._driver.cuModuleGetFunction(module, kernel.name.encode()))
-                self._functions[variant] = function, kernel
+                self._functions[variant] = self._function_for(kernel), kernel
             return self._functions[variant]
+
+    def _function_for(self, kernel: Kernel) -> int:
+        image = compiler.compile_cached(kernel.source, self._target)
+        self._checked(self._driver.cuCtxPushCurrent(self._handle))
+        try:
+            (module,) = self._checked(self._driver.cuModuleLoadData(image))
+            return int(self._checked(self._driver.cuModuleGetFunction(module, kernel.name.encode()))[0])
+        finally:
+            self._driver.cuCtxPopCurrent()
 
     def _checked(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
         if result[0]:

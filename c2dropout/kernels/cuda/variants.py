@@ -1,8 +1,7 @@
 """The forms that the kernels are compiled in, and the layouts of their arguments."""
 
-import itertools
 import struct
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 
@@ -10,11 +9,11 @@ Mask = Literal["kRead", "kDraw", "kDrawAndSave"]
 
 VECTOR_BYTES = 16
 THREADS = 128
+JOB = "=11Q3d3f4x"
+"""The `Job` of job.cuh."""
 
 _TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat", torch.float32: "float", torch.float64: "double"}
 _ROUNDS = {2: 2, 4: 1, 8: 1}  # By element size: on an H200, more rounds or larger blocks were slower.
-_JOB = struct.Struct("=11Qdf4x")
-_CELL = struct.Struct("=11Qq3Q")
 
 
 class Kernel(NamedTuple):
@@ -25,17 +24,38 @@ class Kernel(NamedTuple):
     block_elements: int
 
 
-def _kernel(name: str, header: str, call: str, argument: tuple[str, struct.Struct], per_thread: int) -> Kernel:
-    name, (kind, layout) = f"c2dropout_{name}".lower(), argument
+class Variant(Protocol):
+    """A hashable description of a kernel. Those of two kinds must never be equal."""
+
+    def kernel(self) -> Kernel: ...
+
+
+def _spelling(parameter: object) -> str:
+    if isinstance(parameter, torch.dtype):
+        return _TYPES[parameter]
+    return str(parameter).lower() if isinstance(parameter, bool) else str(parameter)
+
+
+def template(name: str, *parameters: object) -> str:
+    return f"{name}<{', '.join(map(_spelling, parameters))}>"
+
+
+def make_kernel(name: tuple[object, ...], header: str, call: str, argument: tuple[str, str], per_thread: int) -> Kernel:
+    """`argument` is a type, and its format for `struct`. Each thread covers `per_thread` of a launch's size."""
+    joined, kind, layout = (
+        "_".join(["c2dropout", *map(_spelling, name)]).lower(),
+        argument[0],
+        struct.Struct(argument[1]),
+    )
     source = (
         f'#include "{header}"\n'
         f"static_assert(sizeof({kind}) == {layout.size});\n"
-        f'extern "C" __global__ void __launch_bounds__({THREADS}) {name}(const {kind} job) {{ {call}(job); }}\n'
+        f'extern "C" __global__ void __launch_bounds__({THREADS}) {joined}(const {kind} job) {{ {call}(job); }}\n'
     )
-    return Kernel(name, source, layout, THREADS * per_thread)
+    return Kernel(joined, source, layout, THREADS * per_thread)
 
 
-class Variant(NamedTuple):
+class FlatVariant(NamedTuple):
     """Of dropout.cuh."""
 
     dtype: torch.dtype
@@ -44,12 +64,21 @@ class Variant(NamedTuple):
     """Whether both tensors start at a multiple of VECTOR_BYTES."""
     general: bool
     """Whether the job starts inside a Philox block, has steps, or has its key on the device."""
+    shifted: bool
 
     def kernel(self) -> Kernel:
-        element, rounds = _TYPES[self.dtype], _ROUNDS[self.dtype.itemsize]
-        width = VECTOR_BYTES // self.dtype.itemsize if self.aligned else 1
-        call = f"dropout<{element}, {width}, {rounds}, Mask::{self.mask}, {str(self.general).lower()}>"
-        return _kernel(f"{element}_{self.mask[1:]}", "dropout.cuh", call, ("Job", _JOB), 8 * rounds)
+        rounds, width = _ROUNDS[self.dtype.itemsize], VECTOR_BYTES // self.dtype.itemsize if self.aligned else 1
+        call = template("dropout", self.dtype, width, rounds, f"Mask::{self.mask}", self.general, self.shifted)
+        return make_kernel((self.dtype, self.mask[1:]), "dropout.cuh", call, ("Job", JOB), 8 * rounds)
+
+
+class MaskVariant(NamedTuple):
+    """Of the kernel in dropout.cuh that only draws."""
+
+    general: bool
+
+    def kernel(self) -> Kernel:
+        return make_kernel(("mask",), "dropout.cuh", template("draw_mask", 4, self.general), ("Job", JOB), 32)
 
 
 class CellVariant(NamedTuple):
@@ -59,13 +88,5 @@ class CellVariant(NamedTuple):
     forward: bool
 
     def kernel(self) -> Kernel:
-        element = _TYPES[self.dtype]
-        name = f"{element}_lstm_{'forward' if self.forward else 'backward'}"
-        return _kernel(name, "lstm.cuh", f"lstm_cell<{element}, {str(self.forward).lower()}>", ("Cell", _CELL), 1)
-
-
-def every_kernel() -> list[Kernel]:
-    both = (True, False)
-    dropouts = itertools.starmap(Variant, itertools.product(_TYPES, get_args(Mask), both, both))
-    cells = itertools.starmap(CellVariant, itertools.product(_TYPES, both))
-    return [*(v.kernel() for v in dropouts if not (v.mask == "kRead" and v.general)), *(v.kernel() for v in cells)]
+        name = self.dtype, "lstm", "forward" if self.forward else "backward"
+        return make_kernel(name, "lstm.cuh", template("lstm_cell", *self), ("Cell", "=11Qq3Q"), 1)

@@ -5,13 +5,13 @@ import threading
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from c2dropout.kernels import checks, packing, torch_private
 from c2dropout.kernels.cudnn import library
 from c2dropout.kernels.cudnn.library import CudnnError
-from c2dropout.kernels.dropout import run_contiguous
 from c2dropout.kernels.fallback import warn_once
-from c2dropout.kernels.stream import Key
+from c2dropout.kernels.key import Key
 
 __all__ = ["CudnnError", "State", "backward", "forward", "is_usable", "serves", "shared_state"]
 
@@ -155,4 +155,16 @@ def _run(x: Tensor, p: float, bits: Tensor, out: Tensor | None, state: State | N
     checks.check_input(x)
     if not serves(x, p):
         raise ValueError(f"cuDNN cannot drop {x.numel()} elements of {x.dtype} on {x.device} at p = {p}")
-    return run_contiguous(lambda x, y: _handle(x.device).run(x, y, bits, p, state), x, out, bits)
+    checks.check_output(out := torch.empty_like(x) if out is None else out, x)
+    checks.check_bits(bits, x.numel(), x, out)
+    source, target = x.resolve_neg(), out
+    if not (x.is_contiguous() and out.is_contiguous()):
+        warn_once("the CUDNN engine copies a tensor that is not contiguous, which takes an extra pass over it")
+        source = source.contiguous()
+        target = torch.empty_like(source)
+    _handle(x.device).run(source, target, bits, p, state)
+    if target is out:
+        increment_version(out)  # Autograd cannot see a write through a pointer.
+    else:
+        out.detach().copy_(target)
+    return out

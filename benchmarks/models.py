@@ -1,0 +1,96 @@
+"""Training steps of whole PyTorch models, forward and backward, with our dropout and with torch's."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+import c2dropout
+from benchmarks.timing import OURS, Comparison, Options, Within, Work, race, setting_of
+
+
+@contextlib.contextmanager
+def _accelerated() -> Iterator[None]:
+    handle = c2dropout.accelerate()
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def _step(model: torch.nn.Module, x: Tensor) -> None:
+    model.zero_grad()
+    result = model(x)
+    (result if isinstance(result, Tensor) else result[0]).float().square().mean().backward()
+
+
+def _with_and_without(model: torch.nn.Module, x: Tensor) -> dict[str, Work]:
+    step = functools.partial(_step, model, x)
+    return {OURS: Within(_accelerated, step), "torch": step}
+
+
+def _milliseconds(entrants: dict[str, Work], turn: float = 0.02) -> dict[str, float]:
+    return {name: time / 1000 for name, time in race(entrants, turn=turn).items()}
+
+
+def _peak_gibibytes(work: Work) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    with setting_of(work):
+        work()
+    return torch.cuda.max_memory_allocated() / 2**30
+
+
+def _bert(device: torch.device) -> Iterator[Comparison]:
+    import transformers
+
+    model = transformers.BertModel(transformers.BertConfig(attn_implementation="eager")).to(device, torch.bfloat16)
+    entrants = _with_and_without(model, torch.randint(30_000, (64, 512), device=device))
+    name = "BERT-base, 64 x 512, bfloat16, eager attention, accelerate()"
+    yield Comparison(name, _milliseconds(entrants), at_least={"torch": 1}, unit="ms")
+    peaks = {who: _peak_gibibytes(work) for who, work in entrants.items()}
+    yield Comparison("The same, peak memory", peaks, at_most={"torch": round(1 - 2.5 / peaks["torch"], 4)}, unit="GiB")
+
+
+class Block(torch.nn.Module):
+    """A transformer block. Unless its attention is fused, the attention weights go through `dropout` too."""
+
+    def __init__(self, dropout: torch.nn.Module, fused_attention: bool, width: int = 1024, heads: int = 16) -> None:
+        super().__init__()
+        self.dropout, self.fused_attention, self.heads = dropout, fused_attention, heads
+        self.qkv, self.mix = torch.nn.Linear(width, 3 * width), torch.nn.Linear(width, width)
+        self.up, self.down = torch.nn.Linear(width, 4 * width), torch.nn.Linear(4 * width, width)
+        self.first_norm, self.second_norm = torch.nn.LayerNorm(width), torch.nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.fused_attention:
+            attended = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        else:
+            attended = self.dropout((q @ k.mT * q.shape[-1] ** -0.5).softmax(-1)) @ v
+        x = self.first_norm(x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2))))
+        hidden = self.dropout(torch.nn.functional.gelu(self.up(x)))
+        return self.second_norm(x + self.dropout(self.down(hidden)))  # type: ignore[no-any-return]
+
+
+def _compiled_blocks(device: torch.device) -> Iterator[Comparison]:
+    x = torch.randn(32, 512, 1024, dtype=torch.bfloat16, device=device, requires_grad=True)
+    for fused_attention in (True, False):
+        entrants: dict[str, Work] = {}
+        for name, dropout in [(OURS, c2dropout.nn.Dropout(0.1)), ("torch", torch.nn.Dropout(0.1))]:
+            block = Block(dropout, fused_attention).to(device, torch.bfloat16)
+            block.compile(fullgraph=True)
+            entrants[name] = functools.partial(_step, block, x)
+        name = f"Compiled block, 32 x 512 x 1024, bfloat16, {'fused' if fused_attention else 'plain'} attention"
+        yield Comparison(name, _milliseconds(entrants, turn=0.05), at_least={"torch": 1}, unit="ms")
+
+
+def run(options: Options) -> Iterator[Comparison]:
+    if options.device.type == "cuda":
+        yield from _bert(options.device)
+        yield from _compiled_blocks(options.device)
+        return
+    layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
+    times = _milliseconds(_with_and_without(torch.nn.TransformerEncoder(layer, 4), torch.randn(8, 256, 256)))
+    yield Comparison("nn.TransformerEncoder, 4 layers, accelerate()", times, at_least={"torch": 1.5}, unit="ms")

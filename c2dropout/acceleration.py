@@ -1,0 +1,106 @@
+"""Sends the dropout of unchanged models through our kernels, by overriding torch's operators."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from c2dropout import kernels
+from c2dropout.functional.direct import is_plain, try_usual_dropout
+from c2dropout.functional.routing import route
+from c2dropout.kernels import torch_private
+from c2dropout.kernels.portable import PortableBackend
+
+
+class _Form(NamedTuple):
+    by_channel: bool
+    alpha: bool
+    smallest_on_cpu: int
+    """With fewer elements torch is faster, since reaching our kernels from the dispatcher takes host time."""
+    smallest_on_cuda: int
+
+
+_FORMS = {
+    "dropout": _Form(False, False, 1 << 11, 1 << 20),
+    "alpha_dropout": _Form(False, True, 1, 1),
+    "feature_dropout": _Form(True, False, 1 << 20, 1 << 20),
+    "feature_alpha_dropout": _Form(True, True, 1, 1),
+}
+_OPERATORS = [stem + ending for stem in _FORMS for ending in ("", "_")]
+
+
+def _takes(form: _Form, x: Tensor) -> bool:
+    if not is_plain(x):
+        return False
+    if x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu) or (form.by_channel and x.dim() < 2):
+        return False
+    # A dispatch mode that only watches still gets our masks: a checkpoint may be recomputed outside it.
+    if not torch_private.is_unobserved() and (torch_private.is_transforming() or torch_private.is_tracing()):
+        return False
+    return not isinstance(kernels.backend_for(x.device), PortableBackend)
+
+
+def _override(name: str) -> Callable[..., Tensor]:
+    form, inplace = _FORMS[name.rstrip("_")], name.endswith("_")
+    original = torch.library.get_kernel(f"aten::{name}", "CPU")  # One composite kernel serves every device.
+
+    @torch_private.never_compiled_alone
+    def kernel(dispatch_keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
+        if not (train and 0 < p < 1 and _takes(form, x)):
+            return original.call_boxed(dispatch_keys, x, p, train)  # type: ignore[no-any-return]
+        if name == "dropout" and (y := try_usual_dropout(x, p)) is not None:
+            return y
+        axes = tuple(range(2, x.dim())) if form.by_channel else ()
+        return route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
+
+    return kernel
+
+
+def _install() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    for name in _OPERATORS:
+        kernel = _override(name)
+        # Inference mode skips the autograd key. That key is an alias, so that torch.compile's own decomposition,
+        # which is registered for it in Python, still comes first in traced code.
+        for key in ("CPU", "CUDA", "Autograd"):
+            library.impl(name, kernel, key, with_keyset=True)
+    _tell_tracers()
+    return library
+
+
+def _tell_tracers() -> None:
+    for name in _OPERATORS:
+        torch_private.forget_kernels(getattr(torch.ops.aten, name).default)
+
+
+_lock = threading.Lock()
+_handles: set["Acceleration"] = set()
+_installed: list[torch.library.Library] = []
+
+
+class Acceleration:
+    """What `accelerate` returns. Dropping it changes nothing."""
+
+    def remove(self) -> None:
+        """Undoes the call that returned this. Torch's own dropout is back once every call has been undone."""
+        with _lock:
+            _handles.discard(self)
+            if not _handles and _installed:
+                torch_private.unregister(_installed.pop())
+                _tell_tracers()
+
+
+def accelerate() -> Acceleration:
+    """Makes torch's dropout, in every form and in the whole process, run on our kernels where they are faster.
+
+    That includes the calls inside attention and nn.LSTM. Traced code, torch.func and tensors that we have no kernel
+    for stay with torch. Call it, and `remove`, between steps and while no other thread runs dropout: a checkpoint that
+    is recomputed after the change gets another mask. For that reason it is not a context manager.
+    """
+    with _lock:
+        if not _installed:
+            _installed.append(_install())
+        _handles.add(handle := Acceleration())
+    return handle

@@ -1,0 +1,23 @@
+"""Dropout for PyTorch, as functions. Any other name is torch.nn.functional's, so this module can stand in for it."""
+
+from typing import Any
+
+import torch.nn.functional
+
+from c2dropout.functional.forms import (
+    alpha_dropout,
+    dropout,
+    dropout1d,
+    dropout2d,
+    dropout3d,
+    feature_alpha_dropout,
+    keep_mask,
+)
+
+__all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_alpha_dropout", "keep_mask"]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__") or not hasattr(torch.nn.functional, name):
+        raise AttributeError(f"neither {__name__} nor torch.nn.functional has an attribute {name!r}")
+    return getattr(torch.nn.functional, name)

@@ -1,0 +1,57 @@
+"""Checks of the arguments that every function here shares."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from c2dropout.kernels import Key, checks, torch_private
+from c2dropout.kernels.layout import Axes, mask_size
+
+Save = Literal["auto", "bits", "key"]
+LARGEST_TO_REDRAW = 8192
+
+
+def ratio(p: Any, name: str) -> float:
+    return checks.check_ratio(p.item() if isinstance(p, Tensor) and p.numel() == 1 else p, f"{name}: p")
+
+
+def check_source(name: str, generator: torch.Generator | None, key: Key | None, save: Save) -> None:
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"{name}: generator must be a torch.Generator, got {type(generator).__name__}")
+    if key is not None and not isinstance(key, Key):
+        raise TypeError(f"{name}: key must be a c2dropout.Key, got {type(key).__name__}")
+    if key is not None and generator is not None:
+        raise ValueError(f"{name}: a mask comes from a key or from a generator, but both were given")
+    if save not in ("auto", "bits", "key"):
+        raise ValueError(f'{name}: save must be "auto", "bits" or "key", got {save!r}')
+
+
+def saves_bits(save: Save, x: Tensor, axes: Axes) -> bool:
+    if save != "auto":
+        return save == "bits"
+    # Drawing again is as fast as reading on a GPU, and for a small mask it is faster than allocating. In a compiled
+    # graph, though, storing a key would take a launch of its own.
+    return torch.compiler.is_compiling() or (not x.is_cuda and mask_size(x.shape, axes) > LARGEST_TO_REDRAW)
+
+
+def unsupported(x: Tensor) -> str | None:
+    """What `x` is, if neither our kernels nor our operators can take it."""
+    kind = type(x)
+    known = kind is Tensor or kind is torch.nn.Parameter or isinstance(x, torch_private.TRACING_TENSORS)
+    if not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"a {kind.__name__}"
+    if x.is_nested:
+        return "a nested tensor"
+    if x.layout is not torch.strided:
+        return f"a {x.layout} tensor"
+    return None if x.dtype in checks.DTYPES else f"a {x.dtype} tensor"
+
+
+def hand_over(function: Callable[..., Any], input: Any, *arguments: Any, **options: Any) -> Any:
+    """Lets a stand-in for a tensor, such as a proxy of torch.fx, deal with the call."""
+    if not has_torch_function_unary(input):
+        raise TypeError(f"{function.__name__}: input must be a torch.Tensor, got {type(input).__name__}")
+    return handle_torch_function(function, (input,), input, *arguments, **options)

@@ -1,0 +1,77 @@
+"""Dropout in eager mode when nothing is watching: straight to the kernels, with as little host time as possible."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from c2dropout import kernels
+from c2dropout.functional import arguments, keys, library
+from c2dropout.kernels import _native, checks, torch_private
+from c2dropout.kernels.cuda import AnyKey
+from c2dropout.kernels.layout import Axes
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether the kernels take it as it is."""
+    exact = type(x) is Tensor or type(x) is torch.nn.Parameter
+    return exact and torch_private.is_ordinary(x) and x.dtype in checks.DTYPES
+
+
+def serves(x: Tensor) -> bool:
+    return torch_private.is_unobserved() and is_plain(x)
+
+
+class C2Dropout(torch_private.BareFunction):
+    """Gives a gradient to a result that is there already. Its name is what `grad_fn` shows."""
+
+    @staticmethod
+    @torch_private.never_compiled_alone
+    def forward(ctx: Any, x: Tensor, made: tuple[Tensor, Tensor | None, tuple[float, AnyKey, Axes, bool]]) -> Tensor:
+        y, bits, ctx.call = made
+        if bits is not None:
+            ctx.save_for_backward(bits)
+        if y is x:
+            ctx.mark_dirty(x)
+        return y
+
+    @staticmethod
+    @torch_private.never_compiled_alone
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        p, key, axes, alpha = ctx.call
+        if not (axes or alpha or is_dynamo_compiling()) and (result := _try_usual_backward(grad, p, key)) is not None:
+            return result, None
+        bits = ctx.saved_tensors[0] if key is None else None
+        if is_dynamo_compiling() or torch.is_grad_enabled() or not serves(grad):
+            saved = bits if key is None else keys.to_tensor(key, grad.device)
+            return library.BACKWARD(grad, saved, p, axes, alpha), None
+        return kernels.run(grad, kernels.rule_for(p, "alpha_slope" if alpha else "plain"), key, bits, None, axes), None
+
+
+def dropout(x: Tensor, p: float, key: AnyKey, axes: Axes, alpha: bool, inplace: bool, save: arguments.Save) -> Tensor:
+    records = x.requires_grad and torch.is_grad_enabled()
+    bits = kernels.bits_for(x, axes) if records and arguments.saves_bits(save, x, axes) else None
+    y = kernels.run(x, kernels.rule_for(p, "alpha" if alpha else "plain"), key, bits, x if inplace else None, axes)
+    return C2Dropout.apply(x, (y, bits, (p, key if bits is None else None, axes, alpha))) if records else y
+
+
+def _tools_for(index: int) -> tuple[_native.Shortcut | None, torch.Generator | None]:
+    if index < 0:
+        return kernels.backend_for(torch.device("cpu")).shortcut, None
+    return kernels.backend_for(torch.device("cuda", index)).shortcut, torch.cuda.default_generators[index]
+
+
+_eager = _native.Eager(
+    observers=torch_private.OBSERVERS,
+    tools_for=_tools_for,
+    rule_for=kernels.rule_for,
+    key_type=kernels.Key,
+    draw_seed=keys.draw_seed,
+    is_capturing=torch.cuda.is_current_stream_capturing,
+    attach=C2Dropout.apply,
+    largest_to_redraw=arguments.LARGEST_TO_REDRAW,
+)
+try_usual_dropout = _eager.forward
+"""As `dropout`, for any input and p, a key from the default generator, and no options. It may decline with None."""
+_try_usual_backward = _eager.backward

@@ -1,0 +1,165 @@
+"""The forms of dropout, with the signatures of torch.nn.functional."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from c2dropout.functional import scripted
+from c2dropout.functional.arguments import Save, hand_over, ratio
+from c2dropout.functional.direct import try_usual_dropout
+from c2dropout.functional.routing import route
+from c2dropout.kernels import Key
+from c2dropout.kernels.layout import Axes, canonical_axes
+
+_NO_AXES = ()
+
+
+@scripted.twin(scripted.dropout)
+def dropout(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    axes: int | Sequence[int] = _NO_AXES,
+    generator: torch.Generator | None = None,
+    key: Key | None = None,
+    save: Save = "auto",
+) -> Tensor:
+    """Zeroes each element with probability `p`, and multiplies the others by 1 / (1 - p).
+
+    The mask is shared along `axes`. It is the one that `key` names, or else a new one from `generator` or from
+    torch's default generator. For the backward pass, `save="bits"` keeps one bit per element of the mask, `"key"`
+    keeps nothing and draws the mask again, and `"auto"` chooses whichever is faster.
+
+    If `training` is false or `p` is 0, it returns `input` itself and draws nothing.
+    """
+    usual = axes is _NO_AXES and generator is None and key is None and save == "auto" and not inplace
+    if usual and training and not is_dynamo_compiling() and (y := try_usual_dropout(input, p)) is not None:
+        return y
+    if not isinstance(input, Tensor):
+        return hand_over(dropout, input, p, training, inplace, axes=axes, generator=generator, key=key, save=save)
+    shared = () if axes is _NO_AXES else canonical_axes(axes, input.dim(), "dropout: axes")
+    return route("dropout", input, p, training, inplace, shared, False, generator, key, save)
+
+
+def _after(count: int, input: Tensor, name: str, active: bool) -> Axes:
+    """The axes after the first few."""
+    if active and input.dim() < count:
+        raise RuntimeError(f"{name}: the input must have an axis of channels, got shape {list(input.shape)}")
+    return tuple(range(count, input.dim()))
+
+
+def _warn_of_rank(name: str, input: Tensor, reading: str) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"{name}: a {input.dim()}-D input is read as {reading}, as in torch", stacklevel=3)
+
+
+@scripted.twin(scripted.dropout1d)
+def dropout1d(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    generator: torch.Generator | None = None,
+    key: Key | None = None,
+    save: Save = "auto",
+) -> Tensor:
+    """As `dropout`, for whole channels of an (N, C, L) or (C, L) input."""
+    if not isinstance(input, Tensor):
+        return hand_over(dropout1d, input, p, training, inplace, generator=generator, key=key, save=save)
+    if input.dim() not in (2, 3):
+        raise RuntimeError(f"dropout1d: the input must be (N, C, L) or (C, L), got shape {list(input.shape)}")
+    return route("dropout1d", input, p, training, inplace, (input.dim() - 1,), False, generator, key, save)
+
+
+@scripted.twin(scripted.dropout2d)
+def dropout2d(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    generator: torch.Generator | None = None,
+    key: Key | None = None,
+    save: Save = "auto",
+) -> Tensor:
+    """As `dropout`, for whole channels of an (N, C, H, W) input. Any other rank is read as (N, C, ...), and warns."""
+    if not isinstance(input, Tensor):
+        return hand_over(dropout2d, input, p, training, inplace, generator=generator, key=key, save=save)
+    axes = _after(2, input, "dropout2d", training and p != 0)
+    if input.dim() != 4:
+        _warn_of_rank("dropout2d", input, "(N, C, ...)")
+    return route("dropout2d", input, p, training, inplace, axes, False, generator, key, save)
+
+
+@scripted.twin(scripted.dropout3d)
+def dropout3d(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    generator: torch.Generator | None = None,
+    key: Key | None = None,
+    save: Save = "auto",
+) -> Tensor:
+    """As `dropout`, for whole channels of an (N, C, D, H, W) or (C, D, H, W) input."""
+    if not isinstance(input, Tensor):
+        return hand_over(dropout3d, input, p, training, inplace, generator=generator, key=key, save=save)
+    axes = _after(2 if input.dim() == 5 else 1, input, "dropout3d", training and p != 0)
+    if input.dim() not in (4, 5):
+        _warn_of_rank("dropout3d", input, "(C, ...)")
+    return route("dropout3d", input, p, training, inplace, axes, False, generator, key, save)
+
+
+@scripted.twin(scripted.alpha_dropout)
+def alpha_dropout(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = False,
+    inplace: bool = False,
+    *,
+    generator: torch.Generator | None = None,
+    key: Key | None = None,
+    save: Save = "auto",
+) -> Tensor:
+    """The dropout for SELU nets, which keeps a mean of 0 and a variance of 1. As in torch, `training` starts false."""
+    if not isinstance(input, Tensor):
+        return hand_over(alpha_dropout, input, p, training, inplace, generator=generator, key=key, save=save)
+    return route("alpha_dropout", input, p, training, inplace, (), True, generator, key, save)
+
+
+@scripted.twin(scripted.feature_alpha_dropout)
+def feature_alpha_dropout(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = False,
+    inplace: bool = False,
+    *,
+    generator: torch.Generator | None = None,
+    key: Key | None = None,
+    save: Save = "auto",
+) -> Tensor:
+    """As `alpha_dropout`, for whole channels of an (N, C, ...) input."""
+    if not isinstance(input, Tensor):
+        return hand_over(feature_alpha_dropout, input, p, training, inplace, generator=generator, key=key, save=save)
+    axes = _after(2, input, "feature_alpha_dropout", training and p != 0)
+    return route("feature_alpha_dropout", input, p, training, inplace, axes, True, generator, key, save)
+
+
+def keep_mask(shape: int | Sequence[int], p: float, key: Key, *, device: torch.device | str | None = None) -> Tensor:
+    """The mask that `key` names, as a bool tensor that is true where an element is kept.
+
+    For dropout with `axes`, give those axes a size of 1.
+    """
+    if not isinstance(key, Key):
+        raise TypeError(f"keep_mask: key must be a c2dropout.Key, got {type(key).__name__}")
+    sizes = list(shape) if isinstance(shape, Sequence) else [operator.index(shape)]
+    ones = torch.ones(sizes, dtype=torch.bfloat16, device=device)
+    return route("keep_mask", ones, ratio(p, "keep_mask"), True, True, (), False, None, key, "auto").bool()

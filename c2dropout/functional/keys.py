@@ -1,0 +1,74 @@
+"""Draws keys from torch's generators, and keeps them in tensors."""
+
+import array
+import threading
+
+import torch
+from torch import Tensor
+
+from c2dropout import kernels
+from c2dropout.kernels import Key, _native, checks, torch_private
+from c2dropout.kernels.cuda import AnyKey, CudaBackend, DeviceKey
+from c2dropout.kernels.key import from_words, to_words
+
+
+class _Scratch(threading.local):
+    """Where a thread draws its seeds. A new tensor for each would cost more than the draw."""
+
+    def __init__(self) -> None:
+        self.values = array.array("q", [0])
+        with torch.inference_mode(False):
+            self.tensor = torch.frombuffer(self.values, dtype=torch.int64)
+
+
+_scratch = _Scratch()
+
+
+@torch_private.never_compiled_alone
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    _scratch.tensor.random_(generator=generator)
+    return _scratch.values[0]
+
+
+def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
+    """Takes one key from `generator`, or else from the default generator for the device of `x`."""
+    if generator is None and x.is_cuda:
+        generator = torch.cuda.default_generators[x.get_device()]
+    if generator is None or generator.device.type == "cpu":
+        return Key(draw_seed(generator))
+    if torch.cuda.is_current_stream_capturing():
+        # The offset is not known until each replay, and only torch's own kernels are told it.
+        return DeviceKey(torch.randint(2**63 - 1, (2,), generator=generator, dtype=torch.int64, device=x.device))
+    return from_words(_native.reserve(generator))
+
+
+def check_generator(generator: torch.Generator, x: Tensor) -> None:
+    kind = generator.device.type
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f"generator must be a CPU or CUDA generator, got one for {generator.device}")
+    if kind == "cpu" and x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a CPU generator would give every replay of a CUDA graph the same mask; use a CUDA one")
+    if torch_private.is_in_backward() and generator not in (torch.default_generator, *torch.cuda.default_generators):
+        raise RuntimeError(
+            "dropout got generator= during a backward pass. Activation checkpointing rewinds only torch's default "
+            "generators, so this mask would differ from the forward pass's. Pass key= instead"
+        )
+
+
+def to_tensor(key: AnyKey, device: torch.device) -> Tensor:
+    """A seed and an offset, as two int64s."""
+    if isinstance(key, DeviceKey):
+        return key.base
+    seed, offset = to_words(key)
+    # Unlike a copy from the host, fills neither wait for the GPU nor break the capture of a graph.
+    both = torch.full((2,), offset, dtype=torch.int64, device=device)
+    both[:1].fill_(seed)
+    return both
+
+
+def from_tensor(both: Tensor) -> AnyKey:
+    if both.shape != (2,) or both.dtype is not torch.int64:
+        raise ValueError(f"what dropout saved must be a packed mask or two int64s, got {checks.describe(both)}")
+    if both.is_cuda and isinstance(kernels.backend_for(both.device), CudaBackend):
+        return DeviceKey(both)
+    return from_words(both.tolist())

@@ -1,0 +1,143 @@
+"""Dropout as operators, for torch.compile, export, TorchScript, torch.func, and whatever else must see it.
+
+Users' saved programs name these operators, so a schema may only gain arguments that have defaults.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout import kernels
+from c2dropout.functional import keys, registration
+from c2dropout.kernels import checks, torch_private
+from c2dropout.kernels.key import from_words
+from c2dropout.kernels.layout import canonical_axes, mask_size
+from c2dropout.kernels.packing import packed_size
+
+_FEWEST_BYTES = 2  # Tracers treat sizes 0 and 1 apart, so a smaller mask would split a dynamic batch size at 8.
+
+
+def _forward(
+    x: Tensor,
+    p: float,
+    axes: list[int],
+    alpha: bool,
+    save_bits: bool,
+    words: list[int],
+    _token: Tensor | None,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    checks.check_input(x)
+    shared, rule = canonical_axes(axes, x.dim()), kernels.rule_for(p, "alpha" if alpha else "plain")
+    key = from_words(words) if words else keys.next_key(x, generator) if x.numel() else kernels.Key(0)
+    if not save_bits:
+        return kernels.run(x, rule, key, None, None, shared), keys.to_tensor(key, x.device)
+    bits = kernels.bits_for(x, shared)
+    y = kernels.run(x, rule, key, bits, None, shared)
+    return y, bits if len(bits) >= _FEWEST_BYTES else torch.nn.functional.pad(bits, (0, _FEWEST_BYTES - len(bits)))
+
+
+def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool) -> Tensor:
+    shared, rule = canonical_axes(axes, grad.dim()), kernels.rule_for(p, "alpha_slope" if alpha else "plain")
+    if saved.dtype is not torch.uint8:
+        return kernels.run(grad, rule, keys.from_tensor(saved), None, None, shared)
+    bits = saved[: packed_size(mask_size(grad.shape, shared))] if saved.shape == (_FEWEST_BYTES,) else saved
+    return kernels.run(grad, rule, None, bits, None, shared)
+
+
+def _fake_forward(x: Tensor, p: float, axes: list[int], alpha: bool, save_bits: bool, *_: Any) -> tuple[Tensor, Tensor]:
+    if not save_bits:
+        return torch.empty_like(x), x.new_empty(2, dtype=torch.int64)
+    size = packed_size(mask_size(x.shape, canonical_axes(axes, x.dim())))
+    return torch.empty_like(x), x.new_empty(torch.sym_max(size, _FEWEST_BYTES), dtype=torch.uint8)
+
+
+class C2DropoutOperator(torch_private.BareFunction):
+    """The derivatives of either operator: the mask's own linear map, in whichever direction."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: tuple[Tensor, Tensor, float, list[int], bool]) -> Tensor:
+        y, saved, *ctx.options = call
+        # A key stays out of the saved tensors, as in direct.py: a checkpoint may run once each way, and counts them.
+        ctx.key = None if saved.dtype is torch.uint8 else saved
+        if ctx.key is None:
+            ctx.save_for_backward(saved)
+            ctx.save_for_forward(saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return C2DropoutOperator.jvp(ctx, grad), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Any:
+        return BACKWARD(tangent, ctx.saved_tensors[0] if ctx.key is None else ctx.key, *ctx.options)
+
+
+def _attach_forward(
+    results: tuple[Tensor, Tensor],
+    x: Tensor,
+    p: float,
+    axes: list[int],
+    alpha: bool,
+    _: bool,
+    words: list[int],
+    *__: Any,
+) -> tuple[Tensor, Tensor]:
+    if not words:
+        registration.check_draw_happens_once()
+    return C2DropoutOperator.apply(x, (*results, p, axes, alpha)), results[1]
+
+
+def _attach_backward(result: Tensor, grad: Tensor, *arguments: Any) -> Any:
+    return C2DropoutOperator.apply(grad, (result, *arguments))
+
+
+def _batched(x: Tensor, dim: int | None, size: int, axes: Sequence[int], own_masks: bool) -> tuple[Tensor, list[int]]:
+    """`x` with the batch as its first axis, and the axes along which its mask is then shared."""
+    x = x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+    moved = [axis + 1 for axis in canonical_axes(axes, x.dim() - 1)]
+    return x, moved if own_masks else [0, *moved]
+
+
+def _vmap_forward(
+    info: Any, dims: Sequence[int | None], x: Tensor, p: float, axes: list[int], *rest: Any
+) -> tuple[tuple[Tensor, Tensor], tuple[int, int | None]]:
+    """What is saved covers the whole batch. It is repeated for each sample to say that each has a mask of its own."""
+    _, _, words, *_ = rest
+    if not words and info.randomness == "error":
+        raise RuntimeError('vmap: dropout is random, so it needs randomness="same" or "different"')
+    own_masks = not words and info.randomness == "different"
+    x, axes = _batched(x, dims[0], info.batch_size, axes, own_masks)
+    y, saved = FORWARD(x, p, axes, *rest)
+    return ((y, saved.expand(info.batch_size, *saved.shape)), (0, 0)) if own_masks else ((y, saved), (0, None))
+
+
+def _vmap_backward(
+    info: Any, dims: Sequence[int | None], grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool
+) -> tuple[Tensor, int]:
+    grad, axes = _batched(grad, dims[0], info.batch_size, axes, own_masks=dims[1] is not None)
+    if info.batch_size == 0:
+        return grad.clone(), 0
+    return BACKWARD(grad, saved if dims[1] is None else saved.select(dims[1], 0), p, axes, alpha), 0
+
+
+# `key` is as key.to_words gives it, or empty for a new one. The second result is the packed mask, or else the key.
+FORWARD = registration.define(
+    "dropout_forward(Tensor input, float p, int[] axes, bool alpha, bool save_bits, SymInt[] key, Tensor? token, "
+    "Generator? generator=None) -> (Tensor, Tensor)",
+    run=_forward,
+    fake=_fake_forward,
+    attach=_attach_forward,
+    vmap=_vmap_forward,
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+BACKWARD = registration.define(
+    "dropout_backward(Tensor grad, Tensor saved, float p, int[] axes, bool alpha) -> Tensor",
+    run=_backward,
+    fake=lambda grad, *_: torch.empty_like(grad),
+    attach=_attach_backward,
+    vmap=_vmap_backward,
+)

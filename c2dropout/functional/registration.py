@@ -1,0 +1,68 @@
+"""Defines operators in `torch.ops.c2dropout` that behave as built-in ones do under every transform.
+
+torch.library.register_autograd has no forward mode, and fails under torch.func. So each operator gets an autograd
+kernel that runs it, and then attaches derivatives for the current level alone.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout.kernels import torch_private
+
+_library = torch.library.Library("c2dropout", "DEF")
+
+
+def _as_plain(value: Any) -> Any:
+    """A subclass that gets as far as a kernel has ordinary memory, but may override the methods that find it."""
+    return value.as_subclass(Tensor) if isinstance(value, Tensor) and type(value) is not Tensor else value
+
+
+def define(
+    schema: str,
+    *,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    attach: Callable[..., Any],
+    vmap: Callable[..., Any],
+    tags: Sequence[torch.Tag] = (),
+) -> Any:
+    """`attach(results, *arguments)` returns the results, with derivatives. The others are as torch.library has them."""
+    name = _library.define(schema, tags=(*tags, torch.Tag.pt2_compliant_tag))
+    operator = getattr(torch.ops.c2dropout, name).default
+
+    @torch_private.never_compiled_alone
+    def kernel(*arguments: Any) -> Any:
+        return run(*map(_as_plain, arguments))
+
+    @torch_private.never_compiled_alone
+    def autograd_kernel(*arguments: Any) -> Any:
+        with torch_private.below_autograd():
+            results = operator(*arguments)
+        with torch_private.as_autograd_kernel():
+            return attach(results, *arguments)
+
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, autograd_kernel, "Autograd")
+    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_vmap(operator, vmap, lib=_library)
+    return operator
+
+
+def fresh_token(device: torch.device) -> Tensor:
+    """An argument that marks a call as a new draw. It takes no memory and no random numbers.
+
+    Without it torch.compile merges two calls with equal arguments, whatever the operator's tags. Under vmap it is
+    batched if each sample is to have its own mask, so that the operator is batched even when its input is not.
+    """
+    return torch.rand(0, device=device) if torch_private.is_transforming() else torch.empty(0, device=device)
+
+
+def check_draw_happens_once() -> None:
+    if torch.compiler.is_compiling() and torch.is_grad_enabled() and torch_private.compiler_may_recompute():
+        raise RuntimeError(
+            "with an activation_memory_budget below 1, torch.compile may draw a dropout mask again in the backward "
+            "pass, which gives wrong gradients. Pass key= to dropout, or use activation checkpointing instead"
+        )

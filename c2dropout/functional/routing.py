@@ -1,0 +1,63 @@
+"""Sends a call to the kernels directly, through our operators, or to torch's own code."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from c2dropout.functional import arguments, direct, keys, library, registration
+from c2dropout.functional.arguments import Save
+from c2dropout.kernels import Key, checks, torch_private
+from c2dropout.kernels.fallback import warn_once
+from c2dropout.kernels.key import to_words
+from c2dropout.kernels.layout import Axes
+
+
+def can_overwrite(x: Tensor) -> bool:
+    """If not, `copy_` raises torch's own error, and leaves `x` as it was."""
+    if x.is_inference() and not torch.is_inference_mode_enabled():  # Here `copy_` would write first.
+        raise RuntimeError("dropout cannot overwrite a tensor from inference mode outside that mode; clone it first")
+    return torch_private.autograd_allows_writing(x) and not checks.is_expanded(x)
+
+
+@torch_private.never_compiled_alone
+def route(
+    name: str,
+    x: Tensor,
+    p: float,
+    training: bool,
+    inplace: bool,
+    axes: Axes,
+    alpha: bool,
+    generator: torch.Generator | None,
+    key: Key | None,
+    save: Save,
+) -> Tensor:
+    """`name` is the caller's, which is also that of its counterpart in torch.nn.functional."""
+    if type(p) is not float or not 0 <= p <= 1:
+        p = arguments.ratio(p, name)
+    if generator is not None or key is not None or save != "auto":
+        arguments.check_source(name, generator, key, save)
+    if not training or p == 0:
+        return x
+
+    if not is_dynamo_compiling():
+        if not torch_private.has_symbolic_sizes(x) and not x.numel():
+            return x
+        if generator is not None:
+            keys.check_generator(generator, x)
+        if direct.serves(x) and (not inplace or can_overwrite(x)):
+            return direct.dropout(x, p, key or keys.next_key(x, generator), axes, alpha, inplace, save)
+
+    if (kind := arguments.unsupported(x)) is not None:
+        if generator is not None or key is not None or (axes and name == "dropout"):
+            raise TypeError(f"{name}: axes, key and generator need a dense floating-point tensor, got {kind}")
+        theirs: Tensor = getattr(torch.nn.functional, name)(x, p, True, inplace)
+        if not torch.compiler.is_compiling():
+            warn_once(f"{name}: c2dropout has no kernel for {kind}, so torch's own dropout runs")
+        return theirs
+
+    words, token = ([], registration.fresh_token(x.device)) if key is None else (to_words(key), None)
+    y: Tensor = library.FORWARD(x, p, list(axes), alpha, arguments.saves_bits(save, x, axes), words, token, generator)[
+        0
+    ]
+    return x.copy_(y) if inplace else y

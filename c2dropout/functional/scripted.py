@@ -1,0 +1,64 @@
+"""What TorchScript compiles in the place of each function, since it has no keyword-only arguments and no Key."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def twin(scriptable: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    def mark(function: _Function) -> _Function:
+        function.__prepare_scriptable__ = lambda: scriptable  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
+def _run(input: Tensor, p: float, training: bool, inplace: bool, axes: list[int], alpha: bool) -> Tensor:
+    if not (p >= 0 and p <= 1):
+        raise ValueError(f"p must be between 0 and 1, got {p}")
+    if not training or p == 0:
+        return input
+    new_key: list[int] = []
+    y: Tensor = torch.ops.c2dropout.dropout_forward(input, p, axes, alpha, True, new_key, input.new_empty([0]))[0]
+    return input.copy_(y) if inplace else y
+
+
+def _by_channel(input: Tensor, p: float, training: bool, inplace: bool, leading: int, alpha: bool) -> Tensor:
+    if training and p != 0 and input.dim() < leading:
+        raise RuntimeError(f"the input must have an axis of channels, got shape {input.shape}")
+    return _run(input, p, training, inplace, list(range(leading, input.dim())), alpha)
+
+
+def dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, axes: list[int] | None = None
+) -> Tensor:
+    shared: list[int] = []
+    if axes is not None:
+        shared = axes
+    return _run(input, p, training, inplace, shared, False)
+
+
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if input.dim() not in [2, 3]:
+        raise RuntimeError(f"dropout1d: the input must be (N, C, L) or (C, L), got shape {input.shape}")
+    return _run(input, p, training, inplace, [-1], False)
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _by_channel(input, p, training, inplace, 2, False)
+
+
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _by_channel(input, p, training, inplace, 2 if input.dim() == 5 else 1, False)
+
+
+def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    return _run(input, p, training, inplace, list(range(0)), True)
+
+
+def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    return _by_channel(input, p, training, inplace, 2, True)

@@ -1,0 +1,67 @@
+from collections.abc import Callable
+from typing import Any
+
+from torch import Generator, Tensor
+
+from c2dropout.kernels.key import Key
+from c2dropout.kernels.rules import Rule
+
+PIECE_WIDTH: int
+PIECE_HEIGHT: int
+
+def run(
+    isa: int,
+    threads: int,
+    dtype: int,
+    x: int,
+    y: int,
+    size: int,
+    rule: Rule,
+    bits: int,
+    draws: tuple[bool, int, int, int],
+    /,
+) -> None: ...
+def run_strided(
+    isa: int, threads: int, dtype: int, x: int, y: int, size: int, rule: Rule, bits: int, bytes: int, axes: bytes, /
+) -> None: ...
+def run_cell(isa: int, threads: int, fields: list[int], /) -> None: ...
+def instruction_sets() -> list[str]: ...
+def has_threads() -> bool: ...
+def advise_huge_pages(address: int, size: int, /) -> None: ...
+def reserve(generator: Generator, /) -> tuple[int, int]: ...
+
+class Context:
+    def __init__(self, functions: list[int], context: int, device: int, /) -> None: ...
+    def launch(self, function: int, blocks: int, threads: int, stream: int, argument: bytes, /) -> None: ...
+
+class Shortcut:
+    def run(self, x: Tensor, rule: Rule, key: Any, bits: Tensor | None, out: Tensor | None, /) -> Tensor | None: ...
+
+class CpuShortcut(Shortcut):
+    def __init__(self, isa: int, /) -> None: ...
+
+class CudaShortcut(Shortcut):
+    def __init__(
+        self,
+        context: Context,
+        threads: int,
+        load: Callable[[int, int, bool, bool], tuple[int, int]],
+        current_stream: Callable[[int], int],
+        /,
+    ) -> None: ...
+
+class Eager:
+    def __init__(
+        self,
+        *,
+        observers: tuple[Callable[[], object], ...],
+        tools_for: Callable[[int], tuple[Shortcut | None, Generator | None]],
+        rule_for: Callable[[float], Rule],
+        key_type: type[Key],
+        draw_seed: Callable[[], int],
+        is_capturing: Callable[[], bool],
+        attach: Callable[[Tensor, Any], Tensor],
+        largest_to_redraw: int,
+    ) -> None: ...
+    def forward(self, x: Any, p: Any, /) -> Tensor | None: ...
+    def backward(self, grad: Tensor, p: float, key: Any, /) -> Tensor | None: ...

@@ -1,0 +1,29 @@
+"""What the kernels of one kind of device must offer."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from c2dropout.kernels._native import Shortcut
+from c2dropout.kernels.layout import Layout
+from c2dropout.kernels.rules import Rule
+
+
+class Backend(Protocol):
+    """Applies a rule to checked, non-empty tensors.
+
+    With a key it draws the mask, from index `start` on, and packs it into `bits` if given. Without, it reads `bits`.
+    """
+
+    name: str
+
+    @property
+    def shortcut(self) -> Shortcut | None:
+        """Checks and runs the commonest calls by itself."""
+
+    def run(self, x: Tensor, y: Tensor, rule: Rule, key: Any, bits: Tensor | None, start: int) -> None:
+        """For tensors that are one run in memory, in the order of the mask."""
+
+    def run_strided(
+        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Any, bits: Tensor | None, start: int
+    ) -> None: ...

@@ -1,0 +1,72 @@
+// Where a kernel's masks come from. The shims must be included first.
+#pragma once
+
+#include "job.h"
+#include "stream.h"
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "masks are packed through little-endian words");
+
+namespace c2dropout {
+namespace {
+
+// Each source of masks below fills in one tile after another. Of the last tile, only `bytes` bytes count.
+
+class SavedMasks {
+ public:
+  SavedMasks(const Job& job, int64_t begin) : bits_(job.bits + begin / 8) {}
+
+  C2D_INLINE void next(TileMask& mask, int64_t bytes) {
+    std::memcpy(mask.bytes, bits_, bytes);
+    bits_ += bytes;
+  }
+
+ private:
+  const uint8_t* bits_;
+};
+
+class DrawnMasks {
+ public:
+  DrawnMasks(const Job& job, int64_t begin) : stream_(job), tile_((job.start + begin) / kTile) {}
+
+  C2D_INLINE void next(TileMask& mask, int64_t = 0) { stream_.draw(tile_++, mask.bytes); }
+
+ private:
+  Stream stream_;
+  uint64_t tile_;
+};
+
+// For a start inside one of the stream's tiles: each mask is cut from two neighbours.
+class ShiftedMasks {
+ public:
+  ShiftedMasks(const Job& job, int64_t begin) : drawn_(job, begin), shift_(job.start % kTile) { drawn_.next(pair_[1]); }
+
+  void next(TileMask& mask, int64_t) {
+    pair_[0] = pair_[1];
+    drawn_.next(pair_[1]);
+    const uint8_t* from = reinterpret_cast<const uint8_t*>(pair_) + shift_ / 8;
+    for (int i = 0; i < kTile / 8; ++i) mask.bytes[i] = (from[i] | from[i + 1] << 8) >> shift_ % 8;
+  }
+
+ private:
+  DrawnMasks drawn_;
+  int shift_;
+  TileMask pair_[2];
+};
+
+// Calls work(masks) with the source for a job's elements from `begin` on.
+template <typename Work>
+C2D_INLINE void with_masks(const Job& job, int64_t begin, const Work& work) {
+  if (!job.draw) return work(SavedMasks(job, begin));
+  if (job.start % kTile == 0) return work(DrawnMasks(job, begin));
+  work(ShiftedMasks(job, begin));
+}
+
+// Stores the first `count` bits of a tile's mask. The rest of the last byte is zero.
+C2D_INLINE void save_mask(TileMask& mask, int64_t count, uint8_t* to) {
+  const int64_t bytes = (count + 7) / 8;
+  mask.bytes[bytes - 1] &= 0xFF >> (8 * bytes - count);
+  std::memcpy(to, mask.bytes, bytes);
+}
+
+}  // namespace
+}  // namespace c2dropout

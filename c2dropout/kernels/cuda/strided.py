@@ -1,0 +1,99 @@
+"""Fits a layout to the kernels of strided.cuh."""
+
+import functools
+import math
+import struct
+from typing import Literal, NamedTuple
+
+import torch
+
+from c2dropout.kernels.cuda.variants import JOB, VECTOR_BYTES, Kernel, Mask, make_kernel, template
+from c2dropout.kernels.layout import Axis, Layout
+
+Walk = Literal["along", "shared", "across", "ragged"]
+"""The mask runs along a vector, is the same all along it, or runs across vectors in whole bytes or otherwise."""
+
+_HIGHEST_PIECE = 64
+_NARROWEST_TILE = 16  # With shorter rows, neighbouring threads' tiles lie too far apart in memory.
+_WORTH_TWO_LAUNCHES = 1 << 22
+
+
+class Geometry(NamedTuple):
+    """What the compiled kernel knows of a layout."""
+
+    walk: Walk
+    width: int
+    gathered: bool
+    """Whether the input is read an element at a time, even though the output is written in vectors."""
+    rank: int
+    huge: bool
+    """Whether it needs 64-bit indices."""
+
+
+class StridedVariant(NamedTuple):
+    dtype: torch.dtype
+    geometry: Geometry
+    mask: Mask
+    general: bool
+    shifted: bool
+
+    def kernel(self) -> Kernel:
+        walk, width, gathered, rank, huge = self.geometry
+        common = self.dtype, width, gathered, f"Mask::{self.mask}", self.general, self.shifted
+        if walk in ("across", "ragged"):
+            pieces, call = 1, template("dropout_across", *common, walk == "across")
+        else:
+            pieces = min(8, 2 * VECTOR_BYTES // (width * self.dtype.itemsize))
+            call = template("dropout_along", *common, pieces, walk == "shared")
+        index, size = ("u64", 8) if huge else ("u32", 4)
+        argument = template("StridedJob", index, rank), f"{JOB}{size * (2 + 6 * (2 + rank))}s"
+        return make_kernel((self.dtype, self.mask[1:], walk), "strided.cuh", call, argument, pieces)
+
+
+class Plan(NamedTuple):
+    geometry: Geometry
+    pieces: int
+    fields: bytes
+    """Those of `StridedJob` after `job`."""
+    draws: bool
+    """Whether to draw the mask in the same kernel. Otherwise it is cheaper to pack it first, and read it."""
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(layout: Layout, itemsize: int, x_address: int, y_address: int) -> Plan:
+    """The addresses are modulo VECTOR_BYTES."""
+    along, across = layout.along, layout.across
+    others = [across, *layout.outer]
+    width = math.gcd(math.gcd(VECTOR_BYTES, y_address) // itemsize, along.size, *(axis.y for axis in others))
+    walk: Walk = "shared" if along.mask == 0 else "along" if along.mask == 1 else "across"
+    height = 8
+    if along.y != 1:
+        width = 1
+    if walk == "across" and along.size < _NARROWEST_TILE and width * itemsize < VECTOR_BYTES:
+        walk, width, height = "shared", 1, 1
+    elif walk == "across" and across.size % 8:
+        walk, height = "ragged", 8 * math.ceil(across.size / math.ceil(across.size / _HIGHEST_PIECE) / 8)
+    x_offsets = math.gcd(x_address // itemsize, *(axis.x for axis in others))
+    gathered = width > 1 and (along.x != 1 or x_offsets % width != 0)
+
+    steps = layout.pieces(width, height)
+    # Leaves room for the rows and pieces that a kernel counts past the end.
+    reach = [sum(axis.size * axis[field] for axis in steps) for field in (1, 2, 3)]
+    pieces = math.prod(axis.size for axis in steps)
+    huge = max(pieces, *reach) >= 2**31 - 2**16
+    numbers = [pieces, height, *(number for axis in (along, across, *steps) for number in _with_divisor(axis, huge))]
+    fields = struct.pack(f"={len(numbers)}{'Q' if huge else 'I'}", *numbers)
+
+    # A kernel that draws makes one Philox call for each vector, or for each column of a tile.
+    elements = math.prod(axis.size for axis in (along, *others))
+    wasteful = walk in ("along", "shared") and (width * itemsize < VECTOR_BYTES or layout.mask_size * 8 <= elements)
+    draws = not wasteful or elements < _WORTH_TWO_LAUNCHES
+    return Plan(Geometry(walk, width, gathered, len(steps), huge), pieces, fields, draws)
+
+
+def _with_divisor(axis: Axis, huge: bool) -> tuple[int, ...]:
+    """The fields of `Axis` in strided.cuh, which divides by multiplying as Granlund and Montgomery do."""
+    if huge:
+        return (*axis, 0, 0)
+    shift = (axis.size - 1).bit_length()
+    return (*axis, (2**32 * (2**shift - axis.size)) // axis.size + 1, shift)
