@@ -63,7 +63,7 @@ def _on_host(work: Work, calls: int) -> float:
 
 def _on_gpu(work: Work, calls: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()  # Keeps the GPU busy while the first timed call is being launched.
+    torch.cuda._sleep(30_000_000)  # Some 15 ms, in which the host queues every call. So its own speed does not count.
     start.record()
     for _ in range(calls):
         work()

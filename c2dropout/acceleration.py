@@ -23,37 +23,35 @@ class _Form(NamedTuple):
 
 
 _FORMS = {
-    "dropout": _Form(False, False, 1 << 11, 1 << 20),
-    "alpha_dropout": _Form(False, True, 1, 1),
-    "feature_dropout": _Form(True, False, 1 << 20, 1 << 20),
-    "feature_alpha_dropout": _Form(True, True, 1, 1),
+    "dropout": _Form(False, False, 1 << 12, 1 << 22),
+    "alpha_dropout": _Form(False, True, 1 << 12, 1 << 22),
+    "feature_dropout": _Form(True, False, 1 << 21, 1 << 24),
+    "feature_alpha_dropout": _Form(True, True, 1 << 21, 1 << 23),
 }
 _OPERATORS = [stem + ending for stem in _FORMS for ending in ("", "_")]
 
 
-def _takes(form: _Form, x: Tensor) -> bool:
-    if not is_plain(x):
-        return False
-    if x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu) or (form.by_channel and x.dim() < 2):
-        return False
+def _takes(x: Tensor) -> bool:
     # A dispatch mode that only watches still gets our masks: a checkpoint may be recomputed outside it.
     if not torch_private.is_unobserved() and (torch_private.is_transforming() or torch_private.is_tracing()):
         return False
-    return not isinstance(kernels.backend_for(x.device), PortableBackend)
+    return is_plain(x) and not isinstance(kernels.backend_for(x.device), PortableBackend)
 
 
 def _override(name: str) -> Callable[..., Tensor]:
-    form, inplace = _FORMS[name.rstrip("_")], name.endswith("_")
+    by_channel, alpha, smallest_on_cpu, smallest_on_cuda = _FORMS[name.rstrip("_")]
     original = torch.library.get_kernel(f"aten::{name}", "CPU")  # One composite kernel serves every device.
 
     @torch_private.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
-        if not (train and 0 < p < 1 and _takes(form, x)):
-            return original.call_boxed(dispatch_keys, x, p, train)  # type: ignore[no-any-return]
-        if name == "dropout" and (y := try_usual_dropout(x, p)) is not None:
-            return y
-        axes = tuple(range(2, x.dim())) if form.by_channel else ()
-        return route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
+        drops = train and (type(x) is Tensor or type(x) is torch.nn.Parameter) and 0 < p < 1
+        if drops and x.numel() >= (smallest_on_cuda if x.is_cuda else smallest_on_cpu):
+            if name == "dropout" and (y := try_usual_dropout(x, p)) is not None:
+                return y
+            if _takes(x) and (not by_channel or x.dim() >= 2):
+                axes = tuple(range(2, x.dim())) if by_channel else ()
+                return route(name, x, p, True, name.endswith("_"), axes, alpha, None, None, "auto")
+        return original.call_boxed(dispatch_keys, x, p, train)  # type: ignore[no-any-return]
 
     return kernel
 

@@ -39,7 +39,7 @@ def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     if torch.cuda.is_current_stream_capturing():
         # The offset is not known until each replay, and only torch's own kernels are told it.
         return DeviceKey(torch.randint(2**63 - 1, (2,), generator=generator, dtype=torch.int64, device=x.device))
-    return from_words(_native.reserve(generator))
+    return Key(*_native.reserve(generator))
 
 
 def check_generator(generator: torch.Generator, x: Tensor) -> None:

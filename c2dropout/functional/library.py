@@ -11,7 +11,7 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.functional import keys, registration
-from c2dropout.kernels import checks, torch_private
+from c2dropout.kernels import torch_private
 from c2dropout.kernels.key import from_words
 from c2dropout.kernels.layout import canonical_axes, mask_size
 from c2dropout.kernels.packing import packed_size
@@ -29,18 +29,20 @@ def _forward(
     _token: Tensor | None,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    checks.check_input(x)
-    shared, rule = canonical_axes(axes, x.dim()), kernels.rule_for(p, "alpha" if alpha else "plain")
+    shared, rule = canonical_axes(axes, x.dim()) if axes else (), kernels.rule_for(p, "alpha" if alpha else "plain")
     key = from_words(words) if words else keys.next_key(x, generator) if x.numel() else kernels.Key(0)
     if not save_bits:
         return kernels.run(x, rule, key, None, None, shared), keys.to_tensor(key, x.device)
     bits = kernels.bits_for(x, shared)
     y = kernels.run(x, rule, key, bits, None, shared)
-    return y, bits if len(bits) >= _FEWEST_BYTES else torch.nn.functional.pad(bits, (0, _FEWEST_BYTES - len(bits)))
+    return y, bits if (size := bits.numel()) >= _FEWEST_BYTES else torch.nn.functional.pad(
+        bits, (0, _FEWEST_BYTES - size)
+    )
 
 
 def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool) -> Tensor:
-    shared, rule = canonical_axes(axes, grad.dim()), kernels.rule_for(p, "alpha_slope" if alpha else "plain")
+    shared = canonical_axes(axes, grad.dim()) if axes else ()
+    rule = kernels.rule_for(p, "alpha_slope" if alpha else "plain")
     if saved.dtype is not torch.uint8:
         return kernels.run(grad, rule, keys.from_tensor(saved), None, None, shared)
     bits = saved[: packed_size(mask_size(grad.shape, shared))] if saved.shape == (_FEWEST_BYTES,) else saved

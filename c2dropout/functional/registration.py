@@ -13,11 +13,7 @@ from torch import Tensor
 from c2dropout.kernels import torch_private
 
 _library = torch.library.Library("c2dropout", "DEF")
-
-
-def _as_plain(value: Any) -> Any:
-    """A subclass that gets as far as a kernel has ordinary memory, but may override the methods that find it."""
-    return value.as_subclass(Tensor) if isinstance(value, Tensor) and type(value) is not Tensor else value
+_USUAL_TYPES = frozenset([Tensor, torch.nn.Parameter, float, int, bool, str, list, type(None)])
 
 
 def define(
@@ -35,17 +31,22 @@ def define(
 
     @torch_private.never_compiled_alone
     def kernel(*arguments: Any) -> Any:
-        return run(*map(_as_plain, arguments))
+        if _USUAL_TYPES.issuperset(map(type, arguments)):
+            return run(*arguments)
+        # A subclass that gets this far has ordinary memory, but may override the methods that find it.
+        return run(*[each.as_subclass(Tensor) if isinstance(each, Tensor) else each for each in arguments])
 
     @torch_private.never_compiled_alone
-    def autograd_kernel(*arguments: Any) -> Any:
+    def autograd_kernel(dispatch_keys: Any, *arguments: Any) -> Any:
+        if torch_private.goes_straight_to_kernel(dispatch_keys):  # As in a compiled graph.
+            return kernel(*arguments)
         with torch_private.below_autograd():
             results = operator(*arguments)
         with torch_private.as_autograd_kernel():
             return attach(results, *arguments)
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    _library.impl(name, autograd_kernel, "Autograd")
+    _library.impl(name, autograd_kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=_library)
     torch.library.register_vmap(operator, vmap, lib=_library)
     return operator
@@ -61,7 +62,7 @@ def fresh_token(device: torch.device) -> Tensor:
 
 
 def check_draw_happens_once() -> None:
-    if torch.compiler.is_compiling() and torch.is_grad_enabled() and torch_private.compiler_may_recompute():
+    if torch_private.compiler_may_recompute():
         raise RuntimeError(
             "with an activation_memory_budget below 1, torch.compile may draw a dropout mask again in the backward "
             "pass, which gives wrong gradients. Pass key= to dropout, or use activation checkpointing instead"

@@ -44,12 +44,17 @@ def _all_but(*names: str) -> int:
     return ~functools.reduce(int.__or__, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in names))
 
 
-_UNUSUAL_IN_TENSORS = _all_but("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutocastCPU", "AutocastCUDA")
+_UNUSUAL = _all_but("CPU", "CUDA", "BackendSelect", "ADInplaceOrView", "AutogradCPU", "AutocastCPU", "AutocastCUDA")
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is dense CPU or CUDA memory, with no wrapper, lazy negation or `__torch_dispatch__` in front."""
-    return not _dispatch_keys(tensor).raw_repr() & _UNUSUAL_IN_TENSORS
+    return not _dispatch_keys(tensor).raw_repr() & _UNUSUAL
+
+
+def goes_straight_to_kernel(dispatch_keys: Any) -> bool:
+    """Whether an operator's autograd kernel, called with these keys, has nothing to record and nobody below it."""
+    return not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or dispatch_keys.raw_repr() & _UNUSUAL)
 
 
 def _has_hidden_observer() -> bool:
@@ -90,7 +95,9 @@ def is_in_backward() -> bool:
 
 
 def compiler_may_recompute() -> bool:
-    """Whether torch.compile has been asked to save memory by running any operator again in the backward pass."""
+    """Whether this is a trace that torch.compile may, to save memory, run any part of again in the backward pass."""
+    if not (torch.is_grad_enabled() and is_tracing()) or torch.compiler.is_exporting():
+        return False
     from torch._functorch import config
 
     return bool(config.activation_memory_budget < 1)
@@ -106,10 +113,11 @@ def autograd_allows_writing(tensor: Tensor) -> bool:
     return not base.is_leaf and bool(autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT)
 
 
-class BareFunction(torch.autograd.Function):
-    """Without the Python wrapper of `apply`, which costs microseconds and takes over from torch.func."""
+class BareFunction(torch.autograd.function._SingleLevelFunction):
+    """autograd.Function without the Python wrapper of `apply`, which costs microseconds and takes over torch.func."""
 
-    apply: Any = vars(torch._C._FunctionBase)["apply"]
+    apply: Any
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd

@@ -7,14 +7,15 @@
 namespace c2dropout {
 namespace {
 
-// Takes a seed and an offset from a CUDA generator, as the signed words of a Key. No other thread comes between the
-// reading and the writing, since neither gives up the GIL.
+// Takes a seed and an offset from a CUDA generator. No other thread comes between the reading and the writing, since
+// neither gives up the GIL. A Key holds them as signed words, and its constructor takes unsigned ones.
+template <typename Word>
 nb::tuple reserve(nb::handle generator) {
   constexpr uint64_t kOffsetStep = 8;
   const uint64_t offset = nb::cast<uint64_t>(call(generator, torch->get_offset));
   nb::getattr(generator, torch->set_offset)(offset + kOffsetStep);
   const uint64_t seed = nb::cast<uint64_t>(call(generator, torch->initial_seed));
-  return nb::make_tuple(static_cast<int64_t>(seed), static_cast<int64_t>(offset));
+  return nb::make_tuple(static_cast<Word>(seed), static_cast<Word>(offset));
 }
 
 class Eager {
@@ -43,7 +44,7 @@ class Eager {
 
     const nb::object key = nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(key_type_.ptr()), 0));
     if (!key) throw nb::python_error();
-    nb::setattr(key, torch->_words, on_cpu ? nb::make_tuple(draw_seed_(), 0) : reserve(tools.generator));
+    nb::setattr(key, torch->_words, on_cpu ? nb::make_tuple(draw_seed_(), 0) : reserve<int64_t>(tools.generator));
     nb::object y = tools.shortcut->run(x, *source, rule_for(p), key, nb::none(), nb::none());
     if (!records || y.is_none()) return y;
     return attach_(x, nb::make_tuple(y, nb::none(), nb::make_tuple(p, key, nb::tuple(), false)));
@@ -99,7 +100,7 @@ class Eager {
 
 void bind_eager(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("reserve", &reserve);
+  module.def("reserve", &reserve<uint64_t>);
   nb::class_<Eager>(module, "Eager")
       .def(nb::init<const nb::kwargs&>())
       .def("forward", &Eager::forward, any, any)
