@@ -75,14 +75,14 @@ class Block(torch.nn.Module):
 
 
 def _compiled_blocks(device: torch.device) -> Iterator[Comparison]:
-    x = torch.randn(128, 512, 1024, dtype=torch.bfloat16, device=device, requires_grad=True)
-    for fused_attention in (True, False):
+    for batch, fused_attention in [(128, True), (128, False), (32, True)]:
+        x = torch.randn(batch, 512, 1024, dtype=torch.bfloat16, device=device, requires_grad=True)
         entrants: dict[str, Work] = {}
         for name, dropout in [(OURS, c2dropout.nn.Dropout(0.1)), ("torch", torch.nn.Dropout(0.1))]:
             block = Block(dropout, fused_attention).to(device, torch.bfloat16)
-            block.compile(fullgraph=True)
+            block.compile(fullgraph=True, dynamic=False)
             entrants[name] = functools.partial(_step, block, x)
-        name = f"Compiled block, 128 x 512 x 1024, bfloat16, {'fused' if fused_attention else 'plain'} attention"
+        name = f"Compiled block, {batch} x 512 x 1024, bfloat16, {'fused' if fused_attention else 'plain'} attention"
         yield Comparison(name, _milliseconds(entrants, turn=0.05), at_least={"torch": 1}, unit="ms")
 
 

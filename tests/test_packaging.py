@@ -1,4 +1,4 @@
-"""Builds from what git tracks, and runs the README's example outside the checkout."""
+"""Builds from what git tracks, and runs the README's examples outside the checkout."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ def install_and_train(requirement, folder):
         "paths = [module.__file__ for name, module in sys.modules.items() if name.startswith('c2dropout')]\n"
         f"assert all(path.startswith({str(site)!r}) for path in paths), paths\n"
     )
-    code = python_blocks(ROOT / "README.md")[0] + check
+    code = "".join(python_blocks(ROOT / "README.md")) + check
     run_python("-c", code, cwd=folder, env={**os.environ, "PYTHONPATH": str(site)})
 
 
