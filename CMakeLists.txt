@@ -20,7 +20,7 @@ endif()
 
 # One copy of the kernels, with the shims and the compiler flags of one instruction set.
 function(add_instruction_set name)
-  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/strided.cc ${cpu}/lstm.cc)
+  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/strided.cc ${cpu}/fused.cc ${cpu}/norm.cc ${cpu}/lstm.cc)
   target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ISA=${name})
   target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${name}>)
@@ -31,7 +31,7 @@ set_source_files_properties(${cpu}/lstm.cc PROPERTIES COMPILE_OPTIONS -fno-trapp
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mf16c)
+  add_instruction_set(avx2 -mavx2 -mf16c -mfma)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon)

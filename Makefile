@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/*/*.cc c2dropout/kernels/*/*.h)
+NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/*/*.cc c2dropout/kernels/*/*.h) c2dropout/kernels/cuda/activations.cuh
 
 .PHONY: demo test lint benchmark sanitize proto
 

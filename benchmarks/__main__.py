@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import functional, models, operators, recurrent, report, training
+from benchmarks import functional, fused, models, operators, recurrent, report, training
 from benchmarks.timing import Comparison, Options
 
-SUITES = {module.__name__.split(".")[1]: module.run for module in (functional, models, operators, training, recurrent)}
+SUITES = {
+    module.__name__.split(".")[1]: module.run for module in (functional, fused, models, operators, training, recurrent)
+}
 
 
 def main() -> None:

@@ -93,9 +93,11 @@ class Acceleration:
 def accelerate() -> Acceleration:
     """Makes torch's dropout, in every form and in the whole process, run on our kernels where they are faster.
 
-    That includes the calls inside attention and nn.LSTM. Traced code, torch.func and tensors that we have no kernel
-    for stay with torch. Call it, and `remove`, between steps and while no other thread runs dropout: a checkpoint that
-    is recomputed after the change gets another mask. For that reason it is not a context manager.
+    That includes the calls inside attention and nn.LSTM. Tracers record torch's operators, and torch.func and
+    tensors that we have no kernel for stay with torch.
+
+    Call it, and `remove`, between steps and while no other thread runs dropout: a checkpoint that is recomputed after
+    the change gets another mask. For that reason it is not a context manager.
     """
     with _lock:
         if not _installed:

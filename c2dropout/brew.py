@@ -20,7 +20,8 @@ from c2dropout.model_helper import ModelHelper
 
 __all__ = [
     "Register", "accuracy", "alpha_dropout", "arg_scope", "concat", "drop_path", "dropout", "fc",
-    "feature_alpha_dropout", "feature_dropout", "has_helper", "iter", "relu", "softmax", "sum", "tanh",
+    "feature_alpha_dropout", "feature_dropout", "fused_dropout", "has_helper", "iter", "relu", "softmax", "sum",
+    "tanh",
 ]  # fmt: skip
 
 _helpers: dict[str, Helper] = {}
@@ -53,6 +54,7 @@ dropout = _add(_dropout.dropout)
 fc = _add(_fc.fc)
 feature_alpha_dropout = _add(_dropout.feature_alpha_dropout)
 feature_dropout = _add(_dropout.feature_dropout)
+fused_dropout = _add(_dropout.fused_dropout)
 iter = _add(_train.iter)
 relu = _add(_nonlinearity.relu)
 softmax = _add(_normalization.softmax)

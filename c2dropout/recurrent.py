@@ -16,7 +16,7 @@ from c2dropout.proto import caffe2_pb2, copy_of
 
 __all__ = ["recurrent_net", "set_rnn_executor_config"]
 
-_OTHER_DROPOUTS = ("AlphaDropout",)
+_OTHER_DROPOUTS = ("AlphaDropout", "FusedDropout")
 _RANDOM_FILLS = {"GaussianFill", "MSRAFill", "UniformFill", "UniformIntFill", "XavierFill"}
 
 

@@ -1,7 +1,10 @@
 from typing import Any
 
-from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.core import DeviceOption
+from c2dropout.core.references import BlobLike, BlobReference, Blobs, as_list
+from c2dropout.kernels.fused import check_activation
 from c2dropout.model_helper import ModelHelper
+from c2dropout.proto import caffe2_pb2
 
 _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 
@@ -11,38 +14,55 @@ def dropout(
 ) -> BlobReference:
     """Adds a Dropout, and returns its output. The mask goes to the blob `_<blob_out>_mask`.
 
-    `is_test` is required unless `always` is set, and `ratio` is 0.5 unless given. The engine is `engine` if that is
-    given, and otherwise CUDNN or DEFAULT as `use_cudnn` says. Through `brew`, a model's arg_scope makes `use_cudnn`
-    true by default.
+    `is_test` is required unless `always` is set, and `ratio` is 0.5 unless given. Either may be a BlobReference, to be
+    read at each run. The engine is `engine` if that is given, and otherwise CUDNN or DEFAULT as `use_cudnn` says.
+    Through `brew`, a model's arg_scope makes `use_cudnn` true by default.
     """
     if isinstance(use_cudnn, float):
         raise TypeError(f"brew.dropout: use_cudnn must be true or false, got {use_cudnn}; pass the ratio as ratio=")
     kwargs["engine"] = kwargs.get("engine") or ("CUDNN" if use_cudnn else "DEFAULT")
-    return _add("dropout", model.net.Dropout, blob_in, blob_out, kwargs)
+    return _add("dropout", model, "Dropout", blob_in, blob_out, kwargs)
 
 
 def feature_dropout(
     model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, *, order: str = "NCHW", **kwargs: Any
 ) -> BlobReference:
     """As `dropout`, for whole channels at any rank: torch's Dropout1d, Dropout2d and Dropout3d."""
-    return _add("feature_dropout", model.net.Dropout, blob_in, blob_out, kwargs, mask_axes=_channels(order))
+    return _add("feature_dropout", model, "Dropout", blob_in, blob_out, kwargs, mask_axes=_channels(order))
 
 
 def drop_path(model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, **kwargs: Any) -> BlobReference:
     """As `dropout`, for whole samples: stochastic depth."""
-    return _add("drop_path", model.net.Dropout, blob_in, blob_out, kwargs, mask_axes=[0])
+    return _add("drop_path", model, "Dropout", blob_in, blob_out, kwargs, mask_axes=[0])
 
 
 def alpha_dropout(model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, **kwargs: Any) -> BlobReference:
     """As `dropout`, for SELU nets."""
-    return _add("alpha_dropout", model.net.AlphaDropout, blob_in, blob_out, kwargs)
+    return _add("alpha_dropout", model, "AlphaDropout", blob_in, blob_out, kwargs)
 
 
 def feature_alpha_dropout(
     model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, *, order: str = "NCHW", **kwargs: Any
 ) -> BlobReference:
     """As `alpha_dropout`, for whole channels."""
-    return _add("feature_alpha_dropout", model.net.AlphaDropout, blob_in, blob_out, kwargs, mask_axes=_channels(order))
+    return _add("feature_alpha_dropout", model, "AlphaDropout", blob_in, blob_out, kwargs, mask_axes=_channels(order))
+
+
+def fused_dropout(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: BlobLike,
+    *,
+    bias: BlobLike | None = None,
+    activation: str | None = None,
+    residual: BlobLike | None = None,
+    **kwargs: Any,
+) -> BlobReference:
+    """As `dropout`, for dropout(activation(blob_in + bias)) + residual in one pass. `blob_out` may be the residual."""
+    check_activation(activation, "brew.fused_dropout: activation")
+    inputs = [blob for blob in (blob_in, bias, residual) if blob is not None]
+    parts = dict(has_bias=bias is not None, activation=activation, has_residual=residual is not None)
+    return _add("fused_dropout", model, "FusedDropout", inputs, blob_out, kwargs, **parts)
 
 
 def _channels(order: str) -> list[int]:
@@ -52,11 +72,25 @@ def _channels(order: str) -> list[int]:
 
 
 def _add(
-    helper: str, operator: Any, blob_in: BlobLike, blob_out: BlobLike, given: dict[str, Any], **fixed: Any
+    helper: str,
+    model: ModelHelper,
+    operator: str,
+    blob_in: Blobs,
+    blob_out: BlobLike,
+    given: dict[str, Any],
+    **fixed: Any,
 ) -> BlobReference:
     if given.get("is_test") is None and not given.get("always"):
         raise AssertionError(f"brew.{helper} needs is_test: False to train, True to predict")
     given.pop("use_cudnn", None)  # It comes from the model's arg_scope, and only `dropout` has a use for it.
-    name = blob_out.decode() if isinstance(blob_out, bytes) else blob_out
-    output: BlobReference = operator(blob_in, [name, "_" + name + "_mask"], **given, **fixed)[0]
+    name, inputs = blob_out.decode() if isinstance(blob_out, bytes) else blob_out, as_list(blob_in)
+    if isinstance(given.get("is_test"), BlobReference) and not isinstance(given.get("ratio"), BlobReference):
+        # The ratio comes before the mode among the inputs, so it must be a blob too.
+        ratio = float(0.5 if given.get("ratio") is None else given["ratio"])
+        on_host = DeviceOption(caffe2_pb2.CPU)
+        given["ratio"] = model.net.ConstantFill(
+            [], "_" + name + "_ratio", shape=[1], value=ratio, device_option=on_host
+        )
+    inputs += [given.pop(each) for each in ("ratio", "is_test") if isinstance(given.get(each), BlobReference)]
+    output: BlobReference = getattr(model.net, operator)(inputs, [name, "_" + name + "_mask"], **given, **fixed)[0]
     return output

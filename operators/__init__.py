@@ -8,6 +8,7 @@ from c2dropout.operators import (  # noqa: F401
     dropout,
     fills,
     fully_connected,
+    fused_dropout,
     gru,
     joining,
     learning_rate,

@@ -1,12 +1,13 @@
-"""Relu, Tanh, Sigmoid and Softmax. Each gradient is worked out from the output, so each may run in place."""
+"""Activations. Those whose gradient is worked out from the output may run in place."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.kernels.activations import times_slope
 from c2dropout.operators.common import as_matrix, check_alike
 
 _aten = torch.ops.aten
@@ -44,6 +45,46 @@ _register(
 )
 _register("Tanh", torch.tanh, _aten.tanh_backward.grad_input)
 _register("Sigmoid", torch.sigmoid, _aten.sigmoid_backward.grad_input)
+
+
+@register_operator("Gelu", inputs=1, outputs=1, arguments=["fast_gelu"])
+def gelu(op: Operator) -> Run:
+    """With `fast_gelu`, it is the approximation by tanh."""
+    (y,) = op.outputs
+    approximate = "tanh" if op.args.bool("fast_gelu", False) else "none"
+    return lambda x: _aten.gelu.out(x, approximate=approximate, out=y.like(x))
+
+
+@register_operator("Swish", inputs=1, outputs=1)
+def swish(op: Operator) -> Run:
+    (y,) = op.outputs
+    return lambda x: _aten.silu.out(x, out=y.like(x))
+
+
+def _from_input(dx: Output, activation: str, x: Tensor, dy: Tensor) -> None:
+    check_alike((x, dy), "the input and the gradient")
+    dx.set(times_slope(activation, x, dy))
+
+
+@register_operator("GeluGradient", inputs=2, outputs=1, arguments=["fast_gelu"], in_place=[(0, 0)])
+def gelu_gradient(op: Operator) -> Run:
+    activation = "gelu_tanh" if op.args.bool("fast_gelu", False) else "gelu"
+    return lambda dy, x: _from_input(op.outputs[0], activation, x, dy)
+
+
+@register_operator("SwishGradient", inputs=3, outputs=1, in_place=[(2, 0)])
+def swish_gradient(op: Operator) -> Run:
+    return lambda x, y, dy: _from_input(op.outputs[0], "silu", x, dy)
+
+
+@register_gradient("Gelu")
+def gelu_rule(g: Gradient) -> None:
+    g.emit("GeluGradient", [g.output_grad(), g.inputs[0]], [g.input_grad()])
+
+
+@register_gradient("Swish")
+def swish_rule(g: Gradient) -> None:
+    g.emit("SwishGradient", [g.inputs[0], g.outputs[0], g.output_grad()], [g.input_grad()])
 
 
 @register_operator("Softmax", inputs=1, outputs=1, arguments=["axis"], in_place=True)

@@ -1,6 +1,5 @@
 """Dropout and DropoutGrad, on our kernels (DEFAULT) or on cuDNN (CUDNN), and alpha dropout."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -9,28 +8,17 @@ from torch import Tensor
 from c2dropout import kernels
 from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
 from c2dropout.core.blobs import Mask
+from c2dropout.core.dropout_arguments import passes_through, shares_its_mask
 from c2dropout.core.registry import DEFAULT, Run
-from c2dropout.kernels import checks, cudnn, layout, packing, stream
+from c2dropout.kernels import checks, cudnn, fused, layout, packing, stream
 from c2dropout.kernels.cuda import AnyKey
+from c2dropout.kernels.jobs import Masking
 from c2dropout.kernels.rules import Form
-from c2dropout.operators.common import as_scalar, check_shape
+from c2dropout.operators.common import check_alike, check_shape
+from c2dropout.operators.dropout_mode import Mode, bits_for, ratio_in
 
 CUDNN = "CUDNN"
 _ARGUMENTS = ("ratio", "is_test", "always", "variational", "axes", "mask_axes")
-_OTHER_NAMES_FOR_RATIO = ("p", "prob", "rate", "keep_prob", "dropout", "dropout_ratio", "dropout_rate")
-
-
-def _ratio(args: Arguments) -> float:
-    return checks.check_ratio(args.float("ratio", 0.5), "ratio")
-
-
-def passes_through(args: Arguments) -> bool:
-    """Whether the arguments turn the operator off. An is_test blob, if there is one, decides instead."""
-    return args.bool("is_test", False) and not args.bool("always", False)
-
-
-def shares_its_mask(args: Arguments) -> bool:
-    return bool(args.ints("axes", ())) or "mask_axes" in args
 
 
 def _shapes(args: Arguments, x: Tensor, *_: Tensor) -> list[Tensor]:
@@ -41,7 +29,12 @@ _FORWARD: dict[str, Any] = dict(
     inputs=(1, 3), outputs=(1, 2), arguments=_ARGUMENTS, in_place=[(0, 0)], any_device=(1, 2), shapes=_shapes
 )
 _BACKWARD: dict[str, Any] = dict(
-    inputs=(1, 2), outputs=1, arguments=_ARGUMENTS, in_place=[(0, 0)], opaque=[1], shapes=lambda args, dy, *_: [dy]
+    inputs=(1, 3),
+    outputs=1,
+    arguments=_ARGUMENTS,
+    in_place=[(0, 0), (2, 0)],
+    opaque=[1],
+    shapes=lambda args, dy, *_: [dy],
 )
 
 
@@ -75,17 +68,7 @@ class _Forward:
     def __init__(self, op: Operator, form: Form, use_cudnn: bool) -> None:
         self._op = op
         self._form = form
-        self._ratio = _ratio(op.args)
-        mode_is_fixed = op.input_count < 3
-        self._is_test = mode_is_fixed and passes_through(op.args)
-        self._always = op.args.bool("always", False)
-        if not self._is_test and len(op.outputs) < 2:
-            raise ValueError(f'training needs a second output for the mask, such as "_{op.outputs[0].name}_mask"')
-        if mode_is_fixed and "is_test" not in op.args and not self._always:
-            warnings.warn(f"{op.label}: is_test is not set, so it drops as in training", stacklevel=2)
-        for name in _OTHER_NAMES_FOR_RATIO if "ratio" not in op.args and op.input_count < 2 else ():
-            if name in op.args:
-                warnings.warn(f"{op.label}: argument {name} is ignored; the chance of dropping is ratio", stacklevel=2)
+        self._mode = Mode(op, op.input_count - 1)
         self._variational = op.args.bool("variational", False)
         self._axes, self._mask_axes = op.args.ints("axes", ()), op.args.ints("mask_axes", None)
         if self._axes and self._mask_axes is not None:
@@ -94,22 +77,18 @@ class _Forward:
         self._shares_first_axis = self._variational and op.clock is None
         self._held_key: AnyKey | None = None
         self._cudnn_state = None
-        if not self._is_test:
+        if not self._mode.is_test:
             self._masks = op.mask_stream
             if use_cudnn:
                 self._cudnn_state = op.randomness.cudnn_state(op.device, op.random_seed, self._masks)
 
     def __call__(self, x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:
-        op, p = self._op, self._ratio
         if x.dtype not in checks.DTYPES:
             checks.check_input(x)
-        if ratio is not None:
-            p = checks.check_ratio(as_scalar(ratio, "ratio").item(), "ratio")
-        if self._is_test:
+        op, p = self._op, self._mode.ratio(ratio, is_test)
+        if self._mode.is_test:
             op.outputs[0].copy(x)
             return
-        if is_test is not None and as_scalar(is_test, "is_test").item() and not self._always:
-            p = 0.0
 
         if op.clock is None or op.clock.step == 0:
             self._held_key = None
@@ -121,7 +100,7 @@ class _Forward:
             mask.set(Mask(None, x.shape, op.device, p, from_blob))
             return
         axes = self._shared_axes(x.dim())
-        bits, key, state = self._bits_for(x, axes), self._next_key(x), self._cudnn_state
+        bits, key, state = bits_for(mask, x, axes), self._next_key(x), self._cudnn_state
         if state is not None and cudnn.serves(x, p):
             op.engine = CUDNN
             cudnn.forward(x, p, state, bits=bits, out=y.like(x))
@@ -151,18 +130,13 @@ class _Forward:
         self._held_key = self._held_key or self._masks.next_key(min(steps, 1))
         return self._held_key
 
-    def _bits_for(self, x: Tensor, axes: layout.Axes) -> Tensor:
-        last = self._op.outputs[1].previous()
-        fits = isinstance(last, Mask) and (last.shape, last.axes, last.device) == (x.shape, axes, x.device)
-        if fits and last.bits is not None:
-            return last.bits  # type: ignore[no-any-return]
-        with torch.inference_mode(False):
-            return packing.empty_bits(layout.mask_size(x.shape, axes), x.device)
-
 
 @register_operator("DropoutGrad", **_BACKWARD)
 def dropout_grad(op: Operator) -> Run:
-    """dX = DropoutGrad(dY, mask), or DropoutGrad(dY) in test mode. The mask is Dropout's, or any bool tensor."""
+    """dX = DropoutGrad(dY, mask[, addend]), or DropoutGrad(dY) in test mode.
+
+    The mask is Dropout's, or any bool tensor. Written over the addend, it adds into an existing gradient.
+    """
     return _backward(op, "plain", use_cudnn=False)
 
 
@@ -174,19 +148,27 @@ def alpha_dropout_grad(op: Operator) -> Run:
 
 @register_engine("DropoutGrad", CUDNN)
 def dropout_grad_cudnn(op: Operator) -> Run | None:
-    return _backward(op, "plain", use_cudnn=True) if _has_cudnn(op) else None
+    return _backward(op, "plain", use_cudnn=True) if op.input_count < 3 and _has_cudnn(op) else None
 
 
 def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
     (dx,) = op.outputs
-    ratio, ratio_is_given = _ratio(op.args), "ratio" in op.args
+    ratio, ratio_is_given = ratio_in(op.args), "ratio" in op.args
+
+    def pass_on(dy: Tensor, addend: Tensor | None = None) -> None:
+        if addend is None:
+            dx.copy(dy)
+            return
+        check_alike((dy, addend), "the gradient and the addend")
+        torch.add(dy, addend, out=dx.like(dy))
+
     if passes_through(op.args):
-        del op.input_blobs[1:]  # In test mode a mask may be named, but nothing has written it.
-        return dx.copy
+        del op.input_blobs[1:2]  # In test mode a mask may be named, but nothing has written it.
+        return pass_on
     if op.input_count < 2:
         raise ValueError("needs the mask as its second input, unless is_test is set")
 
-    def run(dy: Tensor, mask: object) -> None:
+    def run(dy: Tensor, mask: object, addend: Tensor | None = None) -> None:
         if dy.dtype not in checks.DTYPES:
             checks.check_input(dy)
         if isinstance(mask, Tensor) and mask.dtype is torch.bool:
@@ -199,7 +181,12 @@ def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
         check_shape(dy, mask.shape, "like its mask, the gradient")
         p = ratio if ratio_is_given and not mask.ratio_from_blob else mask.ratio
         if mask.bits is None:
-            dx.copy(dy)
+            pass_on(dy, addend)
+        elif addend is not None and (mask.axes or form != "plain"):
+            pass_on(kernels.run(dy, kernels.rule_for(p, form), None, mask.bits, None, mask.axes), addend)
+        elif addend is not None:
+            check_alike((dy, addend), "the gradient and the addend")
+            fused.forward(dy, Masking(p, None, mask.bits), residual=addend, out=dx.like(dy))
         elif use_cudnn and not mask.axes and cudnn.serves(dy, p):
             op.engine = CUDNN
             cudnn.backward(dy, p, mask.bits, out=dx.like(dy))
@@ -222,4 +209,6 @@ def dropout_gradient(g: Gradient) -> None:
 @register_gradient("DropoutGrad", "AlphaDropoutGrad")
 def dropout_grad_gradient(g: Gradient) -> None:
     """Applying a mask is linear, and is its own gradient."""
-    g.emit(g.forward.type, [g.output_grad(), *g.inputs[1:]], [g.input_grad()])
+    g.emit(g.forward.type, [g.output_grad(), *g.inputs[1:2]], [g.input_grad()])
+    if len(g.inputs) == 3:
+        g.pass_on(2, g.output_grad())

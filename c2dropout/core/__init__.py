@@ -8,6 +8,7 @@ from c2dropout.core.datatypes import DataType
 from c2dropout.core.definitions import CreateOperator
 from c2dropout.core.devices import DeviceOption, IsGPUDeviceType
 from c2dropout.core.errors import OperatorError
+from c2dropout.core.fusion import fuse_dropout
 from c2dropout.core.gradient import Gradient
 from c2dropout.core.net import Net
 from c2dropout.core.operator import Operator
@@ -32,5 +33,6 @@ __all__ = [
     "DeviceOption", "DeviceScope", "GlobalInit", "Gradient", "GradientRegistry", "GradientSlice", "IsGPUDeviceType",
     "IsOperator", "IsOperatorWithEngine", "MakeArgument", "NameScope", "Net", "Operator", "OperatorError", "Output",
     "ScopedBlobReference", "ScopedName", "SetEnginePref", "SetGlobalEnginePref", "SetOpEnginePref",
-    "SetPerOpEnginePref", "register_engine", "register_gradient", "register_operator", "scope", "stops_gradient",
+    "SetPerOpEnginePref", "fuse_dropout", "register_engine", "register_gradient", "register_operator", "scope",
+    "stops_gradient",
 ]  # fmt: skip

@@ -13,8 +13,19 @@ from c2dropout.functional.forms import (
     feature_alpha_dropout,
     keep_mask,
 )
+from c2dropout.functional.fused import dropout_add_norm, fused_dropout
 
-__all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_alpha_dropout", "keep_mask"]
+__all__ = [
+    "alpha_dropout",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "dropout_add_norm",
+    "feature_alpha_dropout",
+    "fused_dropout",
+    "keep_mask",
+]
 
 
 def __getattr__(name: str) -> Any:

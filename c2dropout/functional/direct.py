@@ -42,10 +42,10 @@ class C2Dropout(torch_private.BareFunction):
         p, key, axes, alpha = ctx.call
         if not (axes or alpha or is_dynamo_compiling()) and (result := _try_usual_backward(grad, p, key)) is not None:
             return result, None
-        bits = ctx.saved_tensors[0] if key is None else None
+        bits: Any = ctx.saved_tensors[0] if key is None else None
         if is_dynamo_compiling() or torch.is_grad_enabled() or not serves(grad):
             saved = bits if key is None else keys.to_tensor(key, grad.device)
-            return library.BACKWARD(grad, saved, p, axes, alpha), None
+            return library.apply_saved(grad, saved, p, axes, alpha), None
         return kernels.run(grad, kernels.rule_for(p, "alpha_slope" if alpha else "plain"), key, bits, None, axes), None
 
 

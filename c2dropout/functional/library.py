@@ -34,10 +34,16 @@ def _forward(
     if not save_bits:
         return kernels.run(x, rule, key, None, None, shared), keys.to_tensor(key, x.device)
     bits = kernels.bits_for(x, shared)
-    y = kernels.run(x, rule, key, bits, None, shared)
-    return y, bits if (size := bits.numel()) >= _FEWEST_BYTES else torch.nn.functional.pad(
-        bits, (0, _FEWEST_BYTES - size)
-    )
+    return kernels.run(x, rule, key, bits, None, shared), padded(bits)
+
+
+def padded(bits: Tensor) -> Tensor:
+    size = bits.numel()
+    return bits if size >= _FEWEST_BYTES else torch.nn.functional.pad(bits, (0, _FEWEST_BYTES - size))
+
+
+def unpadded(saved: Tensor, count: int) -> Tensor:
+    return saved[: packed_size(count)] if saved.shape == (_FEWEST_BYTES,) else saved
 
 
 def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool) -> Tensor:
@@ -45,15 +51,20 @@ def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: boo
     rule = kernels.rule_for(p, "alpha_slope" if alpha else "plain")
     if saved.dtype is not torch.uint8:
         return kernels.run(grad, rule, keys.from_tensor(saved), None, None, shared)
-    bits = saved[: packed_size(mask_size(grad.shape, shared))] if saved.shape == (_FEWEST_BYTES,) else saved
-    return kernels.run(grad, rule, None, bits, None, shared)
+    return kernels.run(grad, rule, None, unpadded(saved, mask_size(grad.shape, shared)), None, shared)
+
+
+def fake_saved(x: Tensor, axes: Sequence[int], save_bits: bool) -> Tensor:
+    size = packed_size(mask_size(x.shape, canonical_axes(axes, x.dim())))
+    return (
+        x.new_empty(torch.sym_max(size, _FEWEST_BYTES), dtype=torch.uint8)
+        if save_bits
+        else x.new_empty(2, dtype=torch.int64)
+    )
 
 
 def _fake_forward(x: Tensor, p: float, axes: list[int], alpha: bool, save_bits: bool, *_: Any) -> tuple[Tensor, Tensor]:
-    if not save_bits:
-        return torch.empty_like(x), x.new_empty(2, dtype=torch.int64)
-    size = packed_size(mask_size(x.shape, canonical_axes(axes, x.dim())))
-    return torch.empty_like(x), x.new_empty(torch.sym_max(size, _FEWEST_BYTES), dtype=torch.uint8)
+    return torch.empty_like(x), fake_saved(x, axes, save_bits)
 
 
 class C2DropoutOperator(torch_private.BareFunction):
@@ -71,11 +82,23 @@ class C2DropoutOperator(torch_private.BareFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return C2DropoutOperator.jvp(ctx, grad), None
+        return _masked(ctx, grad), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Any:
-        return BACKWARD(tangent, ctx.saved_tensors[0] if ctx.key is None else ctx.key, *ctx.options)
+        with torch_private.with_forward_mode():
+            return _masked(ctx, tangent)
+
+
+def _masked(ctx: Any, x: Tensor) -> Any:
+    return apply_saved(x, ctx.saved_tensors[0] if ctx.key is None else ctx.key, *ctx.options)
+
+
+def apply_saved(grad: Tensor, saved: Tensor, p: float, axes: Sequence[int], alpha: bool) -> Any:
+    """The backward operator, for a gradient of any layout. An embedding can give a sparse one, which stays so."""
+    if grad.layout is torch.strided:
+        return BACKWARD(grad, saved, p, axes, alpha)
+    return grad * BACKWARD(torch.ones(grad.shape, dtype=grad.dtype, device=grad.device), saved, p, axes, alpha)
 
 
 def _attach_forward(

@@ -16,17 +16,30 @@ _library = torch.library.Library("c2dropout", "DEF")
 _USUAL_TYPES = frozenset([Tensor, torch.nn.Parameter, float, int, bool, str, list, type(None)])
 
 
+def _declare(schema: str, tags: Sequence[torch.Tag]) -> str:
+    # TorchScript heeds the tags of built-in operators only. Unless it expects side effects, it merges equal draws,
+    # and freezes the draws on parameters.
+    analysis = "CONSERVATIVE" if torch.Tag.nondeterministic_seeded in tags else ""
+    _library.define(schema, analysis, tags=(*tags, torch.Tag.pt2_compliant_tag))
+    return schema.partition("(")[0]
+
+
+def define_composite(schema: str, function: Callable[..., Any]) -> None:
+    """A random operator that only calls others."""
+    _library.impl(_declare(schema, [torch.Tag.nondeterministic_seeded]), function, "CompositeImplicitAutograd")
+
+
 def define(
     schema: str,
     *,
     run: Callable[..., Any],
     fake: Callable[..., Any],
     attach: Callable[..., Any],
-    vmap: Callable[..., Any],
+    vmap: Callable[..., Any] | None = None,
     tags: Sequence[torch.Tag] = (),
 ) -> Any:
     """`attach(results, *arguments)` returns the results, with derivatives. The others are as torch.library has them."""
-    name = _library.define(schema, tags=(*tags, torch.Tag.pt2_compliant_tag))
+    name = _declare(schema, tags)
     operator = getattr(torch.ops.c2dropout, name).default
 
     @torch_private.never_compiled_alone
@@ -48,8 +61,16 @@ def define(
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, autograd_kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=_library)
-    torch.library.register_vmap(operator, vmap, lib=_library)
+    if vmap is not None:
+        torch.library.register_vmap(operator, vmap, lib=_library)
     return operator
+
+
+def without_derivatives(results: Any, *arguments: Any) -> Any:
+    """The `attach` of an operator that only ever runs in a backward pass that is not itself differentiated."""
+    if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
+        raise RuntimeError("the backward operator of a fused dropout has no derivative")
+    return results
 
 
 def fresh_token(device: torch.device) -> Tensor:

@@ -12,11 +12,11 @@ from c2dropout.kernels.key import to_words
 from c2dropout.kernels.layout import Axes
 
 
-def can_overwrite(x: Tensor) -> bool:
-    """If not, `copy_` raises torch's own error, and leaves `x` as it was."""
+def can_overwrite(x: Tensor, records: bool) -> bool:
+    """If not, `copy_` raises torch's own error, and leaves `x` as it was. `records` is for autograd."""
     if x.is_inference() and not torch.is_inference_mode_enabled():  # Here `copy_` would write first.
         raise RuntimeError("dropout cannot overwrite a tensor from inference mode outside that mode; clone it first")
-    return torch_private.autograd_allows_writing(x) and not checks.is_expanded(x)
+    return (not records or torch_private.autograd_allows_writing(x)) and not checks.is_expanded(x)
 
 
 @torch_private.never_compiled_alone
@@ -45,7 +45,7 @@ def route(
             return x
         if generator is not None:
             keys.check_generator(generator, x)
-        if direct.serves(x) and (not inplace or can_overwrite(x)):
+        if direct.serves(x) and (not inplace or can_overwrite(x, x.requires_grad and torch.is_grad_enabled())):
             return direct.dropout(x, p, key or keys.next_key(x, generator), axes, alpha, inplace, save)
 
     if (kind := arguments.unsupported(x)) is not None:

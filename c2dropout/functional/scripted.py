@@ -62,3 +62,36 @@ def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace
 
 def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
     return _by_channel(input, p, training, inplace, 2, True)
+
+
+def fused_dropout(
+    input: Tensor,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    if isinstance(p, Tensor):  # Each branch compiles to another overload.
+        y: Tensor = torch.ops.c2dropout.fused_dropout(input, p, training, bias, activation, residual)
+    else:
+        y = torch.ops.c2dropout.fused_dropout(input, p, training, bias, activation, residual)
+    return input.copy_(y) if inplace else y
+
+
+def dropout_add_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    norm: str = "layer",
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    if isinstance(p, Tensor):
+        y, total = torch.ops.c2dropout.dropout_add_norm(input, residual, weight, bias, p, training, norm, eps)
+    else:
+        y, total = torch.ops.c2dropout.dropout_add_norm(input, residual, weight, bias, p, training, norm, eps)
+    return y, total

@@ -24,6 +24,40 @@ def run(
 def run_strided(
     isa: int, threads: int, dtype: int, x: int, y: int, size: int, rule: Rule, bits: int, bytes: int, axes: bytes, /
 ) -> None: ...
+
+class FusedJob:
+    def __init__(
+        self,
+        dtype: int,
+        x: int,
+        y: int,
+        size: int,
+        rule: Rule,
+        bits: int,
+        draws: tuple[bool, int, int, int],
+        narrow: int,
+        backward: bool,
+        activation: int,
+        second: int,
+        bias: int,
+        saved_bits: int,
+        width: int,
+        /,
+    ) -> None: ...
+
+def run_fused(isa: int, threads: int, job: FusedJob, sums: int, parts: int, /) -> None: ...
+def run_norm(
+    isa: int,
+    threads: int,
+    dropout: FusedJob,
+    addresses: list[int],
+    width: int,
+    centred: bool,
+    eps: float,
+    sums: int,
+    parts: int,
+    /,
+) -> None: ...
 def run_cell(isa: int, threads: int, fields: list[int], /) -> None: ...
 def instruction_sets() -> list[str]: ...
 def has_threads() -> bool: ...

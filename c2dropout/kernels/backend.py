@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from c2dropout.kernels._native import Shortcut
+from c2dropout.kernels.jobs import FusedJob, NormJob
 from c2dropout.kernels.layout import Layout
 from c2dropout.kernels.rules import Rule
 
@@ -27,3 +28,9 @@ class Backend(Protocol):
     def run_strided(
         self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Any, bits: Tensor | None, start: int
     ) -> None: ...
+
+    def run_fused(self, job: FusedJob) -> Tensor | None:
+        """Returns parts of the column sums, if they were asked for, as rows of the job's width."""
+
+    def run_norm(self, job: NormJob) -> Tensor | None:
+        """Backward, it returns parts of the gradients of the weight and the bias, with shape [parts, 2, width]."""

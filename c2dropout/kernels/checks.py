@@ -85,6 +85,12 @@ def check_bits(bits: Tensor | None, count: int, x: Tensor, out: Tensor | None) -
         raise ValueError("the packed mask must share no memory with the input or the output")
 
 
+def check_key_tensor(both: Tensor, device: torch.device) -> None:
+    check_plain(both, "the key")
+    if (both.shape, both.dtype, both.device, both.stride()) != ((2,), torch.int64, device, (1,)):
+        raise ValueError(f"a key in a tensor must be two contiguous int64s on {device}, got {describe(both)}")
+
+
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether the stretches of memory that two tensors on one device span share any byte."""
     return -_extent(a) < a.data_ptr() - b.data_ptr() < _extent(b) and not a.is_meta and a.numel() * b.numel() > 0

@@ -93,9 +93,7 @@ def check_key(key: cuda.AnyKey, x: Tensor, backend: Backend) -> None:
         return
     if type(key) is not cuda.DeviceKey or not isinstance(backend, cuda.CudaBackend):
         raise TypeError(f"key must be a Key, got {type(key).__name__}")
-    checks.check_plain(base := key.base, "the key")
-    if (base.shape, base.dtype, base.device, base.stride()) != ((2,), torch.int64, x.device, (1,)):
-        raise ValueError(f"a key on the device must be two contiguous int64s on {x.device}")
+    checks.check_key_tensor(key.base, x.device)
 
 
 def fresh_like(x: Tensor) -> Tensor:

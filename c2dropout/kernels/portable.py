@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from c2dropout.kernels import packing, stream
+from c2dropout.kernels import activations, packing, stream
+from c2dropout.kernels.jobs import FusedJob, Masking, NormJob, real_type, save_key
 from c2dropout.kernels.key import Key
 from c2dropout.kernels.layout import Layout
-from c2dropout.kernels.rules import Rule
+from c2dropout.kernels.rules import Rule, rule_for
 
 _CHUNK = 1 << 22  # Elements at a time, which bounds the int64 scratch. A multiple of 8.
 _WORD = 0xFFFFFFFF
@@ -33,6 +34,60 @@ class PortableBackend:
         )
         target.copy_(_masked(source, kept, rule))
 
+    def run_fused(self, job: FusedJob) -> Tensor | None:
+        real = real_type(job.source.dtype)
+        values, bias, second = (
+            None if each is None else each.detach().to(real).view(-1, job.width)
+            for each in (job.source, job.bias, job.second)
+        )
+        assert values is not None
+        kept, rule = _whole_mask(job.masking, values, job.saved_key)
+        if job.backward:
+            values = _masked(values, kept, rule)
+            if job.activation is not None and second is not None:
+                values = activations.times_slope(job.activation, second if bias is None else second + bias, values)
+        else:
+            values = values if bias is None else values + bias
+            if job.saved_bits is not None:
+                job.saved_bits.copy_(packing.pack(kept & ~(values <= 0) if job.activation == "relu" else kept))
+            values = _masked(activations.activate(job.activation, values), kept, rule)
+            values = values if second is None else values + second
+        job.target.detach().view_as(values).copy_(values)
+        return values if job.sums else None
+
+    def run_norm(self, job: NormJob) -> Tensor | None:
+        def rows(tensor: Tensor) -> Tensor:
+            return tensor.detach().view(-1, job.weight.numel())
+
+        real, statistics = job.statistics.dtype, job.statistics.view(-1, 3)
+        estimate, missed, inverse = statistics.split(1, 1)
+        source, weight = rows(job.source).to(real), rows(job.weight).to(real)
+        extra = 0 if job.extra is None else rows(job.extra)
+        kept, rule = _whole_mask(job.masking, source, job.saved_key)
+        if job.residual_grad is None:
+            total = rows(job.total).copy_(_masked(source, kept, rule) + extra).to(real)
+            statistics.zero_()
+            for part in (estimate, missed) if job.centred else ():
+                total = total - part.copy_(total.mean(1, keepdim=True))
+            inverse.copy_((total.square().mean(1, keepdim=True) + job.eps).rsqrt())
+            rows(job.target).copy_(total * inverse * weight + (0 if job.bias is None else rows(job.bias).to(real)))
+            return None
+        normal, weighted = (rows(job.total).to(real) - estimate - missed) * inverse, source * weight
+        level = weighted.mean(1, keepdim=True) if job.centred else 0
+        grad = (weighted - level - normal * (weighted * normal).mean(1, keepdim=True)) * inverse + extra
+        rows(job.residual_grad).copy_(grad)
+        rows(job.target).copy_(_masked(grad, kept, rule))
+        return torch.stack([source * normal, source], 1)
+
+
+def _whole_mask(masking: Masking, like: Tensor, saved_key: Tensor | None) -> tuple[Tensor, Rule]:
+    ratio, key, bits = masking
+    save_key(key, saved_key)
+    if key is None and bits is None:
+        return torch.ones_like(like, dtype=torch.bool), rule_for(0.0)
+    rule = rule_for(ratio)
+    return torch.cat([part for _, part in _masks(like.numel(), like.device, rule, key, bits, 0)]).view_as(like), rule
+
 
 def _masks(
     count: int, device: torch.device, rule: Rule, key: Key | None, bits: Tensor | None, start: int
@@ -51,7 +106,7 @@ def _masks(
 
 
 def _masked(x: Tensor, kept: Tensor, rule: Rule) -> Tensor:
-    real = torch.promote_types(x.dtype, torch.float32)
+    real = real_type(x.dtype)
     y = x.to(real) * (kept.to(real) * rule.scale)
     return y + torch.where(kept, y.new_full((), rule.kept_shift), rule.dropped_shift) if rule.shifted else y
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -79,6 +79,10 @@ def is_transforming() -> bool:
     return _are_functorch_transforms_active()
 
 
+def has_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def is_tracing() -> bool:
     """Whether operations are being recorded into a graph, or run on fake tensors."""
     modes = torch._C._TorchDispatchModeKey
@@ -88,6 +92,11 @@ def is_tracing() -> bool:
 def has_symbolic_sizes(tensor: Tensor) -> bool:
     """Whether its sizes may stand for others too, so that no branch should depend on them."""
     return isinstance(tensor, TRACING_TENSORS) or _is_tracing()
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been written. None for an inference tensor, which does not count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def is_in_backward() -> bool:
@@ -104,13 +113,11 @@ def compiler_may_recompute() -> bool:
 
 
 def autograd_allows_writing(tensor: Tensor) -> bool:
-    """Whether autograd will accept a change in place. A Function finds that out only after it has made the change."""
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return True
-    if (base := tensor._base) is None:
-        return not tensor.is_leaf
-    autograd: Any = torch._C._autograd
-    return not base.is_leaf and bool(autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT)
+    """Whether autograd can record a change in place. A Function finds that out only after it has made the change."""
+    base, autograd = tensor._base, cast(Any, torch._C._autograd)
+    if base is not None and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT:
+        return False
+    return not tensor.requires_grad or not (tensor if base is None else base).is_leaf
 
 
 class BareFunction(torch.autograd.function._SingleLevelFunction):
@@ -118,6 +125,11 @@ class BareFunction(torch.autograd.function._SingleLevelFunction):
 
     apply: Any
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+def with_forward_mode() -> Any:
+    """A context for a Function's `jvp`, which otherwise hides its work from the forward-mode levels outside it."""
+    return forward_ad._set_fwd_grad_enabled(True)
 
 
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd

@@ -7,8 +7,8 @@ from google.protobuf import text_format
 from torch import Tensor
 
 from c2dropout.core import Arguments
+from c2dropout.core.dropout_arguments import passes_through
 from c2dropout.operators.common import checked_indices
-from c2dropout.operators.dropout import passes_through
 from c2dropout.proto import caffe2_pb2, copy_of
 
 ARGUMENTS = (

@@ -5,6 +5,12 @@ import torch
 from c2dropout import functional as F
 
 SAVES = ["auto", "bits", "key"]
+TRACER_WARNINGS = [
+    "ignore:TensorFloat32",
+    "ignore:The .grad attribute",
+    "ignore::DeprecationWarning",
+    "ignore::FutureWarning",
+]
 
 
 def leaf(*shape, device="cpu", dtype=torch.float32):
@@ -40,6 +46,26 @@ def with_gradient(function, x, seed=1):
     y = seeded(function, x, seed=seed)
     weights = torch.linspace(1, 2, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
     return y.detach(), torch.autograd.grad(y, x, weights)[0]
+
+
+def traced(function, **options):
+    return torch.compile(function, fullgraph=True, **{"backend": "aot_eager", **options})
+
+
+def ours_in(program):
+    return [node for node in program.graph.nodes if "c2dropout" in str(node.target)]
+
+
+def captured(work, generator=None):
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        work()
+    if generator is not None:
+        graph.register_generator_state(generator)
+    with torch.cuda.graph(graph, stream=side):
+        results = work()
+    return lambda: graph.replay() or [each.detach().clone() for each in results]
 
 
 FORMS = {

@@ -8,7 +8,7 @@ import torch
 import c2dropout
 from c2dropout import Key, nn
 from c2dropout import functional as F
-from tests.functional.support import FORMS, SAVES, leaf, seeded, with_gradient
+from tests.functional.support import FORMS, SAVES, captured, leaf, seeded, with_gradient
 from tests.support import assert_independent, kernel_names
 
 pytestmark = pytest.mark.cuda
@@ -30,18 +30,6 @@ def test_one_launch_each_way(form):
     x, dy = leaf(64, 8, 32, device="cuda"), torch.ones(64, 8, 32, device="cuda")
     names = kernel_names(lambda: torch.autograd.grad(FORMS[form](x), x, dy))
     assert [name.split("_")[0] for name in names] == ["c2dropout"] * 2
-
-
-def captured(work, generator=None):
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        work()
-    if generator is not None:
-        graph.register_generator_state(generator)
-    with torch.cuda.graph(graph, stream=side):
-        results = work()
-    return lambda: graph.replay() or [each.detach().clone() for each in results]
 
 
 def ones_and_gradient(drop):

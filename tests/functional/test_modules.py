@@ -1,4 +1,5 @@
 import copy
+import importlib
 import inspect
 import pickle
 
@@ -81,6 +82,6 @@ def test_bad_arguments_are_found_at_construction():
 
 def test_other_names_are_torchs():
     assert nn.Linear is torch.nn.Linear
-    assert nn.functional is F
+    assert nn.functional is F is importlib.import_module("c2dropout.nn.functional")
     with pytest.raises(AttributeError, match="has an attribute 'Dropuot'"):
         nn.Dropuot  # noqa: B018

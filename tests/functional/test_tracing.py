@@ -12,25 +12,22 @@ from torch.utils import checkpoint
 
 from c2dropout import Key, nn
 from c2dropout import functional as F
-from tests.functional.support import FORMS, SAVES, leaf, no_draws, saved_bytes, seeded, with_gradient
+from tests.functional.support import (
+    FORMS,
+    SAVES,
+    TRACER_WARNINGS,
+    leaf,
+    no_draws,
+    ours_in,
+    saved_bytes,
+    seeded,
+    traced,
+    with_gradient,
+)
 from tests.support import assert_independent
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:TensorFloat32", "ignore:The .grad attribute", "ignore::DeprecationWarning", "ignore::FutureWarning"
-)
+pytestmark = [pytest.mark.filterwarnings(*TRACER_WARNINGS), pytest.mark.usefixtures("fresh_compiler")]
 assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    # Their keys do not cover our Python.
-    with torch._functorch.config.patch(enable_autograd_cache=False), torch._inductor.config.patch(fx_graph_cache=False):
-        yield
-
-
-def traced(function, **options):
-    return torch.compile(function, fullgraph=True, **{"backend": "aot_eager", **options})
 
 
 @pytest.mark.parametrize("save", SAVES)
@@ -183,10 +180,6 @@ def every_module(**options):
     return nn.Sequential(nn.Tanh(), *layers)
 
 
-def ours_in(program):
-    return [node for node in program.graph.nodes if "c2dropout" in str(node.target)]
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(device, strict):
     x, shapes = leaf(8, 9, 4, 5, device=device), ({0: torch.export.Dim("batch", min=2)},)
@@ -209,15 +202,35 @@ def test_torchscript(device):
         torch.testing.assert_close(scripted.eval()(x), x.tanh().flatten(2))
 
 
-def test_torchscript_does_not_merge_equal_calls(device):
-    @torch.jit.script
-    def twice(x: torch.Tensor, p: float):
-        return F.dropout(x, p), F.dropout(x, p)
+class Repeats(torch.nn.Module):
+    """Pairs of calls that an optimizer could merge, or work out in advance."""
 
-    for _ in range(4):
-        assert not torch.equal(*twice(torch.ones(100, device=device), 0.5))
+    def __init__(self, layer, device):
+        super().__init__()
+        self.layer, self.weights = layer, torch.nn.Parameter(torch.ones(100, device=device))
+
+    def forward(self, x):
+        return torch.stack([self.layer(x), self.layer(x), self.layer(self.weights), self.layer(self.weights)])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("script", [False, True])
+@pytest.mark.parametrize("layer", [nn.Dropout(always=True), nn.FusedDropout(activation="relu", always=True)], ids=repr)
+def test_torchscript_neither_merges_nor_freezes_a_draw(device, layer, script, freeze):
+    model, x = Repeats(layer, device).eval(), torch.ones(100, device=device)
+    model = torch.jit.script(model) if script else torch.jit.trace(model, x, check_trace=False)
+    model = torch.jit.freeze(model) if freeze else model
+    assert len(torch.cat([model(x) for _ in range(4)]).detach().unique(dim=0)) == 16
+
+
+def test_a_scripted_function_checks_its_ratio():
+    @torch.jit.script
+    def drop(x: torch.Tensor, p: float):
+        return F.dropout(x, p, False)
+
     with pytest.raises(torch.jit.Error, match="between 0 and 1"):
-        twice(torch.ones(1), 2.0)
+        drop(torch.ones(1), 2.0)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -1,5 +1,6 @@
 """Higher derivatives, torch.func, checkpointing and dispatch modes."""
 
+import contextlib
 import functools
 
 import pytest
@@ -45,15 +46,39 @@ def test_grad_vjp_and_jvp_use_the_eager_mask(device, drop):
     assert_equal(seeded(func.functionalize(func.grad(lambda x: drop(x).sum())), x), slope)
 
 
-def test_jacobians_and_hessians_have_one_mask(device, drop):
+def test_jacobians_have_one_mask(device, drop):
     x = leaf(2, 3, 4, device=device)
     (slope,) = torch.autograd.grad(seeded(drop, x).sum(), x)
     jacobian, x = slope.flatten().diag().view(2, 3, 4, 2, 3, 4), x.detach()
     assert_equal(seeded(func.jacrev(drop), x), jacobian)
     assert_equal(seeded(func.jacfwd(drop, randomness="same"), x), jacobian)
     assert_equal(seeded(torch.autograd.functional.jacobian, drop, x, vectorize=True), jacobian)
-    hessian = func.jacfwd(func.jacrev(lambda x: drop(x).square().sum() / 2), randomness="same")
-    torch.testing.assert_close(seeded(hessian, x), jacobian.square())
+
+
+@pytest.mark.parametrize("outer", [func.jacrev, func.jacfwd])
+@pytest.mark.parametrize("inner", [func.jacrev, func.jacfwd])
+def test_second_derivatives_in_every_order(device, drop, outer, inner):
+    def loss(x):
+        return drop(x.sin(), key=Key(2)).tanh().sum()
+
+    x = torch.randn(2, 3, 2, device=device)
+    torch.testing.assert_close(outer(inner(loss))(x), torch.autograd.functional.hessian(loss, x))
+
+
+@pytest.mark.parametrize("watcher", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_a_sparse_gradient_stays_sparse(device, drop, watcher):
+    def gradient(sparse):
+        def rows(x):
+            return torch.gather(drop(x), 0, torch.ones(2, 5, 6, dtype=torch.long, device=device), sparse_grad=sparse)
+
+        with watcher():
+            return with_gradient(rows, x)[1]
+
+    if drop.func is FORMS["in place"] and watcher is not contextlib.nullcontext:
+        pytest.skip("under a mode this ends in torch's copy_, which takes no sparse gradient")
+    x = leaf(4, 5, 6, device=device)
+    assert gradient(True).is_sparse
+    torch.testing.assert_close(gradient(True).to_dense(), gradient(False))
 
 
 @pytest.mark.parametrize("batched", [True, False])

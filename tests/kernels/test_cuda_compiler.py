@@ -1,15 +1,16 @@
 """Compilation and its cache. None of this needs a GPU."""
 
 import itertools
-import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
 
 import pytest
 
-from c2dropout.kernels.cuda import compiler, strided, variants
+from c2dropout.kernels.cuda import compiler, fused, norm, strided, variants
 from c2dropout.kernels.fallback import PerformanceWarning
+from c2dropout.kernels.jobs import ACTIVATIONS, GATED, real_type
+from tests.fused_reference import TYPE_PAIRS
 from tests.support import DTYPES
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
@@ -32,14 +33,12 @@ def compilations(monkeypatch):
 
 def sample(kind, *choices):
     """Variants in which each pair of choices turns up. All of their combinations would take an hour to compile."""
-    everything, seen = list(itertools.product(*choices)), set()
-    random.Random(0).shuffle(everything)
-    while True:
-        pairs = max((set(itertools.combinations(enumerate(each), 2)) - seen for each in everything), key=len)
-        if not pairs:
-            return
-        yield kind(*next(each for each in everything if pairs <= set(itertools.combinations(enumerate(each), 2))))
-        seen |= pairs
+    pairs_of = {each: set(itertools.combinations(enumerate(each), 2)) for each in itertools.product(*choices)}
+    unseen = set().union(*pairs_of.values())
+    while unseen:
+        best = max(pairs_of, key=lambda each: len(pairs_of[each] & unseen))
+        yield kind(*best)
+        unseen -= pairs_of[best]
 
 
 def strided_variant(dtype, walk, wide, gathered, rank, huge, *rest):
@@ -47,12 +46,26 @@ def strided_variant(dtype, walk, wide, gathered, rank, huge, *rest):
     return strided.StridedVariant(dtype, geometry, *rest)
 
 
+def fused_variant(types, backward, activation, bias, second, *rest):
+    if backward:
+        activation = activation if activation in GATED else None
+    return fused.FusedVariant(*types, backward, activation, bias, activation in GATED if backward else second, *rest)
+
+
+def norm_variant(types, float_parameters, centred, mask, general, aligned, share, backward):
+    parameter = real_type(types[1]) if float_parameters else types[1]
+    return norm.NormVariant(*types, parameter, centred, mask, general, aligned, *share, backward)
+
+
 def some_of_every_variant():
-    yield from sample(variants.FlatVariant, DTYPES, get_args(variants.Mask), BOTH, BOTH, BOTH)
+    yield from sample(variants.FlatVariant, DTYPES, get_args(variants.Mask)[:3], BOTH, BOTH, BOTH)
     yield from map(variants.MaskVariant, BOTH)
     yield from sample(variants.CellVariant, DTYPES, BOTH)
     walks = get_args(strided.Walk)
     yield from sample(strided_variant, DTYPES, walks, BOTH, BOTH, (2, 5), BOTH, ("kRead", "kDraw"), BOTH, BOTH)
+    masks, biases = ("kAll", "kDraw", "kRead"), get_args(fused.Bias)
+    yield from sample(fused_variant, TYPE_PAIRS, BOTH, ACTIVATIONS, biases, BOTH, masks, BOTH, BOTH, BOTH, [2])
+    yield from sample(norm_variant, TYPE_PAIRS, BOTH, BOTH, masks[:2], BOTH, BOTH, [(4, 1), (256, 2), (512, 0)], BOTH)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])

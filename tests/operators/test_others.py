@@ -22,6 +22,8 @@ GRADIENTS = {
     "FC": lambda r, n, m: ([r(n, m), r(2, m), r(2)], {}),
     "Relu": lambda r, n, m: ([r(n, m)], {}),
     "Tanh": lambda r, n, m: ([r(n, m)], {}),
+    "Gelu": lambda r, n, m: ([r(n, m)], {"fast_gelu": n % 2}),
+    "Swish": lambda r, n, m: ([r(n, m)], {}),
     "Sigmoid": lambda r, n, m: ([r(n, m)], {}),
     "Softmax": lambda r, n, m: ([r(n, m, 2)], {}),
     "Sum": lambda r, n, m: ([r(n, m), r(n, m), r(n, m)], {}),

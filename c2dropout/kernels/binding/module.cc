@@ -17,35 +17,58 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-void run_job(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
-             uintptr_t bits, const std::tuple<bool, uint64_t, uint64_t, uint64_t>& draws) {
-  const InstructionSet& chosen = instruction_sets().at(isa);
+using Draws = std::tuple<bool, uint64_t, uint64_t, uint64_t>;
+
+Job to_job(int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule, uintptr_t bits, const Draws& draws) {
   const auto [draw, seed, counter, start] = draws;
-  const Job job{DType{dtype}, at(x), at(y), size, to_rule(rule), at<uint8_t>(bits), draw, seed, counter, start};
+  return {DType{dtype}, at(x), at(y), size, to_rule(rule), at<uint8_t>(bits), draw, seed, counter, start};
+}
+
+template <typename... Arguments>
+void run_unlocked(size_t isa, const Arguments&... arguments) {
+  const InstructionSet& chosen = instruction_sets().at(isa);
   nb::gil_scoped_release unlocked;
-  run(chosen, job, threads);
+  run(chosen, arguments...);
+}
+
+void run_job(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
+             uintptr_t bits, const Draws& draws) {
+  run_unlocked(isa, to_job(dtype, x, y, size, rule, bits, draws), threads);
+}
+
+void make_fused_job(FusedJob* job, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
+                    uintptr_t bits, const Draws& draws, int narrow, bool backward, int activation, uintptr_t second,
+                    uintptr_t bias, uintptr_t saved_bits, int64_t width) {
+  const Job mask = to_job(dtype, x, y, size, rule, bits, draws);
+  new (job) FusedJob{mask, DType{narrow}, backward, activation, at(second), at(bias), at<uint8_t>(saved_bits), width};
+}
+
+void run_fused(size_t isa, int threads, const FusedJob& job, uintptr_t sums, int64_t parts) {
+  run_unlocked(isa, job, threads, at(sums), parts);
+}
+
+void run_norm(size_t isa, int threads, const FusedJob& dropout, const std::array<uintptr_t, 7>& addresses, int64_t width,
+              bool centred, double eps, uintptr_t sums, int64_t parts) {
+  const NormJob job = std::apply([&](auto... each) { return NormJob{dropout, at(each)..., width, centred, eps}; }, addresses);
+  run_unlocked(isa, job, threads, at(sums), parts);
 }
 
 void run_strided(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
                  uintptr_t bits, int64_t bytes, const nb::bytes& axes) {
-  const InstructionSet& chosen = instruction_sets().at(isa);
   const int rank = static_cast<int>(axes.size() / sizeof(Axis)) - 2;
   if (rank < 1 || rank > kMaxRank) throw nb::value_error("the layout has too many axes, or none");
   StridedJob job{DType{dtype}, at(x), at(y), size, to_rule(rule), at<uint8_t>(bits), bytes, rank, {}, {}, {}};
   std::memcpy(&job.along, axes.c_str(), sizeof(Axis));
   std::memcpy(&job.across, axes.c_str() + sizeof(Axis), sizeof(Axis));
   std::memcpy(job.steps, axes.c_str() + 2 * sizeof(Axis), rank * sizeof(Axis));
-  nb::gil_scoped_release unlocked;
-  run(chosen, job, threads);
+  run_unlocked(isa, job, threads);
 }
 
 void run_cell(size_t isa, int threads, const std::array<int64_t, 15>& fields) {
-  const InstructionSet& chosen = instruction_sets().at(isa);
   Cell cell;
   static_assert(sizeof cell == sizeof fields);
   std::memcpy(&cell, fields.data(), sizeof cell);
-  nb::gil_scoped_release unlocked;
-  run(chosen, cell, threads);
+  run_unlocked(isa, cell, threads);
 }
 
 nb::list instruction_set_names() {
@@ -61,6 +84,9 @@ NB_MODULE(_native, module) {
   module.attr("PIECE_HEIGHT") = kPieceHeight;
   module.def("run", &run_job);
   module.def("run_strided", &run_strided);
+  nb::class_<FusedJob>(module, "FusedJob").def("__init__", &make_fused_job);
+  module.def("run_fused", &run_fused);
+  module.def("run_norm", &run_norm);
   module.def("run_cell", &run_cell);
   module.def("instruction_sets", &instruction_set_names);
   module.def("has_threads", &has_threads);

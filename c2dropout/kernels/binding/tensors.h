@@ -6,12 +6,13 @@
 #include <cstdint>
 #include <optional>
 
+#include "job.h"
+
 namespace c2dropout {
 
 namespace nb = nanobind;
 
 constexpr int kBytesType = 4;  // After the values of DType.
-constexpr int64_t kItemSizes[] = {2, 2, 4, 8, 1};
 
 // Looked up when the module loads, and never freed.
 struct Torch {

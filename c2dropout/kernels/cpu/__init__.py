@@ -10,7 +10,9 @@ from torch import Tensor
 
 from c2dropout.kernels import _native, packing
 from c2dropout.kernels.checks import DTYPES
+from c2dropout.kernels.cpu import fused
 from c2dropout.kernels.fallback import warn_once
+from c2dropout.kernels.jobs import FusedJob, NormJob
 from c2dropout.kernels.key import Key
 from c2dropout.kernels.layout import Layout
 from c2dropout.kernels.rules import Rule
@@ -50,6 +52,12 @@ class CpuBackend:
         _native.run_strided(
             self._index, torch.get_num_threads(), *tensors, rule, bits.data_ptr(), bits.numel(), _packed_axes(layout)
         )
+
+    def run_fused(self, job: FusedJob) -> Tensor | None:
+        return fused.run_fused(self._index, job)
+
+    def run_norm(self, job: NormJob) -> Tensor | None:
+        return fused.run_norm(self._index, job)
 
     def lstm_cell(self, fields: list[int]) -> None:
         """One float32 step, from the fields of `Cell` in job.h."""

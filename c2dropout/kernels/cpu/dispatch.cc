@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #endif
 
-#define C2D_KERNELS(isa) InstructionSet{#isa, isa::flat, isa::strided, isa::cell}
+#define C2D_KERNELS(isa) InstructionSet{#isa, isa::flat, isa::strided, isa::fused, isa::norm, isa::cell}
 
 namespace c2dropout {
 namespace {
@@ -34,6 +34,21 @@ void share_out(int64_t count, [[maybe_unused]] int64_t unit, [[maybe_unused]] in
   work(0, count);
 }
 
+// Calls work(begin, end, row) on so many parts of [0, count), each with its own row of `sums`. With 0 parts there are
+// no sums, and each thread has one share.
+template <typename Work>
+void in_parts(const Job& job, int64_t count, int64_t unit, int threads, void* sums, int64_t parts, int64_t row_size,
+              const Work& work) {
+  if (!parts) return share_out(count, unit, job.size, threads, [&](int64_t from, int64_t to) { work(from, to, nullptr); });
+  const int64_t share = (count + parts * unit - 1) / (parts * unit) * unit;
+  const int64_t row_bytes = row_size * (job.dtype == DType::kFloat64 ? 8 : 4);
+  share_out(parts, 1, job.size, threads, [&](int64_t first, int64_t last) {
+    for (int64_t part = first; part < last && part * share < count; ++part) {
+      work(part * share, std::min((part + 1) * share, count), static_cast<char*>(sums) + part * row_bytes);
+    }
+  });
+}
+
 }  // namespace
 
 const std::vector<InstructionSet>& instruction_sets() {
@@ -41,7 +56,7 @@ const std::vector<InstructionSet>& instruction_sets() {
     std::vector<InstructionSet> found{C2D_KERNELS(baseline)};
 #if defined(__x86_64__)
     // Every processor with AVX2 has F16C too.
-    if (__builtin_cpu_supports("avx2")) found.push_back(C2D_KERNELS(avx2));
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(C2D_KERNELS(avx2));
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       found.push_back(C2D_KERNELS(avx512));
@@ -70,6 +85,17 @@ void run(const InstructionSet& isa, const StridedJob& job, int threads) {
   int64_t pieces = 1;
   for (int i = 0; i < job.rank; ++i) pieces *= job.steps[i].size;
   share_out(pieces, 1, job.size, threads, [&](int64_t begin, int64_t end) { isa.strided(job, begin, end); });
+}
+
+void run(const InstructionSet& isa, const FusedJob& job, int threads, void* sums, int64_t parts) {
+  in_parts(job.mask, job.mask.size, kTile, threads, sums, parts, job.width,
+           [&](int64_t begin, int64_t end, void* row) { isa.fused(job, begin, end, row); });
+}
+
+void run(const InstructionSet& isa, const NormJob& job, int threads, void* sums, int64_t parts) {
+  const Job& whole = job.dropout.mask;
+  in_parts(whole, whole.size / job.width, 1, threads, sums, parts, 2 * job.width,
+           [&](int64_t begin, int64_t end, void* row) { isa.norm(job, begin, end, row); });
 }
 
 void run(const InstructionSet& isa, const Cell& cell, [[maybe_unused]] int threads) {

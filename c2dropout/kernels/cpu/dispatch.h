@@ -11,6 +11,8 @@ struct InstructionSet {
   const char* name;
   Kernel* flat;
   StridedKernel* strided;
+  FusedKernel* fused;
+  NormKernel* norm;
   CellKernel* cell;
 };
 
@@ -25,6 +27,9 @@ constexpr int64_t kThreadedSize = 32768;
 void run(const InstructionSet& isa, const Job& job, int threads);
 void run(const InstructionSet& isa, const StridedJob& job, int threads);
 void run(const InstructionSet& isa, const Cell& cell, int threads);
+// If `parts` is not 0, the job is cut into so many, and each adds to a row of `sums` of its own.
+void run(const InstructionSet& isa, const FusedJob& job, int threads, void* sums, int64_t parts);
+void run(const InstructionSet& isa, const NormJob& job, int threads, void* sums, int64_t parts);
 
 // Asks for huge pages behind a large, new tensor, whose page faults would cost more than the dropout. It is a hint.
 void advise_huge_pages(uintptr_t address, uint64_t bytes);

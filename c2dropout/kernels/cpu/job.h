@@ -7,6 +7,7 @@ namespace c2dropout {
 
 // In the order of kernels.checks.DTYPES.
 enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
+constexpr int64_t kItemSizes[] = {2, 2, 4, 8, 1};  // The last is a packed mask's.
 
 // Elements whose mask is drawn at once. Threads divide a tensor at multiples of this.
 constexpr int64_t kTile = 256;
@@ -66,6 +67,40 @@ struct StridedJob {
 // Does pieces [begin, end) of a job.
 using StridedKernel = void(const StridedJob& job, int64_t begin, int64_t end);
 
+// As in jobs.py. `mask` has the source as x and the target as y, and the type of all but the input and its gradient.
+// If it neither draws nor has bits, every element is kept.
+struct FusedJob {
+  Job mask;
+  DType narrow;
+  bool backward;
+  int activation;
+  const void* second;
+  const void* bias;
+  uint8_t* saved_bits;
+  int64_t width;
+};
+
+// Does elements [begin, end), where begin is a multiple of kTile, and adds the results to `sums` by column unless null.
+using FusedKernel = void(const FusedJob& job, int64_t begin, int64_t end, void* sums);
+
+// As in jobs.py. `dropout` leads from the input to the sum, or from the residual's gradient to the input's.
+struct NormJob {
+  FusedJob dropout;
+  const void* sum;
+  void* normalised;      // In the backward pass, its gradient.
+  const void* sum_grad;  // May be null, as may the bias.
+  void* residual_grad;
+  const void* weight;  // The parameters and the statistics have the type that arithmetic is done in.
+  const void* bias;
+  void* statistics;
+  int64_t width;
+  bool centred;
+  double eps;
+};
+
+// Does rows [begin, end). The backward pass adds to `sums`: the weight's gradient, and then the bias's.
+using NormKernel = void(const NormJob& job, int64_t begin, int64_t end, void* sums);
+
 // One step of an LSTM, with the fields of cuda/lstm.cuh. It is the backward pass if there are dgates.
 struct Cell {
   float* gates;
@@ -93,6 +128,8 @@ using CellKernel = void(const Cell& cell, int64_t row);
   namespace isa {                \
   Kernel flat;                   \
   StridedKernel strided;         \
+  FusedKernel fused;             \
+  NormKernel norm;               \
   CellKernel cell;               \
   }
 C2D_DECLARE_KERNELS(baseline)

@@ -7,17 +7,6 @@
 namespace c2dropout {
 namespace {
 
-// The hardware prefetcher only follows loads, and none are issued while a mask is drawn.
-template <typename T>
-C2D_INLINE void prefetch_tile(const T* x, const T* y) {
-  constexpr uintptr_t kAhead = 2048, kLine = 64;
-#pragma GCC unroll 32
-  for (uintptr_t at = kAhead; at < kAhead + kTile * sizeof(T); at += kLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(x) + at), 0);
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(y) + at), 1);
-  }
-}
-
 template <typename Masker, typename Masks>
 __attribute__((noinline)) void apply(const Job& job, int64_t begin, int64_t end, const Masker masker, Masks masks) {
   using T = typename Masker::Element;
@@ -28,7 +17,8 @@ __attribute__((noinline)) void apply(const Job& job, int64_t begin, int64_t end,
 
   int64_t at = begin;
   for (; at + kTile <= end; at += kTile) {
-    prefetch_tile(x + at, y + at);
+    prefetch_tile<false>(x + at, sizeof(T));
+    prefetch_tile<true>(y + at, sizeof(T));
     masks.next(mask, sizeof mask);
 #pragma GCC unroll 16
     for (int i = 0; i < kTile; i += 16) {

@@ -25,6 +25,24 @@ C2D_INLINE Pack<double> load(const double* x) {
 
 C2D_INLINE void store(double* y, Pack<double> values) { std::memcpy(y, &values, sizeof values); }
 
+template <typename T>
+C2D_INLINE void store_any(T* y, Pack<T> values) {
+  store(y, values);
+}
+
+// Plain rounding would carry some NaNs over into zero, though none that began as a bfloat16.
+C2D_INLINE void store_any(BFloat* y, Pack<float> values) {
+  store(y, values == values ? values : Pack<float>{} + __builtin_nanf(""));
+}
+
+C2D_INLINE Pack<double> multiply_add(Pack<double> a, Pack<double> b, Pack<double> c) { return a * b + c; }
+
+C2D_INLINE uint32_t above_zero(Pack<double> values) {
+  uint32_t bits = 0;
+  for (int i = 0; i < kPack<double>; ++i) bits |= uint32_t{!(values[i] <= 0)} << i;
+  return bits;
+}
+
 template <typename R>
 C2D_INLINE Pack<R> spread(R value) {
   return value - Pack<R>{};  // An addition would lose the sign of a zero.

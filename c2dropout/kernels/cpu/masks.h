@@ -53,6 +53,21 @@ class ShiftedMasks {
   TileMask pair_[2];
 };
 
+class FullMasks {
+ public:
+  C2D_INLINE void next(TileMask& mask, int64_t) { std::memset(mask.bytes, 0xFF, sizeof mask); }
+};
+
+// The hardware prefetcher only follows loads, and none are issued while a mask is drawn.
+template <bool kToWrite>
+C2D_INLINE void prefetch_tile(const void* tile, uintptr_t item_size) {
+  constexpr uintptr_t kAhead = 2048, kLine = 64;
+#pragma GCC unroll 32
+  for (uintptr_t at = kAhead; at < kAhead + kTile * item_size; at += kLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(tile) + at), kToWrite);
+  }
+}
+
 // Calls work(masks) with the source for a job's elements from `begin` on.
 template <typename Work>
 C2D_INLINE void with_masks(const Job& job, int64_t begin, const Work& work) {

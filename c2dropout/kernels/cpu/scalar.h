@@ -27,6 +27,8 @@ C2D_INLINE To reinterpret(From from) {
   return to;
 }
 
+C2D_INLINE int64_t at_most(int64_t value, int64_t limit) { return value < limit ? value : limit; }
+
 C2D_INLINE float widen(float value) { return value; }
 C2D_INLINE double widen(double value) { return value; }
 C2D_INLINE float widen(BFloat value) { return reinterpret<float>(uint32_t{value.bits} << 16); }

@@ -1,4 +1,4 @@
-// The shims for AVX2 with F16C. shims_baseline.h says what each must do.
+// The shims for AVX2 with F16C and FMA. shims_baseline.h says what each must do.
 #pragma once
 
 #include <immintrin.h>
@@ -72,6 +72,11 @@ C2D_INLINE void store(Half* y, __m256 values) { store_narrow(y, _mm256_cvtps_ph(
 C2D_INLINE void store(BFloat* y, __m256 values) {
   const __m256i bits = _mm256_srli_epi32(round_high_half(values), 16);
   store_narrow(y, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+}
+
+C2D_INLINE __m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
+C2D_INLINE uint32_t above_zero(__m256 values) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(values, _mm256_setzero_ps(), _CMP_NLE_UQ));
 }
 
 // `scale` in the lanes whose bit is set, and zero in the others.

@@ -76,6 +76,9 @@ C2D_INLINE void store(BFloat* y, __m512 values) {
   store_narrow(y, _mm512_cvtepi32_epi16(_mm512_srli_epi32(rounded, 16)));
 }
 
+C2D_INLINE __m512 multiply_add(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
+C2D_INLINE uint32_t above_zero(__m512 values) { return _mm512_cmp_ps_mask(values, _mm512_setzero_ps(), _CMP_NLE_UQ); }
+
 template <typename T>
 C2D_INLINE void scale16(const T* x, T* y, uint16_t bits, float scale) {
   store(y, _mm512_mul_ps(load(x), _mm512_maskz_mov_ps(bits, _mm512_set1_ps(scale))));

@@ -52,6 +52,16 @@ C2D_INLINE void store(T* y, Floats values) {
   for (int i = 0; i < 4; ++i) narrow(values[i], y + i);
 }
 
+// a * b + c, rounded once or twice.
+C2D_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Bit i says whether lane i is positive or a NaN.
+C2D_INLINE uint32_t above_zero(Floats values) {
+  uint32_t bits = 0;
+  for (int i = 0; i < 4; ++i) bits |= uint32_t{!(values[i] <= 0)} << i;
+  return bits;
+}
+
 // y = x * (bit ? scale : 0) for 16 elements, at any alignment.
 template <typename T>
 C2D_INLINE void scale16(const T* x, T* y, uint16_t bits, Real<T> scale) {

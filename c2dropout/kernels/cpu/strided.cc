@@ -90,8 +90,6 @@ class Cursor {
   const StridedJob& job_;
 };
 
-C2D_INLINE int64_t at_most(int64_t value, int64_t limit) { return value < limit ? value : limit; }
-
 template <typename Masker>
 void apply(const StridedJob& job, int64_t begin, int64_t end, const Masker masker) {
   using T = typename Masker::Element;

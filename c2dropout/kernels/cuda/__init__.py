@@ -1,50 +1,19 @@
 """The CUDA back end. Each variant of a kernel is compiled when it is first used."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from c2dropout.kernels import packing
-from c2dropout.kernels.cuda import strided
+from c2dropout.kernels.cuda import fused, norm, strided
 from c2dropout.kernels.cuda.compiler import UnavailableError
+from c2dropout.kernels.cuda.job import AnyKey, DeviceKey, Steps, job_for
 from c2dropout.kernels.cuda.launcher import Launcher
-from c2dropout.kernels.cuda.variants import VECTOR_BYTES, FlatVariant, Mask, MaskVariant
-from c2dropout.kernels.key import Key
+from c2dropout.kernels.cuda.variants import VECTOR_BYTES, FlatVariant, MaskVariant
+from c2dropout.kernels.jobs import FusedJob, NormJob
 from c2dropout.kernels.layout import Layout
 from c2dropout.kernels.rules import Rule
 
 __all__ = ["AnyKey", "CudaBackend", "DeviceKey", "UnavailableError"]
-
-
-@dataclass(frozen=True, slots=True)
-class DeviceKey:
-    """A key that the kernel reads when it runs, so that each replay of a CUDA graph can have another."""
-
-    base: Tensor
-    """A seed and an offset, as two contiguous int64s on the GPU."""
-    offset: int = 0
-    """Added to the base's."""
-
-
-AnyKey = Key | DeviceKey
-Steps = tuple[int, int]
-"""The bytes of mask in each time step, and how far the counter moves from one to the next."""
-
-
-def job_for(
-    x: int, y: int, size: int, rule: Rule, key: AnyKey | None, bits: Tensor | None, start: int, steps: Steps = (0, 0)
-) -> tuple[Mask, bool, tuple[float, ...]]:
-    """Where the mask comes from, whether that takes a general variant, and the fields of `Job` in job.cuh."""
-    mask: Mask = "kRead" if key is None else "kDraw" if bits is None else "kDrawAndSave"
-    seed, address = (key.seed, 0) if isinstance(key, Key) else (0, 0 if key is None else key.base.data_ptr())
-    threshold, scale, _, kept, dropped = rule
-    fields = (
-        *(x, y, 0 if bits is None else bits.data_ptr(), size, start),
-        *(seed, 0 if key is None else key.offset // 4, threshold, address, *steps),
-        *(scale, kept, dropped, scale, kept, dropped),
-    )
-    return mask, bool(start % 8 or address or steps[0]), fields
 
 
 class CudaBackend:
@@ -85,3 +54,9 @@ class CudaBackend:
         mask, general, job = job_for(source, target, size, rule, key, bits, start)
         variant = strided.StridedVariant(x.dtype, plan.geometry, mask, general, rule.shifted)
         self.launcher.launch(variant, plan.pieces, (*job, plan.fields))
+
+    def run_fused(self, job: FusedJob) -> Tensor | None:
+        return fused.run(self.launcher, job)
+
+    def run_norm(self, job: NormJob) -> Tensor | None:
+        return norm.run(self.launcher, job)

@@ -5,7 +5,8 @@
 
 constexpr u32 kWarp = 32, kAllLanes = 0xFFFFFFFFu;
 
-enum class Mask { kRead, kDraw, kDrawAndSave };
+// kAll keeps every element, and is for the fused kernels only.
+enum class Mask { kRead, kDraw, kDrawAndSave, kAll };
 
 // As in rules.py.
 template <typename R>
@@ -13,7 +14,7 @@ struct Rule {
   R scale, kept_shift, dropped_shift;
 };
 
-// variants.py packs this.
+// job.py packs this.
 struct Job {
   const void* x;
   void* y;
@@ -42,6 +43,7 @@ __device__ __forceinline__ u32 valid_bits(u64 first, u64 size) {
 // Only with kGeneral may the start be inside a Philox block, or the job have a key or steps.
 template <Mask kMask, bool kGeneral>
 __device__ __forceinline__ u32 mask_byte(const Job& job, u64 byte, u32 valid) {
+  if (kMask == Mask::kAll) return 0xFF;
   if (kMask == Mask::kRead) return valid ? job.bits[byte] : 0;
   Stream stream = job.stream;
   u64 block = job.start / 8 + byte;

@@ -35,7 +35,7 @@ class Launcher:
     def launch(self, variant: Variant, size: int, job: Sequence[object]) -> None:
         function, kernel = self._functions.get(variant) or self._load(variant)
         blocks, stream = -(-size // kernel.block_elements), torch_private.current_raw_stream(self._index)
-        self._context.launch(function, blocks, THREADS, stream, kernel.argument.pack(*job))
+        self._context.launch(function, blocks, kernel.threads, stream, kernel.argument.pack(*job))
 
     def shortcut(self) -> _native.CudaShortcut:
         def load(dtype: int, mask: int, aligned: bool, shifted: bool) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
-Mask = Literal["kRead", "kDraw", "kDrawAndSave"]
+Mask = Literal["kRead", "kDraw", "kDrawAndSave", "kAll"]
 
 VECTOR_BYTES = 16
 THREADS = 128
@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
     source: str
     argument: struct.Struct
     block_elements: int
+    threads: int
 
 
 class Variant(Protocol):
@@ -40,7 +41,9 @@ def template(name: str, *parameters: object) -> str:
     return f"{name}<{', '.join(map(_spelling, parameters))}>"
 
 
-def make_kernel(name: tuple[object, ...], header: str, call: str, argument: tuple[str, str], per_thread: int) -> Kernel:
+def make_kernel(
+    name: tuple[object, ...], header: str, call: str, argument: tuple[str, str], per_thread: int, threads: int = THREADS
+) -> Kernel:
     """`argument` is a type, and its format for `struct`. Each thread covers `per_thread` of a launch's size."""
     joined, kind, layout = (
         "_".join(["c2dropout", *map(_spelling, name)]).lower(),
@@ -50,9 +53,9 @@ def make_kernel(name: tuple[object, ...], header: str, call: str, argument: tupl
     source = (
         f'#include "{header}"\n'
         f"static_assert(sizeof({kind}) == {layout.size});\n"
-        f'extern "C" __global__ void __launch_bounds__({THREADS}) {joined}(const {kind} job) {{ {call}(job); }}\n'
+        f'extern "C" __global__ void __launch_bounds__({threads}) {joined}(const {kind} job) {{ {call}(job); }}\n'
     )
-    return Kernel(joined, source, layout, THREADS * per_thread)
+    return Kernel(joined, source, layout, threads * per_thread, threads)
 
 
 class FlatVariant(NamedTuple):

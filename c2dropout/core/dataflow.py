@@ -1,0 +1,69 @@
+"""Which operators of a net read and write each blob, for passes that rewrite it."""
+
+import bisect
+import collections
+from collections.abc import Collection, Iterator
+
+from c2dropout.proto import caffe2_pb2
+
+
+def inner_nets(op: caffe2_pb2.OperatorDef) -> list[caffe2_pb2.NetDef]:
+    return [net for argument in op.arg for net in (*argument.nets, *([argument.n] if argument.HasField("n") else []))]
+
+
+def _named_within(op: caffe2_pb2.OperatorDef) -> Iterator[str]:
+    for net in inner_nets(op):
+        for inner in net.op:
+            yield from (*inner.input, *inner.output, *_named_within(inner))
+
+
+class Dataflow:
+    """An operator reads its inputs before it writes its outputs. It counts as reading whatever its inner nets name."""
+
+    def __init__(self, net: caffe2_pb2.NetDef, kept: Collection[str]) -> None:
+        self._end = len(net.op)
+        self._visible = {*kept, *net.external_output}
+        self._reads: dict[str, list[int]] = collections.defaultdict(list)
+        self._writes: dict[str, list[int]] = collections.defaultdict(list)
+        for position, op in enumerate(net.op):
+            for name in (*op.input, *op.control_input, *_named_within(op)):
+                self._reads[name].append(position)
+            for name in op.output:
+                self._writes[name].append(position)
+
+    def writer(self, name: str, position: int) -> int | None:
+        """Who wrote the value that the operator at `position` reads."""
+        writes = self._writes[name]
+        count = bisect.bisect_left(writes, position)
+        return writes[count - 1] if count else None
+
+    def next_write(self, name: str, position: int) -> int | None:
+        writes = self._writes[name]
+        count = bisect.bisect_right(writes, position)
+        return writes[count] if count < len(writes) else None
+
+    def writers(self, name: str, first: int, end: int) -> list[int]:
+        writes = self._writes[name]
+        return writes[bisect.bisect_left(writes, first) : bisect.bisect_left(writes, end)]
+
+    def readers(self, name: str, position: int) -> list[int]:
+        """Who reads the value written at `position`, once for each time that they name it."""
+        reads, overwritten = self._reads[name], self.next_write(name, position)
+        last = self._end if overwritten is None else overwritten
+        return reads[bisect.bisect_right(reads, position) : bisect.bisect_right(reads, last)]
+
+    def outlives_the_run(self, name: str, position: int) -> str | None:
+        """Why the value written at `position` may be wanted after the run, if it may."""
+        if self.next_write(name, position) is not None:
+            return None
+        if name in self._visible:
+            return f'"{name}" is kept, or is an external output'
+        reads = self._reads[name]
+        if reads and reads[0] <= self._writes[name][0]:
+            return f'the next run reads "{name}"'
+        return None
+
+    def redirect(self, name: str, readers: Collection[int]) -> None:
+        """Notes that these operators now read `name` too."""
+        for position in readers:
+            bisect.insort(self._reads[name], position)

@@ -1,0 +1,236 @@
+"""Dropout in one pass with its neighbours."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from c2dropout.functional import arguments, direct, fused_library, keys, masking, norm_library, registration, scripted
+from c2dropout.functional.arguments import Save, hand_over
+from c2dropout.functional.forms import dropout
+from c2dropout.functional.routing import can_overwrite
+from c2dropout.kernels import Key, activations, torch_private
+from c2dropout.kernels import fused as fused_kernels
+from c2dropout.kernels import norm as norm_kernels
+from c2dropout.kernels.fallback import warn_once
+from c2dropout.kernels.jobs import GATED
+
+
+def _ratio(name: str, p: Any, training: bool) -> float | Tensor:
+    """0 in eval mode. A tensor's value is checked when a kernel needs it."""
+    if isinstance(p, Tensor) and p.numel() == 1 and p.is_floating_point():
+        return p if training else 0.0
+    number = arguments.ratio(p, name)
+    return number if training else 0.0
+
+
+def _check_tensors(name: str, input: Tensor, **operands: Any) -> None:
+    for role, operand in operands.items():
+        if not isinstance(operand, Tensor) and (operand is not None or role == "weight"):
+            raise TypeError(f"{name}: {role} must be a torch.Tensor, got {type(operand).__name__}")
+        if operand is not None and operand.device != input.device:
+            raise ValueError(f"{name}: {role} is on {operand.device}, but the input is on {input.device}")
+
+
+def _warn(name: str, reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        warn_once(f"{name}: {reason}, so it takes separate passes")
+
+
+def _must_be_unfused(name: str, p: float | Tensor, operands: list[Tensor]) -> bool:
+    if torch.compiler.is_exporting() and not isinstance(p, Tensor) and p == 0:
+        return True  # So that the program needs no operator of ours.
+    if torch_private.is_transforming() or torch_private.has_forward_mode():
+        _warn(name, "it is under torch.func or forward-mode AD")
+        return True
+    for operand in operands:
+        if (kind := arguments.unsupported(operand)) is not None:
+            _warn(name, f"there is no kernel for {kind}")
+            return True
+    return False
+
+
+def _runs_directly(operands: list[Tensor], p: float | Tensor, generator: torch.Generator | None) -> bool:
+    if is_dynamo_compiling():
+        return False
+    if generator is not None:
+        keys.check_generator(generator, operands[0])
+    plain = all(map(direct.is_plain, [*operands, p] if isinstance(p, Tensor) else operands))
+    return plain and torch_private.is_unobserved()
+
+
+def _settled(p: float | Tensor, is_direct: bool) -> float | Tensor:
+    """The ratio as it is now, if that costs nothing. A schedule may then move on before the backward pass."""
+    return p.item() if is_direct and isinstance(p, Tensor) and p.is_cpu and not _is_capturing() else p
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@scripted.twin(scripted.fused_dropout)
+def fused_dropout(
+    input: Tensor,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    generator: torch.Generator | None = None,
+    key: Key | None = None,
+    save: Save = "auto",
+) -> Tensor:
+    """dropout(activation(input + bias)) + residual, as one pass forward and one backward. Each part is optional.
+
+    The mask is the one that `dropout` would use, and the other keywords are as there. `activation` is "relu", "gelu",
+    "gelu_tanh" or "silu". `bias` has the shape of the input's last axes, and `residual` that of the input; anything
+    else that broadcasts takes a pass of its own, with a warning. `p` may be a 0-d tensor.
+
+    ReLU always saves one bit per element, and nothing else. The other activations save the input, so they refuse
+    `inplace` when a gradient is needed.
+    """
+    if not isinstance(input, Tensor):
+        options = dict(bias=bias, activation=activation, residual=residual, generator=generator, key=key, save=save)
+        return hand_over(fused_dropout, input, p, training, inplace, **options)
+    _check_tensors("fused_dropout", input, bias=bias, residual=residual)
+    p = _ratio("fused_dropout", p, training)
+    arguments.check_source("fused_dropout", generator, key, save)
+    fused_kernels.check_activation(activation, "fused_dropout: activation")
+    if bias is None and activation is None and residual is None and not isinstance(p, Tensor):
+        return dropout(input, p, True, inplace, generator=generator, key=key, save=save)
+    if inplace and activation in GATED and _records(input, bias):
+        raise ValueError(f"fused_dropout: the gradient of {activation} needs the input, so it cannot work in place")
+    y = _fused(input, p, inplace, bias, activation, residual, generator, key, save)
+    if not inplace or y is input:
+        return y
+    if y.dtype is not input.dtype:
+        raise TypeError(f"fused_dropout: the result has type {y.dtype}, so it cannot overwrite a {input.dtype} input")
+    return input.copy_(y)
+
+
+def _records(*operands: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
+
+
+@torch_private.never_compiled_alone
+def _fused(
+    x: Tensor,
+    p: float | Tensor,
+    inplace: bool,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    generator: torch.Generator | None,
+    key: Key | None,
+    save: Save,
+) -> Tensor:
+    """The result, which is written over `x` only if that is asked for and a kernel can do it."""
+    name, operands = "fused_dropout", [each for each in (x, bias, residual) if each is not None]
+    unfused = _must_be_unfused(name, p, operands)
+    if not unfused and not x.is_contiguous() and not isinstance(p, Tensor):
+        _warn(name, "the input is not contiguous")  # A copy would be slower, and would change the layout.
+        unfused = True
+    if unfused:
+        y = activations.activate(activation, x if bias is None else x + bias)
+        y = dropout(y, p, generator=generator, key=key, save=save)  # type: ignore[arg-type]
+        return y if residual is None else y + residual
+    if bias is not None and not fused_kernels.fits_last_axes(bias, x):
+        _warn(name, "the bias does not have the shape of the input's last axes")
+        return _fused(x + bias, p, False, None, activation, residual, generator, key, save)
+    if residual is not None and residual.shape != x.shape:
+        _warn(name, "the residual does not have the input's shape")
+        return _fused(x, p, False, bias, activation, None, generator, key, save) + residual
+
+    is_direct = _runs_directly(operands, p, generator)
+    p = _settled(p, is_direct)
+    if is_direct and not _records(x, bias):
+        save_bits = False
+    elif activation == "relu":
+        save_bits = True
+    else:
+        save_bits = (isinstance(p, Tensor) or p > 0) and arguments.saves_bits(save, x, ())
+    given = x, bias, residual, activation, save_bits, *masking.arguments(p, key, generator, x, is_direct)
+    if not is_direct:
+        return fused_library.FORWARD(*given)[0]  # type: ignore[no-any-return]
+    overwrites = inplace and can_overwrite(x, _records(*operands))
+    return fused_library.run_directly(*given, out=x if overwrites else None)
+
+
+@scripted.twin(scripted.dropout_add_norm)
+def dropout_add_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    *,
+    norm: str = "layer",
+    eps: float = 1e-5,
+    generator: torch.Generator | None = None,
+    key: Key | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The norm of dropout(input) + residual, and that sum, as one pass forward and one backward.
+
+    `norm` is "layer" or "rms", over the last axes that `weight` has the shape of. Both results have the type of the
+    sum, whatever that of the parameters. The backward pass keeps the sum, and of the mask only its key.
+    """
+    if not isinstance(input, Tensor):
+        options = dict(norm=norm, eps=eps, generator=generator, key=key)
+        return hand_over(dropout_add_norm, input, residual, weight, bias, p, training, **options)
+    _check_tensors("dropout_add_norm", input, residual=residual, weight=weight, bias=bias)
+    p = _ratio("dropout_add_norm", p, training)
+    arguments.check_source("dropout_add_norm", generator, key, "auto")
+    norm_kernels.check_options(norm, eps, "dropout_add_norm")
+    return _normed(input, residual, weight, bias, p, norm, float(eps), generator, key)
+
+
+@torch_private.never_compiled_alone
+def _normed(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    p: float | Tensor,
+    norm: str,
+    eps: float,
+    generator: torch.Generator | None,
+    key: Key | None,
+) -> tuple[Tensor, Tensor]:
+    operands = [each for each in (x, residual, weight, bias) if each is not None]
+    norm_kernels.check_shapes(x, residual, weight, bias)
+    if _must_be_unfused("dropout_add_norm", p, operands):
+        total = dropout(x, p, generator=generator, key=key)  # type: ignore[arg-type]
+        total = total.clone() if residual is None else total + residual
+        return norm_library.normalise(total, weight, bias, norm, eps), total
+    is_direct = _runs_directly(operands, p, generator)
+    source = masking.arguments(_settled(p, is_direct), key, generator, x, is_direct)
+    results = (norm_library.run_directly if is_direct else norm_library.FORWARD)(
+        x, residual, weight, bias, norm, eps, *source
+    )
+    return results[0], results[1]
+
+
+# For TorchScript. The dispatcher leaves out the last arguments if they have their default values.
+def _fused_dropout_operator(*given: Any) -> Tensor:
+    return fused_dropout(*given[:3], **dict(zip(("bias", "activation", "residual"), given[3:], strict=False)))
+
+
+def _dropout_add_norm_operator(*given: Any) -> tuple[Tensor, Tensor]:
+    return dropout_add_norm(*given[:6], **dict(zip(("norm", "eps"), given[6:], strict=False)))
+
+
+for _overload, _p, _bias in [("", "float p=0.5", "Tensor? bias=None"), (".tensor_p", "Tensor p", "Tensor? bias")]:
+    registration.define_composite(
+        f"fused_dropout{_overload}(Tensor input, {_p}, bool training=True, Tensor? bias=None, str? activation=None, "
+        "Tensor? residual=None) -> Tensor",
+        _fused_dropout_operator,
+    )
+    registration.define_composite(
+        f"dropout_add_norm{_overload}(Tensor input, Tensor? residual, Tensor weight, {_bias}, {_p}, "
+        'bool training=True, str norm="layer", float eps=1e-05) -> (Tensor, Tensor)',
+        _dropout_add_norm_operator,
+    )

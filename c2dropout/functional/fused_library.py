@@ -1,0 +1,126 @@
+"""fused_dropout as operators. As in library.py, a schema may only gain arguments that have defaults."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout import kernels
+from c2dropout.functional import library, masking, registration
+from c2dropout.kernels import activations, fused, torch_private
+from c2dropout.kernels.jobs import GATED, real_type
+
+
+def _forward(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    save_bits: bool,
+    *source: Any,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    mask = masking.draw(x, *source)
+    if not save_bits:
+        key = masking.room_for_key(x)
+        return fused.forward(x, mask, bias, activation, residual, out=out, saved_key=key), key
+    bits = kernels.bits_for(x)
+    return fused.forward(x, mask, bias, activation, residual, out=out, saved_bits=bits), library.padded(bits)
+
+
+def _fake_forward(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, _: str | None, save_bits: bool, *__: Any
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=fused.result_type(x, bias, residual)), library.fake_saved(x, (), save_bits)
+
+
+def _backward(
+    grad: Tensor,
+    saved: Tensor,
+    x: Tensor | None,
+    bias: Tensor | None,
+    activation: str | None,
+    p: float,
+    ratio: Tensor | None,
+    dtype: torch.dtype,
+    width: int | None,
+) -> tuple[Tensor, Tensor]:
+    dx, sums = fused.backward(grad, masking.recall(grad, saved, p, ratio), dtype, width, activation, x, bias)
+    return dx, grad.new_empty(0, dtype=real_type(grad.dtype)) if sums is None else sums
+
+
+def _fake_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, dtype, width = arguments
+    return grad.new_empty(grad.shape, dtype=dtype), grad.new_empty(
+        0 if width is None else width, dtype=real_type(grad.dtype)
+    )
+
+
+class C2FusedDropout(torch_private.BareFunction):
+    """Gives gradients to a result that is there already."""
+
+    @staticmethod
+    @torch_private.never_compiled_alone
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, made: tuple[Any, ...]) -> Any:
+        y, saved, ctx.activation, ctx.p, ratio = made
+        ctx.dtype, ctx.bias_shape = x.dtype, None if bias is None else bias.shape
+        ctx.save_for_backward(saved, ratio, *((x, bias) if ctx.activation in GATED else (None, None)))
+        if y is x:
+            ctx.mark_dirty(x)
+        return y
+
+    @staticmethod
+    @torch_private.never_compiled_alone
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, ratio, x, bias = ctx.saved_tensors
+        needs_x, needs_bias, needs_residual, _ = ctx.needs_input_grad
+        if ctx.activation == "relu" and saved.dtype is not torch.uint8:
+            raise RuntimeError("fused_forward was called with ReLU but without save_bits, so it has no gradient")
+        grad, dx, dbias = grad if grad.layout is torch.strided else grad.to_dense(), None, None
+        if (needs_x or needs_bias) and masking.backward_is_watched():
+            dx = masking.apply_saved(grad, saved, ctx.p, ratio)
+            if x is not None:
+                dx = activations.times_slope(ctx.activation, (x if bias is None else x + bias).to(dx.dtype), dx)
+            dbias = dx.sum_to_size(ctx.bias_shape) if needs_bias else None
+        elif needs_x or needs_bias:
+            width = ctx.bias_shape.numel() if needs_bias else None
+            dx, sums = BACKWARD(grad, saved, x, bias, ctx.activation, ctx.p, ratio, ctx.dtype, width)
+            dbias = sums.view(ctx.bias_shape) if needs_bias else None
+        return dx, dbias, grad if needs_residual else None, None
+
+
+def _attach(
+    results: tuple[Tensor, Tensor],
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    _: bool,
+    *source: Any,
+) -> tuple[Tensor, Tensor]:
+    masking.check_draw_happens_once(*source)
+    return C2FusedDropout.apply(x, bias, residual, (*results, activation, *source[:2])), results[1]
+
+
+def run_directly(*arguments: Any, out: Tensor | None) -> Tensor:
+    """FORWARD without the dispatcher, and so also in place."""
+    return _attach(_forward(*arguments, out=out), *arguments)[0]
+
+
+# The second result is the packed mask, less the elements that ReLU zeroes, or else the key.
+FORWARD = registration.define(
+    "fused_forward(Tensor input, Tensor? bias, Tensor? residual, str? activation, bool save_bits, "
+    f"{masking.SCHEMA}) -> (Tensor, Tensor)",
+    run=_forward,
+    fake=_fake_forward,
+    attach=_attach,
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+# The gradients of an input of type `dtype` and, if `width` is given, of a bias of that size, flat and unrounded.
+BACKWARD = registration.define(
+    "fused_backward(Tensor grad, Tensor saved, Tensor? input, Tensor? bias, str? activation, float p, Tensor? ratio, "
+    "ScalarType dtype, SymInt? width) -> (Tensor, Tensor)",
+    run=_backward,
+    fake=_fake_backward,
+    attach=registration.without_derivatives,
+)

@@ -1,0 +1,78 @@
+"""Where a fused operator's mask comes from, and how its backward pass finds that mask again."""
+
+import torch
+from torch import Tensor
+
+from c2dropout import kernels
+from c2dropout.functional import keys, library, registration
+from c2dropout.kernels import operands, torch_private
+from c2dropout.kernels.fallback import warn_once
+from c2dropout.kernels.jobs import Masking
+from c2dropout.kernels.key import from_words, to_words
+
+SCHEMA = "float p, Tensor? ratio, SymInt[] key, Tensor? token, Generator? generator=None"
+"""The last arguments of a forward operator. `ratio` replaces `p`. `key` is as for `dropout_forward`."""
+
+
+def arguments(
+    p: float | Tensor, key: kernels.Key | None, generator: torch.Generator | None, x: Tensor, direct: bool
+) -> tuple[float, Tensor | None, list[int], Tensor | None, torch.Generator | None]:
+    """Those of SCHEMA. A `direct` call bypasses the dispatcher."""
+    number, ratio = (0.0, p.detach()) if isinstance(p, Tensor) else (p, None)
+    draws = key is None and (ratio is not None or number > 0)
+    token = registration.fresh_token(x.device) if draws and not direct else None
+    return number, ratio, [] if key is None else to_words(key), token, generator
+
+
+def _ratio_for(x: Tensor, p: float, ratio: Tensor | None) -> float | Tensor:
+    """A tensor only if it is on the GPU with `x`. Then nobody waits to see whether it is 0, and a mask is drawn."""
+    if ratio is not None and ratio.is_cuda and ratio.device == x.device:
+        return ratio
+    if ratio is not None and x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"p is on {ratio.device}, so a CUDA graph would never see it change; keep it on {x.device}")
+    return operands.read_ratio(p if ratio is None else ratio)
+
+
+def draw(
+    x: Tensor,
+    p: float,
+    ratio: Tensor | None,
+    words: list[int],
+    _token: Tensor | None,
+    generator: torch.Generator | None = None,
+) -> Masking:
+    chance = _ratio_for(x, p, ratio)
+    if not x.numel() or (not isinstance(chance, Tensor) and chance == 0):
+        return Masking()
+    return Masking(chance, from_words(words) if words else keys.next_key(x, generator))
+
+
+def room_for_key(x: Tensor) -> Tensor:
+    """Only a kernel that runs fills it in."""
+    return x.new_empty(2, dtype=torch.int64) if x.numel() else x.new_zeros(2, dtype=torch.int64)
+
+
+def recall(grad: Tensor, saved: Tensor, p: float, ratio: Tensor | None) -> Masking:
+    chance = _ratio_for(grad, p, ratio)
+    if saved.dtype is torch.uint8:
+        return Masking(chance, None, library.unpadded(saved, grad.numel()))
+    return Masking(chance, keys.from_tensor(saved)) if isinstance(chance, Tensor) or chance else Masking()
+
+
+def check_draw_happens_once(p: float, ratio: Tensor | None, words: list[int], *_: object) -> None:
+    if not words and (ratio is not None or p > 0):
+        registration.check_draw_happens_once()
+
+
+def backward_is_watched() -> bool:
+    """Whether a backward pass must be made of differentiable operators, and so in several passes."""
+    watched = torch.is_grad_enabled() or torch_private.is_transforming() or torch_private.has_forward_mode()
+    if watched and not torch.compiler.is_dynamo_compiling():
+        warn_once("the gradient of a fused dropout is being differentiated or transformed, so it is not fused")
+    return watched
+
+
+def apply_saved(grad: Tensor, saved: Tensor, p: float, ratio: Tensor | None) -> Tensor:
+    """grad * factor, differentiably."""
+    masked: Tensor = library.BACKWARD(grad, saved, operands.read_ratio(p if ratio is None else ratio), [], False)
+    return masked

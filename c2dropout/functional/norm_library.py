@@ -1,0 +1,121 @@
+"""dropout_add_norm as operators. As in library.py, a schema may only gain arguments that have defaults."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout.functional import library, masking, registration
+from c2dropout.kernels import norm, torch_private
+from c2dropout.kernels.fused import result_type
+from c2dropout.kernels.jobs import real_type
+
+
+def normalise(total: Tensor, weight: Tensor, bias: Tensor | None, kind: str, eps: float) -> Tensor:
+    """What the kernels do to the sum, from torch's own operators."""
+    values, axes = total.to(real_type(total.dtype)), list(range(-weight.dim(), 0))
+    for _ in range(2 if kind == "layer" else 0):  # The second time takes away what the first one missed.
+        values = values - values.mean(axes, keepdim=True)
+    values = values * (values.square().mean(axes, keepdim=True) + eps).rsqrt() * weight
+    return (values if bias is None else values + bias).to(total.dtype)
+
+
+def _forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, kind: str, eps: float, *source: Any
+) -> tuple[Tensor, ...]:
+    key = masking.room_for_key(x)
+    return *norm.forward(x, masking.draw(x, *source), residual, weight, bias, kind, eps, saved_key=key), key
+
+
+def _fake_forward(x: Tensor, residual: Tensor | None, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    total = x.new_empty(x.shape, dtype=result_type(x, residual))
+    return torch.empty_like(total), total, norm.statistics_for(total, weight), library.fake_saved(x, (), False)
+
+
+def _backward(
+    grad: Tensor,
+    total_grad: Tensor | None,
+    total: Tensor,
+    statistics: Tensor,
+    key: Tensor,
+    weight: Tensor,
+    kind: str,
+    p: float,
+    ratio: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    if key.dtype is not torch.int64:
+        raise TypeError(f"the key must be two int64s, got {key.dtype}")
+    return norm.backward(grad, masking.recall(grad, key, p, ratio), total_grad, total, statistics, weight, kind, dtype)
+
+
+def _fake_backward(
+    _: Tensor, __: Any, total: Tensor, statistics: Tensor, ___: Tensor, weight: Tensor, *rest: Any
+) -> Any:
+    return (
+        total.new_empty(total.shape, dtype=rest[-1]),
+        total.new_empty(total.shape),
+        statistics.new_empty(2, weight.numel()),
+    )
+
+
+class C2DropoutAddNorm(torch_private.BareFunction):
+    """Gives gradients to results that are there already."""
+
+    @staticmethod
+    @torch_private.never_compiled_alone
+    def forward(ctx: Any, x: Tensor, _: Tensor | None, weight: Tensor, __: Tensor | None, made: tuple[Any, ...]) -> Any:
+        y, total, statistics, key, ctx.kind, ctx.eps, ctx.p, ratio = made
+        ctx.dtype = x.dtype
+        ctx.save_for_backward(total, statistics, key, weight, ratio)
+        ctx.set_materialize_grads(False)
+        return y, total
+
+    @staticmethod
+    @torch_private.never_compiled_alone
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        total, statistics, key, weight, ratio = ctx.saved_tensors
+        grad, total_grad = (each if each is None or each.layout is torch.strided else each.to_dense() for each in grads)
+        grad = total.new_zeros(total.shape) if grad is None else grad
+        if masking.backward_is_watched():
+            without_bias = functools.partial(normalise, bias=None, kind=ctx.kind, eps=ctx.eps)
+            pull_back = torch.func.vjp(without_bias, total, weight)[1]
+            dresidual, dweight = pull_back(grad)
+            dresidual = dresidual if total_grad is None else dresidual + total_grad
+            dx, dbias = masking.apply_saved(dresidual, key, ctx.p, ratio), grad.sum_to_size(weight.shape)
+        else:
+            arguments = grad, total_grad, total, statistics, key, weight, ctx.kind, ctx.p, ratio, ctx.dtype
+            dx, dresidual, parameters = BACKWARD(*arguments)
+            dweight, dbias = parameters.view(2, *weight.shape)
+        found = dx, dresidual, dweight, dbias, None
+        return tuple(each if needed else None for each, needed in zip(found, ctx.needs_input_grad, strict=True))
+
+
+def _attach(results: tuple[Tensor, ...], *arguments: Any) -> tuple[Tensor, ...]:
+    masking.check_draw_happens_once(*arguments[6:])
+    return *C2DropoutAddNorm.apply(*arguments[:4], (*results, *arguments[4:8])), *results[2:]
+
+
+def run_directly(*arguments: Any) -> tuple[Tensor, ...]:
+    """FORWARD without the dispatcher."""
+    return _attach(_forward(*arguments), *arguments)
+
+
+# The results are the normalised sum, the sum, three statistics for each row, and the key.
+FORWARD = registration.define(
+    "norm_forward(Tensor input, Tensor? residual, Tensor weight, Tensor? bias, str norm, float eps, "
+    f"{masking.SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    run=_forward,
+    fake=_fake_forward,
+    attach=_attach,
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+# The gradients of an input of type `dtype`, of the residual, and of the weight and the bias as two unrounded rows.
+BACKWARD = registration.define(
+    "norm_backward(Tensor grad, Tensor? sum_grad, Tensor sum, Tensor statistics, Tensor key, Tensor weight, str norm, "
+    "float p, Tensor? ratio, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
+    run=_backward,
+    fake=_fake_backward,
+    attach=registration.without_derivatives,
+)

@@ -1,0 +1,183 @@
+"""FusedDropout and its gradient: dropout(activation(X + bias)) + residual, in one pass each way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Arguments, Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.blobs import Mask
+from c2dropout.core.registry import Run
+from c2dropout.kernels import checks, fused
+from c2dropout.kernels.fallback import warn_once
+from c2dropout.kernels.jobs import GATED, Masking
+from c2dropout.operators.common import check_shape
+from c2dropout.operators.dropout_mode import Mode, bits_for
+
+_ARGUMENTS = ("ratio", "is_test", "always", "activation", "has_bias", "has_residual", "broadcast", "broadcast_residual")
+_T = TypeVar("_T")
+
+
+class _Inputs(Generic[_T]):
+    """An operator's inputs, or their names or positions, by role."""
+
+    def __init__(self, args: Arguments, inputs: Sequence[_T]) -> None:
+        has_bias, has_residual = args.bool("has_bias", False), args.bool("has_residual", False)
+        count = 1 + has_bias + has_residual
+        if not count <= len(inputs) <= count + 2:
+            flags = f"has_bias={int(has_bias)} and has_residual={int(has_residual)}"
+            raise ValueError(f"takes {count} to {count + 2} inputs with {flags}, got {len(inputs)}")
+        self.x = inputs[0]
+        self.bias = inputs[1] if has_bias else None
+        self.residual = inputs[count - 1] if has_residual else None
+        self.mode = inputs[count:]
+
+
+@dataclass(slots=True)
+class _FusedMask(Mask):
+    """The gradient cannot ask the operands for their shapes, since the output may have been written over them."""
+
+    shapes: tuple[torch.Size | None, ...] = ()
+    """Those of X, the bias and the residual."""
+
+
+def _activation(args: Arguments) -> str | None:
+    fused.check_activation(activation := args.string("activation", "") or None)
+    return activation
+
+
+def _aligned(args: Arguments, bias: Tensor | None) -> Tensor | None:
+    """With `broadcast`, as in Add, a bias of one element fits an input of any rank."""
+    return bias.reshape(()) if bias is not None and bias.numel() == 1 and args.bool("broadcast", False) else bias
+
+
+def _shapes(args: Arguments, *inputs: Tensor) -> list[Tensor]:
+    given = _Inputs(args, inputs)
+    dropped = given.x if (bias := _aligned(args, given.bias)) is None else given.x + bias
+    return [
+        dropped if given.residual is None else dropped + given.residual,
+        torch.empty_like(dropped, dtype=torch.bool),
+    ]
+
+
+@register_operator(
+    "FusedDropout",
+    inputs=(1, 5),
+    outputs=(1, 2),
+    arguments=_ARGUMENTS,
+    in_place=True,
+    any_device=range(1, 5),
+    shapes=_shapes,
+)
+def fused_dropout(op: Operator) -> Run:
+    """Y, mask = FusedDropout(X[, bias][, residual][, ratio[, is_test]]), as `has_bias` and `has_residual` say.
+
+    The mask is Dropout's, less the elements that a ReLU zeroes. The bias broadcasts as in Add. The residual has Y's
+    shape, unless `broadcast_residual` is set. Written over the residual, it is Y += dropout(X).
+    """
+    names, activation = _Inputs(op.args, op.definition.input), _activation(op.args)
+    if len(op.outputs) == 2 and op.outputs[1].name in op.definition.input:
+        raise ValueError(f'cannot write the mask over input "{op.outputs[1].name}"')
+    for name in ("axes", "mask_axes", "variational"):
+        if name in op.args:
+            raise ValueError(f"does not take {name}; use a separate Dropout")
+    mode, may_broadcast = Mode(op, len(names.mode)), op.args.bool("broadcast_residual", False)
+    masks = None if mode.is_test else op.mask_stream
+
+    def run(*inputs: Tensor) -> None:
+        given = _Inputs(op.args, inputs)
+        x, bias, residual, p = given.x, _aligned(op.args, given.bias), given.residual, mode.ratio(*given.mode)
+        _check_operands(x, bias, residual)
+        shapes = tuple(None if each is None else each.shape for each in (x, given.bias, residual))
+        if bias is not None and not fused.fits_last_axes(bias, x):
+            warn_once(f"{op.label}: the bias does not have the shape of the last axes, so it takes a pass of its own")
+            x, bias = x + bias, None
+        afterwards = None
+        if residual is not None and residual.shape != x.shape:
+            if not may_broadcast:
+                check_shape(residual, x.shape, "the residual")
+            warn_once(f"{op.label}: the residual broadcasts, so it takes a pass of its own")
+            afterwards, residual = residual, None
+
+        has_mask = len(op.outputs) == 2
+        bits = bits_for(op.outputs[1], x) if has_mask and (p > 0 or activation == "relu") else None
+        masking = Masking(p, masks.next_key()) if masks is not None and p > 0 else Masking()
+        out = op.outputs[0].like(x) if afterwards is None else None
+        y = fused.forward(x, masking, bias, activation, residual, out=out, saved_bits=bits)
+        if afterwards is not None:
+            op.outputs[0].set(y + afterwards)
+        if has_mask:
+            op.outputs[1].set(_FusedMask(bits, x.shape, op.device, p, bool(given.mode), (), shapes))
+
+    return run
+
+
+def _check_operands(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
+    if x.dtype not in checks.DTYPES:
+        checks.check_input(x)
+    for name, operand in (("the bias", bias), ("the residual", residual)):
+        if operand is not None and (operand.dtype, operand.device) != (x.dtype, x.device):
+            raise TypeError(f"{name} must be {x.dtype} on {x.device}, like X, got {operand.dtype} on {operand.device}")
+
+
+@register_operator(
+    "FusedDropoutGrad",
+    inputs=(2, 4),
+    outputs=(1, 3),
+    arguments=_ARGUMENTS,
+    opaque=[1],
+    in_place=[(0, 0)],
+    shapes=lambda args, dy, *_: [None if args.bool("broadcast_residual", False) else dy, None, None],
+)
+def fused_dropout_grad(op: Operator) -> Run:
+    """dX[, dBias][, dResidual] = FusedDropoutGrad(dY, mask[, X[, bias]]). Only GELU and SiLU take X and the bias.
+
+    There is a dResidual only with `broadcast_residual`. Otherwise the residual's gradient is dY itself.
+    """
+    activation, has_bias = _activation(op.args), op.args.bool("has_bias", False)
+    sums_residual = op.args.bool("has_residual", False) and op.args.bool("broadcast_residual", False)
+    expected = 2 + (1 + has_bias) * (activation in GATED), 1 + has_bias + sums_residual
+    if (op.input_count, len(op.outputs)) != expected:
+        raise ValueError(f"takes {expected[0]} inputs and {expected[1]} outputs with these arguments")
+
+    def run(dy: Tensor, mask: object, x: Tensor | None = None, bias: Tensor | None = None) -> None:
+        if not isinstance(mask, _FusedMask):
+            raise TypeError(f"the mask must come from FusedDropout, got {type(mask).__name__}")
+        x_shape, bias_shape, residual_shape = mask.shapes
+        if x_shape is None or has_bias != (bias_shape is not None) or (sums_residual and residual_shape is None):
+            raise ValueError("the mask comes from a FusedDropout with other operands")
+        if sums_residual and residual_shape is not None:
+            op.outputs[-1].copy(dy.sum_to_size(residual_shape))
+            dy = dy.sum_to_size(mask.shape)
+        check_shape(dy, mask.shape, "like its mask, the gradient")
+        masking, bias = Masking(mask.ratio, None, mask.bits), _aligned(op.args, bias)
+
+        like_bias = None if bias_shape is None else _aligned(op.args, torch.empty(bias_shape, device="meta"))
+        if like_bias is None or (x_shape == dy.shape and fused.fits_last_axes(like_bias, dy)):
+            width = None if like_bias is None else like_bias.numel()
+            dbias = fused.backward(dy, masking, dy.dtype, width, activation, x, bias, out=op.outputs[0].like(dy))[1]
+        else:
+            total = x if x is None or bias is None else x + bias
+            slope = fused.backward(dy, masking, dy.dtype, None, activation, total)[0]
+            dbias = slope.sum_to_size(like_bias.shape)
+            op.outputs[0].copy(slope.sum_to_size(x_shape))
+        if dbias is not None and bias_shape is not None:
+            op.outputs[1].empty(bias_shape, dy.dtype).copy_(dbias.reshape(bias_shape))
+
+    return run
+
+
+@register_gradient("FusedDropout")
+def fused_dropout_gradient(g: Gradient) -> None:
+    if len(g.outputs) < 2:
+        raise ValueError("its gradient needs the mask as a second output, even in test mode")
+    at = _Inputs(g.args, range(len(g.inputs)))
+    operands = [at.x, *([] if at.bias is None else [at.bias])]
+    values = [g.input_value(position) for position in operands] if _activation(g.args) in GATED else []
+    if at.residual is not None and g.args.bool("broadcast_residual", False):
+        operands.append(at.residual)
+    elif at.residual is not None:
+        g.pass_on(at.residual, g.output_grad())
+    g.emit("FusedDropoutGrad", [g.output_grad(), g.outputs[1], *values], [g.input_grad(each) for each in operands])
