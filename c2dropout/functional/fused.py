@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from c2dropout.functional import arguments, direct, fused_library, keys, masking, norm_library, registration, scripted
+from c2dropout.functional import arguments, fused_library, keys, masking, norm_library, registration, scripted
 from c2dropout.functional.arguments import Save, hand_over
 from c2dropout.functional.forms import dropout
 from c2dropout.functional.routing import can_overwrite
@@ -52,12 +52,9 @@ def _must_be_unfused(name: str, p: float | Tensor, operands: list[Tensor]) -> bo
 
 
 def _runs_directly(operands: list[Tensor], p: float | Tensor, generator: torch.Generator | None) -> bool:
-    if is_dynamo_compiling():
-        return False
-    if generator is not None:
+    if generator is not None and not is_dynamo_compiling():
         keys.check_generator(generator, operands[0])
-    plain = all(map(direct.is_plain, [*operands, p] if isinstance(p, Tensor) else operands))
-    return plain and torch_private.is_unobserved()
+    return masking.are_direct(*operands, p if isinstance(p, Tensor) else None)
 
 
 def _settled(p: float | Tensor, is_direct: bool) -> float | Tensor:
@@ -155,8 +152,8 @@ def _fused(
     given = x, bias, residual, activation, save_bits, *masking.arguments(p, key, generator, x, is_direct)
     if not is_direct:
         return fused_library.FORWARD(*given)[0]  # type: ignore[no-any-return]
-    overwrites = inplace and can_overwrite(x, _records(*operands))
-    return fused_library.run_directly(*given, out=x if overwrites else None)
+    records = _records(*operands)
+    return fused_library.run_directly(*given, out=x if inplace and can_overwrite(x, records) else None, records=records)
 
 
 @scripted.twin(scripted.dropout_add_norm)

@@ -12,20 +12,11 @@ from c2dropout.kernels.jobs import GATED, real_type
 
 
 def _forward(
-    x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: str | None,
-    save_bits: bool,
-    *source: Any,
-    out: Tensor | None = None,
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None, save_bits: bool, *source: Any
 ) -> tuple[Tensor, Tensor]:
-    mask = masking.draw(x, *source)
-    if not save_bits:
-        key = masking.room_for_key(x)
-        return fused.forward(x, mask, bias, activation, residual, out=out, saved_key=key), key
-    bits = kernels.bits_for(x)
-    return fused.forward(x, mask, bias, activation, residual, out=out, saved_bits=bits), library.padded(bits)
+    bits, key = (kernels.bits_for(x), None) if save_bits else (None, masking.room_for_key(x))
+    y = fused.forward(x, masking.draw(x, *source), bias, activation, residual, saved_bits=bits, saved_key=key)
+    return y, key if bits is None else library.padded(bits)  # type: ignore[return-value]
 
 
 def _fake_forward(
@@ -36,7 +27,7 @@ def _fake_forward(
 
 def _backward(
     grad: Tensor,
-    saved: Tensor,
+    saved: masking.Saved,
     x: Tensor | None,
     bias: Tensor | None,
     activation: str | None,
@@ -64,7 +55,7 @@ class C2FusedDropout(torch_private.BareFunction):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, made: tuple[Any, ...]) -> Any:
         y, saved, ctx.activation, ctx.p, ratio = made
         ctx.dtype, ctx.bias_shape = x.dtype, None if bias is None else bias.shape
-        ctx.save_for_backward(saved, ratio, *((x, bias) if ctx.activation in GATED else (None, None)))
+        masking.save(ctx, saved, ratio, *((x, bias) if ctx.activation in GATED else (None, None)))
         if y is x:
             ctx.mark_dirty(x)
         return y
@@ -72,9 +63,9 @@ class C2FusedDropout(torch_private.BareFunction):
     @staticmethod
     @torch_private.never_compiled_alone
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, ratio, x, bias = ctx.saved_tensors
+        saved, ratio, x, bias = masking.restore(ctx)
         needs_x, needs_bias, needs_residual, _ = ctx.needs_input_grad
-        if ctx.activation == "relu" and saved.dtype is not torch.uint8:
+        if ctx.activation == "relu" and (needs_x or needs_bias) and ctx.key is saved:
             raise RuntimeError("fused_forward was called with ReLU but without save_bits, so it has no gradient")
         grad, dx, dbias = grad if grad.layout is torch.strided else grad.to_dense(), None, None
         if (needs_x or needs_bias) and masking.backward_is_watched():
@@ -84,7 +75,11 @@ class C2FusedDropout(torch_private.BareFunction):
             dbias = dx.sum_to_size(ctx.bias_shape) if needs_bias else None
         elif needs_x or needs_bias:
             width = ctx.bias_shape.numel() if needs_bias else None
-            dx, sums = BACKWARD(grad, saved, x, bias, ctx.activation, ctx.p, ratio, ctx.dtype, width)
+            rest = x, bias, ctx.activation, ctx.p, ratio, ctx.dtype, width
+            if masking.are_direct(grad, x, bias, ratio):
+                dx, sums = _backward(grad, saved, *rest)
+            else:
+                dx, sums = BACKWARD(grad, masking.as_tensor(saved, grad.device), *rest)
             dbias = sums.view(ctx.bias_shape) if needs_bias else None
         return dx, dbias, grad if needs_residual else None, None
 
@@ -102,9 +97,23 @@ def _attach(
     return C2FusedDropout.apply(x, bias, residual, (*results, activation, *source[:2])), results[1]
 
 
-def run_directly(*arguments: Any, out: Tensor | None) -> Tensor:
-    """FORWARD without the dispatcher, and so also in place."""
-    return _attach(_forward(*arguments, out=out), *arguments)[0]
+def run_directly(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    save_bits: bool,
+    *source: Any,
+    out: Tensor | None,
+    records: bool,
+) -> Tensor:
+    """FORWARD without the dispatcher, and so also in place. `records` is for autograd."""
+    mask, bits = masking.draw(x, *source), kernels.bits_for(x) if save_bits else None
+    y = fused.forward(x, mask, bias, activation, residual, out=out, saved_bits=bits)
+    if not records:
+        return y
+    saved = mask.key if bits is None else library.padded(bits)
+    return C2FusedDropout.apply(x, bias, residual, (y, saved, activation, *source[:2]))  # type: ignore[no-any-return]
 
 
 # The second result is the packed mask, less the elements that ReLU zeroes, or else the key.

@@ -1,26 +1,31 @@
 """Where a fused operator's mask comes from, and how its backward pass finds that mask again."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from c2dropout import kernels
-from c2dropout.functional import keys, library, registration
+from c2dropout.functional import direct, keys, library, registration
 from c2dropout.kernels import operands, torch_private
+from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import Masking
 from c2dropout.kernels.key import from_words, to_words
 
+Saved = Tensor | AnyKey | None
+"""An operator saves packed bits or a key in a tensor. A direct call keeps its key as it is, or None if it has none."""
 SCHEMA = "float p, Tensor? ratio, SymInt[] key, Tensor? token, Generator? generator=None"
 """The last arguments of a forward operator. `ratio` replaces `p`. `key` is as for `dropout_forward`."""
 
 
 def arguments(
-    p: float | Tensor, key: kernels.Key | None, generator: torch.Generator | None, x: Tensor, direct: bool
+    p: float | Tensor, key: kernels.Key | None, generator: torch.Generator | None, x: Tensor, is_direct: bool
 ) -> tuple[float, Tensor | None, list[int], Tensor | None, torch.Generator | None]:
-    """Those of SCHEMA. A `direct` call bypasses the dispatcher."""
+    """Those of SCHEMA. A direct call bypasses the dispatcher."""
     number, ratio = (0.0, p.detach()) if isinstance(p, Tensor) else (p, None)
     draws = key is None and (ratio is not None or number > 0)
-    token = registration.fresh_token(x.device) if draws and not direct else None
+    token = registration.fresh_token(x.device) if draws and not is_direct else None
     return number, ratio, [] if key is None else to_words(key), token, generator
 
 
@@ -52,11 +57,37 @@ def room_for_key(x: Tensor) -> Tensor:
     return x.new_empty(2, dtype=torch.int64) if x.numel() else x.new_zeros(2, dtype=torch.int64)
 
 
-def recall(grad: Tensor, saved: Tensor, p: float, ratio: Tensor | None) -> Masking:
+def save(ctx: Any, saved: Saved, ratio: Tensor | None, *others: Tensor | None) -> None:
+    """As in library.py, a key stays out of the saved tensors."""
+    bits = saved if isinstance(saved, Tensor) and saved.dtype is torch.uint8 else None
+    ctx.key = saved if bits is None else None
+    ctx.save_for_backward(bits, ratio, *others)
+
+
+def restore(ctx: Any) -> tuple[Any, ...]:
+    """The arguments of `save`."""
+    bits, *rest = ctx.saved_tensors
+    return ctx.key if bits is None else bits, *rest
+
+
+def as_tensor(saved: Saved, device: torch.device) -> Tensor:
+    return saved if isinstance(saved, Tensor) else keys.to_tensor(saved or kernels.Key(0), device)
+
+
+def recall(grad: Tensor, saved: Saved, p: float, ratio: Tensor | None) -> Masking:
     chance = _ratio_for(grad, p, ratio)
-    if saved.dtype is torch.uint8:
+    if isinstance(saved, Tensor) and saved.dtype is torch.uint8:
         return Masking(chance, None, library.unpadded(saved, grad.numel()))
-    return Masking(chance, keys.from_tensor(saved)) if isinstance(chance, Tensor) or chance else Masking()
+    if not isinstance(chance, Tensor) and chance == 0:
+        return Masking()
+    return Masking(chance, keys.from_tensor(saved) if isinstance(saved, Tensor) else saved)
+
+
+def are_direct(*tensors: Tensor | None) -> bool:
+    """Whether an operator on these may bypass the dispatcher."""
+    if torch.compiler.is_dynamo_compiling() or not torch_private.is_unobserved():
+        return False
+    return all(each is None or direct.is_plain(each) for each in tensors)
 
 
 def check_draw_happens_once(p: float, ratio: Tensor | None, words: list[int], *_: object) -> None:
@@ -72,7 +103,8 @@ def backward_is_watched() -> bool:
     return watched
 
 
-def apply_saved(grad: Tensor, saved: Tensor, p: float, ratio: Tensor | None) -> Tensor:
+def apply_saved(grad: Tensor, saved: Saved, p: float, ratio: Tensor | None) -> Tensor:
     """grad * factor, differentiably."""
-    masked: Tensor = library.BACKWARD(grad, saved, operands.read_ratio(p if ratio is None else ratio), [], False)
+    p = operands.read_ratio(p if ratio is None else ratio)
+    masked: Tensor = library.BACKWARD(grad, as_tensor(saved, grad.device), p, [], False)
     return masked

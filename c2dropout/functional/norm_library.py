@@ -38,14 +38,14 @@ def _backward(
     total_grad: Tensor | None,
     total: Tensor,
     statistics: Tensor,
-    key: Tensor,
+    key: masking.Saved,
     weight: Tensor,
     kind: str,
     p: float,
     ratio: Tensor | None,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
-    if key.dtype is not torch.int64:
+    if isinstance(key, Tensor) and key.dtype is not torch.int64:
         raise TypeError(f"the key must be two int64s, got {key.dtype}")
     return norm.backward(grad, masking.recall(grad, key, p, ratio), total_grad, total, statistics, weight, kind, dtype)
 
@@ -68,14 +68,14 @@ class C2DropoutAddNorm(torch_private.BareFunction):
     def forward(ctx: Any, x: Tensor, _: Tensor | None, weight: Tensor, __: Tensor | None, made: tuple[Any, ...]) -> Any:
         y, total, statistics, key, ctx.kind, ctx.eps, ctx.p, ratio = made
         ctx.dtype = x.dtype
-        ctx.save_for_backward(total, statistics, key, weight, ratio)
+        masking.save(ctx, key, ratio, total, statistics, weight)
         ctx.set_materialize_grads(False)
         return y, total
 
     @staticmethod
     @torch_private.never_compiled_alone
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        total, statistics, key, weight, ratio = ctx.saved_tensors
+        key, ratio, total, statistics, weight = masking.restore(ctx)
         grad, total_grad = (each if each is None or each.layout is torch.strided else each.to_dense() for each in grads)
         grad = total.new_zeros(total.shape) if grad is None else grad
         if masking.backward_is_watched():
@@ -85,8 +85,11 @@ class C2DropoutAddNorm(torch_private.BareFunction):
             dresidual = dresidual if total_grad is None else dresidual + total_grad
             dx, dbias = masking.apply_saved(dresidual, key, ctx.p, ratio), grad.sum_to_size(weight.shape)
         else:
-            arguments = grad, total_grad, total, statistics, key, weight, ctx.kind, ctx.p, ratio, ctx.dtype
-            dx, dresidual, parameters = BACKWARD(*arguments)
+            tensors, rest = (grad, total_grad, total, statistics), (weight, ctx.kind, ctx.p, ratio, ctx.dtype)
+            if masking.are_direct(*tensors, weight, ratio):
+                dx, dresidual, parameters = _backward(*tensors, key, *rest)
+            else:
+                dx, dresidual, parameters = BACKWARD(*tensors, masking.as_tensor(key, grad.device), *rest)
             dweight, dbias = parameters.view(2, *weight.shape)
         found = dx, dresidual, dweight, dbias, None
         return tuple(each if needed else None for each, needed in zip(found, ctx.needs_input_grad, strict=True))
@@ -97,9 +100,13 @@ def _attach(results: tuple[Tensor, ...], *arguments: Any) -> tuple[Tensor, ...]:
     return *C2DropoutAddNorm.apply(*arguments[:4], (*results, *arguments[4:8])), *results[2:]
 
 
-def run_directly(*arguments: Any) -> tuple[Tensor, ...]:
-    """FORWARD without the dispatcher."""
-    return _attach(_forward(*arguments), *arguments)
+def run_directly(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, kind: str, eps: float, *source: Any
+) -> Any:
+    """The first two results of FORWARD, without the dispatcher."""
+    mask = masking.draw(x, *source)
+    results = norm.forward(x, mask, residual, weight, bias, kind, eps)
+    return C2DropoutAddNorm.apply(x, residual, weight, bias, (*results, mask.key, kind, eps, *source[:2]))
 
 
 # The results are the normalised sum, the sum, three statistics for each row, and the key.

@@ -1,7 +1,5 @@
 """dropout(activation(x + bias)) + residual and its gradient, each in one pass. This checks the call."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -18,7 +16,11 @@ def check_activation(activation: object, name: str = "activation") -> None:
 
 
 def result_type(x: Tensor, *others: Tensor | None) -> torch.dtype:
-    return functools.reduce(torch.promote_types, [each.dtype for each in others if each is not None], x.dtype)
+    dtype = x.dtype
+    for each in others:
+        if each is not None and each.dtype is not dtype:
+            dtype = torch.promote_types(dtype, each.dtype)
+    return dtype
 
 
 def fits_last_axes(bias: Tensor, x: Tensor) -> bool:

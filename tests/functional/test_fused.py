@@ -162,7 +162,7 @@ def test_gated_activations_save_their_input_and_so_refuse_to_overwrite_it(device
     x = normal(800, device=device) * 1
     with saved_bytes() as sizes:
         expected = seeded(F.fused_dropout, x, activation=activation, save="key")
-    assert sizes == [16, x.nbytes]
+    assert sizes == [x.nbytes]
     with pytest.raises(ValueError, match="cannot work in place"):
         F.fused_dropout(x, inplace=True, activation=activation)
     with torch.no_grad():
@@ -187,7 +187,7 @@ def test_the_norm_saves_its_sum_and_no_mask(device):
     x, weight = normal(64, 256, device=device), normal(256, device=device)
     with saved_bytes() as sizes:
         F.dropout_add_norm(x, x, weight)
-    assert sizes == [x.nbytes, 64 * 12, 16, weight.nbytes]
+    assert sizes == [x.nbytes, 64 * 12, weight.nbytes]
 
 
 def test_the_bias_gradient_is_deterministic(device):

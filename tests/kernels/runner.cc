@@ -29,8 +29,16 @@ int main(int count, char** words) {
     if (std::fread(x.data(), 1, x.size(), stdin) != x.size()) return 3;
     if (!h.draw && std::fread(bits.data(), 1, bits.size(), stdin) != bits.size()) return 3;
     const Rule rule{h.threshold, h.scale, h.shifted != 0, h.kept_shift, h.dropped_shift};
-    const Job job{static_cast<DType>(h.dtype), x.data(), y.data(), static_cast<int64_t>(h.size), rule, bits.data(),
-                  h.draw != 0, h.seed, h.counter, h.start};
+    const Job job{static_cast<DType>(h.dtype),
+                  x.data(),
+                  y.data(),
+                  static_cast<int64_t>(h.size),
+                  rule,
+                  bits.data(),
+                  h.draw != 0,
+                  h.seed,
+                  h.counter,
+                  h.start};
     run(*isa, job, static_cast<int>(h.threads));
     std::fwrite(y.data(), 1, y.size(), stdout);
     std::fwrite(bits.data(), 1, bits.size(), stdout);

@@ -1,5 +1,7 @@
 """The fused kernels of every back end, against float64."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +11,7 @@ from c2dropout import kernels
 from c2dropout.kernels import Key, fused, norm
 from c2dropout.kernels.jobs import ACTIVATIONS, GATED, Masking
 from tests.fused_reference import TYPE_PAIRS, assert_near, exact_fused, exact_norm, factors_for, gradients_of
+from tests.kernels.conftest import Subject
 from tests.spec import mask_stream
 from tests.strategies import keys
 from tests.support import DTYPES, assert_same_bits, reference_mask, reference_values
@@ -94,6 +97,16 @@ def test_activations_over_their_whole_range(subject, dtype, activation):
         )
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_relu_passes_what_torch_passes(subject, dtype):
+    least = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+    x = torch.tensor([0.0, -0.0, least, -least, torch.inf, -torch.inf, torch.nan, -torch.nan] * 4, dtype=dtype)
+    x = x.to(subject.device)
+    y = fused.forward(x, Masking(), None, "relu", saved_bits=(bits := kernels.bits_for(x)), backend=subject.backend)
+    torch.testing.assert_close(y, x.relu(), rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(kernels.unpack(bits, x.shape), ~(x <= 0))
+
+
 def test_any_nan_stays_one_when_it_is_narrowed(subject):
     dy = torch.tensor([0x7FFFFFFF, -1, 0x7FC00000] * 100, dtype=torch.int32, device=subject.device).view(torch.float32)
     for dtype in DTYPES[:2]:
@@ -167,6 +180,21 @@ def test_wide_rows(subject, width, dtype):
 @pytest.mark.parametrize("mean", [1e4, -1e6])
 def test_a_large_mean_costs_no_accuracy(subject, width, mean):
     check_norm(subject, 3, width, (torch.float32, torch.float32), "layer", 0.2, Key(3), mean=mean)
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.parametrize("types", TYPE_PAIRS, ids=str)
+@pytest.mark.parametrize("width", [50, 48])
+@pytest.mark.parametrize("form", [*ACTIVATIONS, "layer", "rms"])
+def test_every_combination_on_the_gpu(types, width, form):
+    """Each is another kernel, and a compiler can get one wrong that it gets right in all its neighbours."""
+    subject = Subject("cuda")
+    for p, first, second in itertools.product([None, 0.3], [False, True], [False, True]):
+        if form in ("layer", "rms"):
+            check_norm(subject, 7, width * (401 if first else 21 if second else 1), types, form, p, Key(1))
+        for saves_bits in (False, True) if form in ACTIVATIONS else ():
+            check_fused(subject, (6, width), types, form, first, second, p, Key(1), saves_bits)
 
 
 @pytest.mark.parametrize("shape", [(3001, 777), (9000, 256), (3, 300_000)])

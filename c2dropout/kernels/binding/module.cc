@@ -19,7 +19,8 @@ T* at(uintptr_t address) {
 
 using Draws = std::tuple<bool, uint64_t, uint64_t, uint64_t>;
 
-Job to_job(int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule, uintptr_t bits, const Draws& draws) {
+Job to_job(int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule, uintptr_t bits,
+           const Draws& draws) {
   const auto [draw, seed, counter, start] = draws;
   return {DType{dtype}, at(x), at(y), size, to_rule(rule), at<uint8_t>(bits), draw, seed, counter, start};
 }
@@ -47,9 +48,10 @@ void run_fused(size_t isa, int threads, const FusedJob& job, uintptr_t sums, int
   run_unlocked(isa, job, threads, at(sums), parts);
 }
 
-void run_norm(size_t isa, int threads, const FusedJob& dropout, const std::array<uintptr_t, 7>& addresses, int64_t width,
-              bool centred, double eps, uintptr_t sums, int64_t parts) {
-  const NormJob job = std::apply([&](auto... each) { return NormJob{dropout, at(each)..., width, centred, eps}; }, addresses);
+void run_norm(size_t isa, int threads, const FusedJob& dropout, const std::array<uintptr_t, 7>& addresses,
+              int64_t width, bool centred, double eps, uintptr_t sums, int64_t parts) {
+  const NormJob job =
+      std::apply([&](auto... each) { return NormJob{dropout, at(each)..., width, centred, eps}; }, addresses);
   run_unlocked(isa, job, threads, at(sums), parts);
 }
 
@@ -93,10 +95,9 @@ NB_MODULE(_native, module) {
   module.def("advise_huge_pages", &advise_huge_pages);
   nb::class_<Context>(module, "Context")
       .def(nb::init<const std::array<uintptr_t, 5>&, uintptr_t, int>())
-      .def("launch", [](const Context& context, uintptr_t function, uint64_t blocks, unsigned threads, uintptr_t stream,
-                        const nb::bytes& argument) {
-        context.launch(function, blocks, threads, stream, argument.c_str());
-      });
+      .def("launch",
+           [](const Context& context, uintptr_t function, uint64_t blocks, unsigned threads, uintptr_t stream,
+              const nb::bytes& argument) { context.launch(function, blocks, threads, stream, argument.c_str()); });
   torch = new Torch;
   bind_shortcuts(module);
   bind_eager(module);

@@ -10,7 +10,8 @@ namespace c2dropout {
 nb::object Shortcut::run(nb::handle x, const Run& source, const Rule& rule, nb::handle key, nb::handle bits,
                          nb::handle out) {
   if (source.type == kBytesType || source.device != device_) return nb::none();
-  Job job{DType{source.type}, reinterpret_cast<void*>(source.address), nullptr, source.size, rule, nullptr, false, 0, 0, 0};
+  Job job{
+      DType{source.type}, reinterpret_cast<void*>(source.address), nullptr, source.size, rule, nullptr, false, 0, 0, 0};
 
   job.draw = !key.is_none();
   if (job.draw) {
@@ -38,7 +39,8 @@ nb::object Shortcut::run(nb::handle x, const Run& source, const Rule& rule, nb::
     const std::optional<Run> target = run_of(out);
     if (!target || target->type != source.type || target->device != device_) return nb::none();
     if (!nb::getattr(out, torch->shape).equal(nb::getattr(x, torch->shape))) return nb::none();
-    if ((target->address != address && target->overlaps(source)) || (mask && mask->overlaps(*target))) return nb::none();
+    if ((target->address != address && target->overlaps(source)) || (mask && mask->overlaps(*target)))
+      return nb::none();
     address = target->address;
   }
   job.y = reinterpret_cast<void*>(address);
@@ -67,7 +69,11 @@ class CudaShortcut : public Shortcut {
  public:
   // load(dtype, mask, aligned, shifted) gives a function of dropout.cuh, and the elements in each of its blocks.
   CudaShortcut(const Context& context, unsigned threads, nb::callable load, nb::callable current_stream)
-      : Shortcut(context.device()), context_(context), threads_(threads), load_(load), current_stream_(current_stream) {}
+      : Shortcut(context.device()),
+        context_(context),
+        threads_(threads),
+        load_(load),
+        current_stream_(current_stream) {}
 
  private:
   using Loaded = std::pair<uintptr_t, int64_t>;
@@ -85,8 +91,17 @@ class CudaShortcut : public Shortcut {
       uint64_t size, start, seed, counter, threshold, general[3];
       double rule64[3];
       float rule32[3];
-    } argument{job.x, job.y, job.bits, uint64_t(job.size), 0, job.seed, job.counter, threshold, {},
-               {scale, kept, dropped}, {float(scale), float(kept), float(dropped)}};
+    } argument{job.x,
+               job.y,
+               job.bits,
+               uint64_t(job.size),
+               0,
+               job.seed,
+               job.counter,
+               threshold,
+               {},
+               {scale, kept, dropped},
+               {float(scale), float(kept), float(dropped)}};
     const uintptr_t stream = nb::cast<uintptr_t>(current_stream_(context_.device()));
     context_.launch(kernel.first, (job.size + kernel.second - 1) / kernel.second, threads_, stream, &argument);
   }

@@ -9,7 +9,8 @@
 #include <sys/mman.h>
 #endif
 
-#define C2D_KERNELS(isa) InstructionSet{#isa, isa::flat, isa::strided, isa::fused, isa::norm, isa::cell}
+#define C2D_KERNELS(isa) \
+  InstructionSet { #isa, isa::flat, isa::strided, isa::fused, isa::norm, isa::cell }
 
 namespace c2dropout {
 namespace {
@@ -39,7 +40,8 @@ void share_out(int64_t count, [[maybe_unused]] int64_t unit, [[maybe_unused]] in
 template <typename Work>
 void in_parts(const Job& job, int64_t count, int64_t unit, int threads, void* sums, int64_t parts, int64_t row_size,
               const Work& work) {
-  if (!parts) return share_out(count, unit, job.size, threads, [&](int64_t from, int64_t to) { work(from, to, nullptr); });
+  if (!parts)
+    return share_out(count, unit, job.size, threads, [&](int64_t from, int64_t to) { work(from, to, nullptr); });
   const int64_t share = (count + parts * unit - 1) / (parts * unit) * unit;
   const int64_t row_bytes = row_size * (job.dtype == DType::kFloat64 ? 8 : 4);
   share_out(parts, 1, job.size, threads, [&](int64_t first, int64_t last) {
@@ -57,8 +59,8 @@ const std::vector<InstructionSet>& instruction_sets() {
 #if defined(__x86_64__)
     // Every processor with AVX2 has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(C2D_KERNELS(avx2));
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
       found.push_back(C2D_KERNELS(avx512));
     }
 #elif defined(__aarch64__)

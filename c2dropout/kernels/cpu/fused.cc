@@ -28,7 +28,8 @@ void forward(const Tile& tile, TileMask& mask) {
     std::memcpy(&bits, mask.bytes + at / 8, sizeof bits);
 #pragma GCC unroll 4
     for (int i = at; i < at + 16; i += kPack<Out>) {
-      const Pack<Out> value = load(x + i) + load(bias + i), factor = lanes_of<Out>(bits >> i % 16) ? scale : Pack<Out>{};
+      const Pack<Out> value = load(x + i) + load(bias + i),
+                      factor = lanes_of<Out>(bits >> i % 16) ? scale : Pack<Out>{};
       if (kActivation == Activation::kRelu) positive |= above_zero(value) << i % 16;
       store_any(y + i, activate<kActivation, Real<Out>>(value) * factor + load(residual + i));
     }
@@ -49,7 +50,8 @@ void backward(const Tile& tile, TileMask& mask) {
 #pragma GCC unroll 4
     for (int i = at; i < at + 16; i += kPack<Out>) {
       Pack<Out> value = load(dy + i) * (lanes_of<Out>(bits >> i % 16) ? scale : Pack<Out>{});
-      if constexpr (kActivation > Activation::kRelu) value *= slope<kActivation, Real<Out>>(load(x + i) + load(bias + i));
+      if constexpr (kActivation > Activation::kRelu)
+        value *= slope<kActivation, Real<Out>>(load(x + i) + load(bias + i));
       store(reals + i, value);
       store_any(dx + i, value);
     }
@@ -84,7 +86,8 @@ void walk(const FusedJob& job, TileKernel* kernel, int64_t begin, int64_t end, R
   const int64_t source_size = job.backward ? sizeof(Out) : narrow, target_size = job.backward ? narrow : sizeof(Out);
   const Out* bias = static_cast<const Out*>(job.bias);
   Out nothing[kTile], wrapped[kTile] = {}, last[3][kTile];
-  for (Out& each : nothing) c2dropout::narrow(-Real<Out>(0), &each);  // Adding it changes no number, not even a zero's sign.
+  for (Out& each : nothing)
+    c2dropout::narrow(-Real<Out>(0), &each);  // Adding it changes no number, not even a zero's sign.
   Real<Out> reals[kTile];
   TileMask mask;
 
@@ -93,16 +96,16 @@ void walk(const FusedJob& job, TileKernel* kernel, int64_t begin, int64_t end, R
     const char* source = static_cast<const char*>(job.mask.x) + at * source_size;
     char* target = static_cast<char*>(job.mask.y) + at * target_size;
     Tile tile{source, nothing, bias ? bias + column : nothing, target, reals, job.mask.rule.scale};
+    if (job.second) tile.second = static_cast<const char*>(job.second) + at * target_size;
+    // A third stream, for the target, would be more than the processor can have on the way at once.
     prefetch_tile<false>(source, source_size);
-    prefetch_tile<true>(target, target_size);
-    if (job.second) prefetch_tile<false>(tile.second = static_cast<const char*>(job.second) + at * target_size, target_size);
+    if (job.second) prefetch_tile<false>(tile.second, target_size);
     masks.next(mask, (count + 7) / 8);
 
     if (bias && column + kTile > width) {
       tile.bias = wrapped;
-      by_rows(column, width, count, [&](int64_t to, int64_t from, int64_t n) {
-        std::memcpy(wrapped + to, bias + from, n * sizeof(Out));
-      });
+      by_rows(column, width, count,
+              [&](int64_t to, int64_t from, int64_t n) { std::memcpy(wrapped + to, bias + from, n * sizeof(Out)); });
     }
     if (count < kTile) {
       std::memset(last, 0, sizeof last);
@@ -131,7 +134,9 @@ void C2D_ISA::fused(const FusedJob& job, int64_t begin, int64_t end, void* sums)
     if (job.narrow != job.mask.dtype) {
       kernel = job.narrow == DType::kFloat16 ? kernel_for<Half, float>(job) : kernel_for<BFloat, float>(job);
     }
-    const auto run = [&](const auto& masks) { walk<Out>(job, kernel, begin, end, static_cast<Real<Out>*>(sums), masks); };
+    const auto run = [&](const auto& masks) {
+      walk<Out>(job, kernel, begin, end, static_cast<Real<Out>*>(sums), masks);
+    };
     job.mask.draw || job.mask.bits ? with_masks(job.mask, begin, run) : run(FullMasks());
   });
 }

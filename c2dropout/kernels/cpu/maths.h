@@ -18,6 +18,11 @@ C2D_INLINE V reciprocal(V x) {
   return constant<V>(1) / x;
 }
 
+template <typename V>
+C2D_INLINE V positive_part(V x) {
+  return x <= V{} ? V{} : x;
+}
+
 using Bits = Register<uint32_t>::Type;
 
 C2D_INLINE Pack<float> magnitude(Pack<float> x) { return reinterpret<Pack<float>>(reinterpret<Bits>(x) & 0x7FFFFFFF); }

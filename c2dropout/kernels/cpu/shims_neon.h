@@ -62,7 +62,9 @@ C2D_INLINE void store(BFloat* y, float32x4_t values) {
 }
 
 C2D_INLINE float32x4_t multiply_add(float32x4_t a, float32x4_t b, float32x4_t c) { return vfmaq_f32(c, a, b); }
-C2D_INLINE uint32_t above_zero(float32x4_t values) { return vaddvq_u32(vbicq_u32(Words{1, 2, 4, 8}, vclezq_f32(values))); }
+C2D_INLINE uint32_t above_zero(float32x4_t values) {
+  return vaddvq_u32(vbicq_u32(Words{1, 2, 4, 8}, vclezq_f32(values)));
+}
 
 template <typename T>
 C2D_INLINE void scale16(const T* x, T* y, uint16_t bits, float scale) {

@@ -1,6 +1,6 @@
 // The activations and their derivatives, for the GPU's numbers and the CPU's packs alike. V is one of those, of R's.
 // Whoever includes this has defined C2D_INLINE, and these for each V: power_of_two, reciprocal, magnitude,
-// multiply_add and constant<V>, and for doubles complementary_error.
+// multiply_add, positive_part (which keeps a NaN) and constant<V>, and for doubles complementary_error.
 #pragma once
 
 // In the order of kernels.jobs.ACTIVATIONS.
@@ -45,8 +45,8 @@ C2D_INLINE Gate<V> gate(V v) {
     // (1 + tanh z) / 2 is the logistic function of 2 z.
     constexpr double kLinear = 1.5957691216057308, kCubic = kLinear * 0.044715;
     const V square = v * v;
-    return logistic_gate<R>(v * multiply_add(square, constant<V>(kCubic * kMinusLog2E), constant<V>(kLinear * kMinusLog2E)),
-                            multiply_add(square, constant<V>(3 * kCubic), constant<V>(kLinear)));
+    const V factor = multiply_add(square, constant<V>(kCubic * kMinusLog2E), constant<V>(kLinear * kMinusLog2E));
+    return logistic_gate<R>(v * factor, multiply_add(square, constant<V>(3 * kCubic), constant<V>(kLinear)));
   } else {
     return logistic_gate<R>(v * R(kMinusLog2E), constant<V>(1));
   }
@@ -57,7 +57,7 @@ C2D_INLINE V activate(V v) {
   if constexpr (kActivation == Activation::kNone) {
     return v;
   } else if constexpr (kActivation == Activation::kRelu) {
-    return v <= R(0) ? constant<V>(0) : v;  // A NaN stays one.
+    return positive_part(v);
   } else {
     return v * gate<kActivation, R>(v).value;
   }

@@ -21,6 +21,15 @@ C2D_INLINE float reciprocal(float x) {
 }
 C2D_INLINE float magnitude(float x) { return fabsf(x); }
 C2D_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+C2D_INLINE float positive_part(float x) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(x) : "f"(x));
+  return x;
+#else
+  return x <= 0 ? 0 : x;
+#endif
+}
+C2D_INLINE double positive_part(double x) { return x <= 0 ? 0 : x; }
 C2D_INLINE double power_of_two(double x) { return exp2(x); }
 C2D_INLINE double reciprocal(double x) { return 1 / x; }
 C2D_INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
@@ -60,7 +69,8 @@ C2D_INLINE Octet<T> load_bias(const FusedJob& all, u64 thread) {
   // Dividing 64-bit numbers takes several times as long.
   const bool narrow = (thread | all.width) >> 32 == 0;
   if (kBias == Bias::kVectors) {
-    return load_octet<T, true>(all.bias, 8 * (narrow ? u32(thread) % (u32(all.width) / 8) : thread % (all.width / 8)), 0xFF);
+    const u64 octet = narrow ? u32(thread) % (u32(all.width) / 8) : thread % (all.width / 8);
+    return load_octet<T, true>(all.bias, 8 * octet, 8);
   }
   Octet<T> octet{};
   u64 column = kBias == Bias::kNone ? 0 : 8 * thread % all.width;
@@ -72,16 +82,35 @@ C2D_INLINE Octet<T> load_bias(const FusedJob& all, u64 thread) {
   return octet;
 }
 
+// Bit i says whether values[i] is 0 or less. The subtraction sets the sign bit just then, and never for a NaN, and
+// gathering sign bits takes half the instructions that comparing would.
+C2D_INLINE u32 zeroed_by_relu(const float (&values)[8]) {
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) bits = __funnelshift_l(__float_as_uint(values[i] - 0x1p-149f), bits, 1);
+  return bits;
+}
+
+C2D_INLINE u32 zeroed_by_relu(const double (&values)[8]) {
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) bits |= u32(values[i] <= 0) << i;
+  return bits;
+}
+
 // kKeeps says whether the forward pass saves bits, or the backward pass makes sums. kOctets are in flight at once.
 template <typename In, typename Out, bool kBackward, Activation kActivation, Bias kBias, bool kSecond, Mask kMask,
-          bool kKeeps, bool kGeneral, bool kAligned, int kOctets>
+          bool kKeeps, bool kGeneral, bool kAligned, int kOctets, int kThreads>
 C2D_INLINE void fused(const FusedJob& all) {
   using R = Real<Out>;
   using Source = typename Either<kBackward, Out, In>::Type;
   using Target = typename Either<kBackward, In, Out>::Type;
+  constexpr bool kSums = kBackward && kKeeps, kColumns = kSums || kBias != Bias::kNone;
   const Job job = start_masking<kGeneral>(all.masking);
-  const u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (thread >= all.stride) return;
+  // With no columns to stay in, a block takes one stretch, whose addresses are cheaper.
+  const u64 stride = kColumns ? all.stride : kThreads;
+  const u64 thread = u64(blockIdx.x) * (kColumns ? kThreads : kOctets * kThreads) + threadIdx.x;
+  if (kColumns && thread >= stride) return;
   const Octet<Out> stored_bias = load_bias<Out, kBias>(all, thread);
   R sums[8] = {};
 
@@ -92,37 +121,39 @@ C2D_INLINE void fused(const FusedJob& all) {
     u32 valid[kOctets], masks[kOctets];
 #pragma unroll
     for (int k = 0; k < kOctets; ++k) {
-      const u64 first = 8 * (next + k * all.stride);
-      valid[k] = kAligned ? (first < job.size ? 0xFF : 0) : valid_bits(first, job.size);
+      const u64 first = 8 * (next + k * stride);
+      valid[k] = count_valid<kAligned>(first, job.size);
       sources[k] = load_octet<Source, kAligned>(job.x, first, valid[k]);
       if (kSecond) seconds[k] = load_octet<Target, kAligned>(all.second, first, valid[k]);
     }
 #pragma unroll
-    for (int k = 0; k < kOctets; ++k) masks[k] = mask_byte<kMask, kGeneral>(job, next + k * all.stride, valid[k]);
+    for (int k = 0; k < kOctets; ++k) masks[k] = mask_byte<kMask, false>(job, next + k * stride, valid[k]);
 #pragma unroll
-    for (int k = 0; k < kOctets; ++k, next += all.stride) {
+    for (int k = 0; k < kOctets; ++k, next += stride) {
       R values[8], second[8], bias[8];
       widen_octet(sources[k], values);
       if (kSecond) widen_octet(seconds[k], second);
       if (kBias != Bias::kNone) widen_octet(stored_bias, bias);
-      u32 passed = masks[k] & valid[k];
+#pragma unroll
+      for (int i = 0; i < 8 && kBias != Bias::kNone; ++i) (kBackward ? second : values)[i] += bias[i];
+      if (kKeeps && !kBackward && valid[k]) {
+        const u32 zeroed = kActivation == Activation::kRelu ? zeroed_by_relu(values) : 0;
+        all.saved_bits[next] = masks[k] & ~zeroed & (kAligned ? 0xFF : (1u << valid[k]) - 1);
+      }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if constexpr (kBackward) {
           values[i] = masked_value<kMask>(job, values[i], masks[k], i);
-          if constexpr (kSecond) values[i] *= slope<kActivation, R>(kBias == Bias::kNone ? second[i] : second[i] + bias[i]);
-          if (kKeeps && valid[k] >> (kAligned ? 0 : i) & 1) sums[i] += values[i];
+          if constexpr (kSecond) values[i] *= slope<kActivation, R>(second[i]);
+          if (kSums && (kAligned ? 0 : i) < valid[k]) sums[i] += values[i];
         } else {
-          if (kBias != Bias::kNone) values[i] += bias[i];
-          if (kActivation == Activation::kRelu && values[i] <= 0) passed &= ~(1u << i);
           values[i] = masked_value<kMask>(job, activate<kActivation, R>(values[i]), masks[k], i);
           if (kSecond) values[i] += second[i];
         }
       }
       store_octet<kAligned>(job.y, 8 * next, valid[k], narrow_octet<Target>(values));
-      if (kKeeps && !kBackward && valid[k]) all.saved_bits[next] = passed;
     }
-    // Without sums to make, the stride is so long that once is enough.
-  } while (kBackward && kKeeps && 8 * next < job.size);
-  if (kBackward && kKeeps) store_octet<true>(all.sums, 8 * thread, 0xFF, narrow_octet<R>(sums));
+    // Without sums to make, there are so many threads that once is enough.
+  } while (kSums && 8 * next < job.size);
+  if (kSums) store_octet<true>(all.sums, 8 * thread, 8, narrow_octet<R>(sums));
 }

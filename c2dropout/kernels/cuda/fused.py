@@ -8,7 +8,7 @@ from torch import Tensor
 
 from c2dropout.kernels.cuda.job import MASKING, are_aligned, masking_for
 from c2dropout.kernels.cuda.launcher import Launcher
-from c2dropout.kernels.cuda.variants import Kernel, Mask, make_kernel, template
+from c2dropout.kernels.cuda.variants import THREADS, Kernel, Mask, make_kernel, template
 from c2dropout.kernels.jobs import FusedJob, address_of, real_type
 
 Bias = Literal["kNone", "kVectors", "kElements"]
@@ -16,7 +16,7 @@ Bias = Literal["kNone", "kVectors", "kElements"]
 _NAMES = {None: "kNone", "relu": "kRelu", "gelu": "kGelu", "gelu_tanh": "kGeluTanh", "silu": "kSilu"}
 # For column sums: enough threads to fill a large GPU, but few enough that their sums are a small part of the traffic.
 # Neither depends on the GPU, so neither does the order of the additions.
-_SUMMING_THREADS = 1 << 18
+_SUMMING_THREADS = 1 << 19
 _FEWEST_SUMMED = 8
 
 
@@ -36,14 +36,13 @@ class FusedVariant(NamedTuple):
     def kernel(self) -> Kernel:
         enumerations = f"Activation::{_NAMES[self.activation]}", f"Bias::{self.bias}", self.second, f"Mask::{self.mask}"
         name = self.wide, "fused", "backward" if self.backward else "forward"
-        call = template("fused", *self[:3], *enumerations, *self[7:])
+        call = template("fused", *self[:3], *enumerations, *self[7:], THREADS)
         return make_kernel(name, "fused.cuh", call, ("FusedJob", f"{MASKING}6Q"), 1)
 
 
 def _octets_in_flight(job: FusedJob) -> int:
-    """So many that a thread loads 32 bytes or more, or twice that if few threads run."""
-    loaded = 8 * (job.source.itemsize + (0 if job.second is None else job.second.itemsize))
-    return -(-(64 if job.sums else 32) // loaded)
+    """What was fastest on an H200."""
+    return 1 if job.source.itemsize > 2 else 4 if job.second is None else 2
 
 
 def run(launcher: Launcher, job: FusedJob) -> Tensor | None:

@@ -54,23 +54,21 @@ struct Share {
   static constexpr int kHeld = kOctets ? kOctets : 1;
   u64 start, width;  // The width is 0 past the last row.
 
-  // Calls work(where the octet is held, its column, its valid bits) on each octet.
+  // Calls work(where the octet is held, its column, how many of its elements exist) on each octet.
   template <typename Work>
   __device__ __forceinline__ void each(const Work& work) const {
-    const auto one = [&](int held, u64 column) {
-      work(held, column, kAligned ? (column < width ? 0xFFu : 0u) : valid_bits(column, width));
-    };
+    const auto one = [&](int held, u64 column) { work(held, column, count_valid<kAligned>(column, width)); };
 #pragma unroll
     for (int k = 0; k < kOctets; ++k) one(k, 8 * (k * kTeam + threadIdx.x % kTeam));
     for (u64 column = 8 * (threadIdx.x % kTeam); !kOctets && column < width; column += 8 * kTeam) one(0, column);
   }
 
-  template <Mask kMask, bool kGeneral>
+  template <Mask kMask>
   __device__ __forceinline__ u32 mask(const Job& job, u64 column, u32 valid) const {
     const u64 index = start + column;
-    const u32 bits = mask_byte<kMask, kGeneral>(job, index / 8, valid);
+    const u32 bits = mask_byte<kMask, false>(job, index / 8, valid);
     if (kAligned || index % 8 == 0) return bits;
-    return (bits | mask_byte<kMask, kGeneral>(job, index / 8 + 1, valid >> (8 - index % 8)) << 8) >> index % 8;
+    return (bits | mask_byte<kMask, false>(job, index / 8 + 1, valid > 8 - index % 8) << 8) >> index % 8;
   }
 };
 
@@ -100,7 +98,7 @@ __device__ __forceinline__ void norm_forward(const NormJob& all) {
   if (kOctets) own.each(load);
   own.each([&](int k, u64 column, u32 valid) {
     if (!kOctets) load(k, column, valid);
-    const u32 bits = own.template mask<kMask, kGeneral>(job, column, valid);
+    const u32 bits = own.template mask<kMask>(job, column, valid);
     R values[8], residual[8];
     widen_octet(inputs[k], values);
     widen_octet(held[k], residual);
@@ -117,7 +115,7 @@ __device__ __forceinline__ void norm_forward(const NormJob& all) {
     recall(k, column, valid, values);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (!(valid >> (kAligned ? 0 : i) & 1)) continue;
+      if ((kAligned ? 0 : i) >= valid) continue;
       const R deviation = values[i] - estimate;
       moments[0] += deviation;
       moments[1] = fma(deviation, deviation, moments[1]);
@@ -173,13 +171,21 @@ __device__ __forceinline__ void norm_backward(const NormJob& all) {
       extras[k] = load_octet<Out, kAligned>(all.extra, own.start + column, all.extra ? valid : 0);
     };
     if (kOctets) own.each(load);
+    // With 16-bit types too few bytes are in flight, and the registers have no room for the next row. The cache has.
+    const auto prefetch = [&](int, u64 column, u32 valid) {
+      const void* const tensors[] = {job.x, all.sum, all.extra};
+#pragma unroll
+      for (const void* tensor : tensors) {
+        const Out* next = static_cast<const Out*>(tensor) + own.start + all.teams * all.width + column;
+        if (tensor && valid) asm("prefetch.global.L2 [%0];" ::"l"(next));
+      }
+    };
+    if (kOctets && sizeof(Out) == 2 && row + all.teams < all.rows) own.each(prefetch);
     const R* statistics = static_cast<const R*>(all.statistics) + 3 * (active ? row : 0);
     const R estimate = statistics[0], missed = statistics[1], inverse = statistics[2];
     // Drawn while the loads are in flight.
     u32 masks[Own::kHeld];
-    const auto draw = [&](int k, u64 column, u32 valid) {
-      masks[k] = own.template mask<kMask, kGeneral>(job, column, valid);
-    };
+    const auto draw = [&](int k, u64 column, u32 valid) { masks[k] = own.template mask<kMask>(job, column, valid); };
     if (kOctets) own.each(draw);
     const auto recall = [&](int k, u64 column, u32 valid, R(&grad)[8], R(&normal)[8], R(&weight)[8]) {
       if (!kOctets) load(k, column, valid);
@@ -200,7 +206,7 @@ __device__ __forceinline__ void norm_backward(const NormJob& all) {
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        if (!(valid >> (kAligned ? 0 : i) & 1)) continue;
+        if ((kAligned ? 0 : i) >= valid) continue;
         parts[k][0][i] = fma(grad[i], normal[i], parts[k][0][i]);
         parts[k][1][i] += grad[i];
         means[0] = fma(grad[i], weight[i], means[0]);
@@ -217,7 +223,8 @@ __device__ __forceinline__ void norm_backward(const NormJob& all) {
       if (!kOctets) draw(k, column, valid);
       widen_octet(extras[k], extra);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) grad[i] = fma(fma(-normal[i], tilt, fma(grad[i], weight[i], -level)), inverse, extra[i]);
+      for (int i = 0; i < 8; ++i)
+        grad[i] = fma(fma(-normal[i], tilt, fma(grad[i], weight[i], -level)), inverse, extra[i]);
       store_octet<kAligned>(all.residual_grad, own.start + column, valid, narrow_octet<Out>(grad));
 #pragma unroll
       for (int i = 0; i < 8; ++i) grad[i] = masked_value<kMask>(job, grad[i], masks[k], i);

@@ -11,9 +11,8 @@ from c2dropout.kernels.cuda.variants import THREADS, Kernel, Mask, make_kernel, 
 from c2dropout.kernels.jobs import NormJob, address_of
 
 _LARGEST_TEAM = 512
-_OCTETS = {False: (2, 4), True: (1, 2)}
-"""Forward and backward: how many a thread should hold, and the most that fit in its registers."""
-_SUMMING_THREADS = 1 << 18  # As in fused.py.
+_BEST_HELD = 2  # Octets for each thread.
+_SUMMING_THREADS = 1 << 16  # As in fused.py, but these threads take more registers, so fewer fit.
 _FEWEST_SUMMED = 4
 
 
@@ -37,9 +36,9 @@ class NormVariant(NamedTuple):
 
 
 def _team_for(width: int, backward: bool) -> tuple[int, int]:
-    """The threads for a row, and the octets that each holds."""
-    (best, most), octets = _OCTETS[backward], -(-width // 8)
-    team = min(_LARGEST_TEAM, 1 << (-(-octets // best) - 1).bit_length())
+    """The threads for a row, and the octets that each holds, or 0 if its registers cannot."""
+    most, octets = 2 if backward else 4, -(-width // 8)
+    team = min(_LARGEST_TEAM, 1 << (-(-octets // _BEST_HELD) - 1).bit_length())
     held = -(-octets // team)
     return team, held if held <= most else 0
 

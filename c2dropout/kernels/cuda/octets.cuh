@@ -11,7 +11,15 @@ union Octet {
   T at[8];
 };
 
-// Elements `first` and up, of which `valid` has those that exist; the others are zero. With kAligned, it is all or none.
+// How many of the eight elements from `first` on lie before `size`. With kAligned, it is all or none.
+// This is a count, and not a set of bits like the mask, because ptxas 13.0 has confused the predicates of two such
+// sets in one kernel, and stored an element only if it was kept.
+template <bool kAligned>
+__device__ __forceinline__ u32 count_valid(u64 first, u64 size) {
+  return first >= size ? 0 : kAligned || size - first >= 8 ? 8 : u32(size - first);
+}
+
+// Elements `first` and up, of which `valid` exist. The others are zero.
 template <typename T, bool kAligned>
 __device__ __forceinline__ Octet<T> load_octet(const void* from, u64 first, u32 valid) {
   constexpr int kWidth = Octet<T>::kWidth;
@@ -20,7 +28,7 @@ __device__ __forceinline__ Octet<T> load_octet(const void* from, u64 first, u32 
 #pragma unroll
   for (int i = 0; i < (kAligned ? 8 / kWidth : 8); ++i) {
     if (kAligned && valid) octet.vectors[i] = reinterpret_cast<const Vector<T, kWidth>*>(x)[i];
-    if (!kAligned && valid >> i & 1) octet.at[i] = x[i];
+    if (!kAligned && i < valid) octet.at[i] = x[i];
   }
   return octet;
 }
@@ -32,7 +40,7 @@ __device__ __forceinline__ void store_octet(void* to, u64 first, u32 valid, cons
 #pragma unroll
   for (int i = 0; i < (kAligned ? 8 / kWidth : 8); ++i) {
     if (kAligned && valid) reinterpret_cast<Vector<T, kWidth>*>(y)[i] = octet.vectors[i];
-    if (!kAligned && valid >> i & 1) y[i] = octet.at[i];
+    if (!kAligned && i < valid) y[i] = octet.at[i];
   }
 }
 
@@ -71,7 +79,8 @@ struct Masking {
   u64* saved_key;  // If not null, it receives the seed and the offset.
 };
 
-// The job with its ratio filled in. A ratio out of range, which only a replayed CUDA graph can bring, gives NaNs.
+// The job with its key and its ratio filled in, so that it needs no kGeneral after this.
+// A ratio out of range, which only a replayed CUDA graph can bring, gives NaNs.
 template <bool kGeneral>
 __device__ __forceinline__ Job start_masking(const Masking& masking) {
   Job job = masking.job;
@@ -81,9 +90,9 @@ __device__ __forceinline__ Job start_masking(const Masking& masking) {
     job.stream.threshold = valid ? u64(p * 0x1p32 + 0.5) : 0;
     job.rule32.scale = job.rule64.scale = !valid ? __uint_as_float(0x7FC00000) : p < 1 ? 1 / (1 - p) : 0;
   }
+  if (kGeneral && job.key) job.stream.seed = job.key[0], job.stream.counter += job.key[1] / 4;
   if (masking.saved_key && blockIdx.x == 0 && threadIdx.x == 0) {
-    masking.saved_key[0] = kGeneral && job.key ? job.key[0] : job.stream.seed;
-    masking.saved_key[1] = 4 * (job.stream.counter + (kGeneral && job.key ? job.key[1] / 4 : 0));
+    masking.saved_key[0] = job.stream.seed, masking.saved_key[1] = 4 * job.stream.counter;
   }
   return job;
 }

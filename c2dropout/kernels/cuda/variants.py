@@ -42,14 +42,16 @@ def template(name: str, *parameters: object) -> str:
 
 
 def make_kernel(
-    name: tuple[object, ...], header: str, call: str, argument: tuple[str, str], per_thread: int, threads: int = THREADS
+    name: tuple[object, ...],
+    header: str,
+    call: str,
+    argument: tuple[str, str],
+    per_thread: int,
+    threads: int = THREADS,
 ) -> Kernel:
     """`argument` is a type, and its format for `struct`. Each thread covers `per_thread` of a launch's size."""
-    joined, kind, layout = (
-        "_".join(["c2dropout", *map(_spelling, name)]).lower(),
-        argument[0],
-        struct.Struct(argument[1]),
-    )
+    joined, (kind, packing) = "_".join(["c2dropout", *map(_spelling, name)]).lower(), argument
+    layout = struct.Struct(packing)
     source = (
         f'#include "{header}"\n'
         f"static_assert(sizeof({kind}) == {layout.size});\n"
