@@ -130,8 +130,8 @@ class FusedDropout(torch.nn.Module):
 class DropoutAddNorm(torch.nn.Module):
     """Gives the norm of dropout(input) + residual, and that sum.
 
-    Its parameters are those of torch.nn.LayerNorm or RMSNorm, whose checkpoints it loads. It has a bias by default
-    if `norm` is "layer".
+    Its parameters are those of torch.nn.LayerNorm or RMSNorm, whose checkpoints it loads; `eps` is not among them, and
+    RMSNorm has another default. It has a bias by default if `norm` is "layer".
     """
 
     def __init__(

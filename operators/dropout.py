@@ -8,7 +8,7 @@ from torch import Tensor
 from c2dropout import kernels
 from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
 from c2dropout.core.blobs import Mask
-from c2dropout.core.dropout_arguments import passes_through, shares_its_mask
+from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, passes_through, shares_its_mask
 from c2dropout.core.registry import DEFAULT, Run
 from c2dropout.kernels import checks, cudnn, fused, layout, packing, stream
 from c2dropout.kernels.cuda import AnyKey
@@ -200,7 +200,7 @@ def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
 @register_gradient("Dropout", "AlphaDropout")
 def dropout_gradient(g: Gradient) -> None:
     mode_is_fixed = len(g.inputs) < 3
-    mask = [] if mode_is_fixed and passes_through(g.args) else g.outputs[1:]
+    mask = [] if is_fixed_in_test_mode(g.forward) else g.outputs[1:]
     # With the mode in a blob, the mask says what the forward pass did, whatever the argument says.
     overrides: dict[str, Any] = {} if mode_is_fixed else {"is_test": 0}
     g.emit(f"{g.forward.type}Grad", [g.output_grad(), *mask], [g.input_grad()], **overrides)

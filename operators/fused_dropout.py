@@ -18,6 +18,7 @@ from c2dropout.operators.dropout_mode import Mode, bits_for
 
 _ARGUMENTS = ("ratio", "is_test", "always", "activation", "has_bias", "has_residual", "broadcast", "broadcast_residual")
 _T = TypeVar("_T")
+_Bias = TypeVar("_Bias", Tensor, Tensor | None)
 
 
 class _Inputs(Generic[_T]):
@@ -48,9 +49,14 @@ def _activation(args: Arguments) -> str | None:
     return activation
 
 
-def _aligned(args: Arguments, bias: Tensor | None) -> Tensor | None:
+def _aligned(args: Arguments, bias: _Bias) -> _Bias:
     """With `broadcast`, as in Add, a bias of one element fits an input of any rank."""
     return bias.reshape(()) if bias is not None and bias.numel() == 1 and args.bool("broadcast", False) else bias
+
+
+def _is_swapped(x: Tensor, bias: Tensor | None) -> bool:
+    """An Add may have had its bias first, which only the shapes can tell."""
+    return bias is not None and not fused.fits_last_axes(bias, x) and fused.fits_last_axes(x, bias)
 
 
 def _shapes(args: Arguments, *inputs: Tensor) -> list[Tensor]:
@@ -91,6 +97,8 @@ def fused_dropout(op: Operator) -> Run:
         x, bias, residual, p = given.x, _aligned(op.args, given.bias), given.residual, mode.ratio(*given.mode)
         _check_operands(x, bias, residual)
         shapes = tuple(None if each is None else each.shape for each in (x, given.bias, residual))
+        if bias is not None and _is_swapped(x, bias):
+            x, bias = bias, x
         if bias is not None and not fused.fits_last_axes(bias, x):
             warn_once(f"{op.label}: the bias does not have the shape of the last axes, so it takes a pass of its own")
             x, bias = x + bias, None
@@ -128,7 +136,7 @@ def _check_operands(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> 
     outputs=(1, 3),
     arguments=_ARGUMENTS,
     opaque=[1],
-    in_place=[(0, 0)],
+    in_place=[(0, 0), (0, 1), (0, 2)],
     shapes=lambda args, dy, *_: [None if args.bool("broadcast_residual", False) else dy, None, None],
 )
 def fused_dropout_grad(op: Operator) -> Run:
@@ -154,17 +162,23 @@ def fused_dropout_grad(op: Operator) -> Run:
         check_shape(dy, mask.shape, "like its mask, the gradient")
         masking, bias = Masking(mask.ratio, None, mask.bits), _aligned(op.args, bias)
 
-        like_bias = None if bias_shape is None else _aligned(op.args, torch.empty(bias_shape, device="meta"))
-        if like_bias is None or (x_shape == dy.shape and fused.fits_last_axes(like_bias, dy)):
-            width = None if like_bias is None else like_bias.numel()
-            dbias = fused.backward(dy, masking, dy.dtype, width, activation, x, bias, out=op.outputs[0].like(dy))[1]
+        if bias_shape is None:
+            fused.backward(dy, masking, dy.dtype, None, activation, x, out=op.outputs[0].like(dy))
+            return
+        like_x, like_bias = torch.empty(x_shape, device="meta"), torch.empty(bias_shape, device="meta")
+        (dx, dbias), aligned = op.outputs[:2], _aligned(op.args, like_bias)
+        if _is_swapped(like_x, aligned):
+            dx, dbias, x, bias, like_x, like_bias, aligned = dbias, dx, bias, x, like_bias, like_x, like_x
+        if like_x.shape == dy.shape and fused.fits_last_axes(aligned, dy):
+            sums = fused.backward(dy, masking, dy.dtype, aligned.numel(), activation, x, bias, out=dx.like(dy))[1]
         else:
-            total = x if x is None or bias is None else x + bias
-            slope = fused.backward(dy, masking, dy.dtype, None, activation, total)[0]
-            dbias = slope.sum_to_size(like_bias.shape)
-            op.outputs[0].copy(slope.sum_to_size(x_shape))
-        if dbias is not None and bias_shape is not None:
-            op.outputs[1].empty(bias_shape, dy.dtype).copy_(dbias.reshape(bias_shape))
+            slope = fused.backward(
+                dy, masking, dy.dtype, None, activation, x if x is None or bias is None else x + bias
+            )[0]
+            sums = slope.sum_to_size(aligned.shape)
+            dx.copy(slope.sum_to_size(like_x.shape))
+        assert sums is not None
+        dbias.empty(like_bias.shape, dy.dtype).copy_(sums.reshape(like_bias.shape))
 
     return run
 

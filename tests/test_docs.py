@@ -14,8 +14,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for block in python_blocks(page):
-        exec(compile(block, page.name, "exec"), names)
+    for number, block in enumerate(python_blocks(page)):
+        (path := tmp_path / f"block{number}.py").write_text(block)  # TorchScript reads a function's source.
+        exec(compile(block, str(path), "exec"), names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,6 +4,7 @@ import bisect
 import collections
 from collections.abc import Collection, Iterator
 
+from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.proto import caffe2_pb2
 
 
@@ -28,7 +29,7 @@ class Dataflow:
         for position, op in enumerate(net.op):
             for name in (*op.input, *op.control_input, *_named_within(op)):
                 self._reads[name].append(position)
-            for name in op.output:
+            for name in op.output[:1] if is_fixed_in_test_mode(op) else op.output:
                 self._writes[name].append(position)
 
     def writer(self, name: str, position: int) -> int | None:
@@ -62,6 +63,9 @@ class Dataflow:
         if reads and reads[0] <= self._writes[name][0]:
             return f'the next run reads "{name}"'
         return None
+
+    def is_used(self, name: str) -> bool:
+        return name in self._visible or bool(self._reads[name])
 
     def redirect(self, name: str, readers: Collection[int]) -> None:
         """Notes that these operators now read `name` too."""

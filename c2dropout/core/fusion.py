@@ -7,7 +7,7 @@ from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.dataflow import Dataflow, inner_nets
 from c2dropout.core.devices import device_kind
-from c2dropout.core.dropout_arguments import passes_through, shares_its_mask
+from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, shares_its_mask
 from c2dropout.core.errors import operator_label, suggestion
 from c2dropout.core.executor import blaming, device_option_of
 from c2dropout.core.net import Net
@@ -52,6 +52,12 @@ def fuse_dropout(net: Net | caffe2_pb2.NetDef, keep: Blobs = ()) -> list[Outcome
     for name in sorted(kept - known):
         raise ValueError(f'fuse_dropout: net "{original.name}" has no blob "{name}" to keep{suggestion(name, known)}')
 
+    for position, op in enumerate(original.op):
+        with blaming(operator_label(op.type, position, original.name)):
+            if op.type == "Dropout":
+                registry.entry(op.type).schema.check(op)
+            is_fixed_in_test_mode(op)  # It raises if the arguments are malformed.
+
     edited = copy_of(original)  # So that an error leaves the net as it was.
     outcomes: dict[int, Outcome] = {}
     positions = list(range(len(edited.op)))
@@ -60,7 +66,6 @@ def fuse_dropout(net: Net | caffe2_pb2.NetDef, keep: Blobs = ()) -> list[Outcome
         for position, op in enumerate(rewriting.operators):
             if op.type == "Dropout" and positions[position] not in outcomes:
                 with blaming(operator_label(op.type, positions[position], edited.name)):
-                    registry.entry(op.type).schema.check(op)
                     if outcome := rewriting.consider(position):
                         outcomes[positions[position]] = outcome
         remaining = [position for position in range(len(positions)) if position not in rewriting.gone]
@@ -94,7 +99,7 @@ class _Rewriter:
 class _Remover(_Rewriter):
     def consider(self, position: int) -> Outcome | None:
         op = self.operators[position]
-        if len(op.input) == 3 or not passes_through(Arguments(op.arg)):
+        if not is_fixed_in_test_mode(op):
             return None
         try:
             self._bypass(position, op.input[0], op.output[0])
@@ -106,8 +111,7 @@ class _Remover(_Rewriter):
     def _bypass(self, position: int, x: str, y: str) -> None:
         _require(not self.has_gradients, "the net has its gradients already")
         for mask in self.operators[position].output[1:]:
-            self.require_unwanted(mask, position)
-            _require(not self.flow.readers(mask, position), f'"{mask}" is read')
+            _require(not self.flow.is_used(mask), f'"{mask}" is read or kept, or is an external output')
         if x == y:
             return
         self.require_unwanted(y, position)
@@ -183,6 +187,8 @@ class _Fuser(_Rewriter):
         same_device = (ours.device_type, ours.device_id) == (theirs.device_type, theirs.device_id)
         _require(same_device, f"the {op.type} is on another device")
         _require(not op.control_input, f"the {op.type} has control inputs")
+        mask = self.operators[dropout].output[1]
+        _require(mask not in op.input, f'the mask overwrites "{mask}", which the {op.type} reads')
         self._check_engine(op)
 
     def _require_lasting(self, names: Iterable[str], positions: list[int], first: int | None = None) -> None:
@@ -240,10 +246,6 @@ class _Fuser(_Rewriter):
         self._require_lasting(op.input, [first, *chain.positions])
         chain.positions.insert(0, first)
         chain.x, chain.bias = op.input
-        # Either order is right, but only a bias that comes second is fast. It is the one that the net does not compute.
-        computed = [self.flow.writer(name, first) is not None for name in op.input]
-        if computed == [False, True] and not args.bool("broadcast", False):
-            chain.bias, chain.x = op.input
         chain.arguments.update(has_bias=True, broadcast=args.bool("broadcast", False))
 
     def _replace(self, chain: _Chain, dropout: caffe2_pb2.OperatorDef) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
+from torch.overrides import handle_torch_function
 
 from c2dropout.kernels import Key, checks, torch_private
 from c2dropout.kernels.layout import Axes, mask_size
@@ -50,8 +50,14 @@ def unsupported(x: Tensor) -> str | None:
     return None if x.dtype in checks.DTYPES else f"a {x.dtype} tensor"
 
 
+def is_stand_in(value: Any) -> bool:
+    """Whether it takes the place of a tensor without being one, as a proxy of torch.fx does."""
+    return not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
+
+
 def hand_over(function: Callable[..., Any], input: Any, *arguments: Any, **options: Any) -> Any:
-    """Lets a stand-in for a tensor, such as a proxy of torch.fx, deal with the call."""
-    if not has_torch_function_unary(input):
+    """Lets the stand-ins among the arguments deal with a call."""
+    stand_ins = tuple(filter(is_stand_in, (input, *arguments, *options.values())))
+    if not stand_ins:
         raise TypeError(f"{function.__name__}: input must be a torch.Tensor, got {type(input).__name__}")
-    return handle_torch_function(function, (input,), input, *arguments, **options)
+    return handle_torch_function(function, stand_ins, input, *arguments, **options)

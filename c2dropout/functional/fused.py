@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from c2dropout.functional import arguments, fused_library, keys, masking, norm_library, registration, scripted
-from c2dropout.functional.arguments import Save, hand_over
+from c2dropout.functional.arguments import Save, hand_over, is_stand_in
 from c2dropout.functional.forms import dropout
 from c2dropout.functional.routing import can_overwrite
 from c2dropout.kernels import Key, activations, torch_private
@@ -89,9 +89,9 @@ def fused_dropout(
     ReLU always saves one bit per element, and nothing else. The other activations save the input, so they refuse
     `inplace` when a gradient is needed.
     """
-    if not isinstance(input, Tensor):
+    if not isinstance(input, Tensor) or is_stand_in(bias) or is_stand_in(residual):
         options = dict(bias=bias, activation=activation, residual=residual, generator=generator, key=key, save=save)
-        return hand_over(fused_dropout, input, p, training, inplace, **options)
+        return hand_over(fused_dropout, input, p, training, inplace, **options)  # type: ignore[no-any-return]
     _check_tensors("fused_dropout", input, bias=bias, residual=residual)
     p = _ratio("fused_dropout", p, training)
     arguments.check_source("fused_dropout", generator, key, save)
@@ -175,9 +175,9 @@ def dropout_add_norm(
     `norm` is "layer" or "rms", over the last axes that `weight` has the shape of. Both results have the type of the
     sum, whatever that of the parameters. The backward pass keeps the sum, and of the mask only its key.
     """
-    if not isinstance(input, Tensor):
+    if not isinstance(input, Tensor) or is_stand_in(residual) or is_stand_in(weight):
         options = dict(norm=norm, eps=eps, generator=generator, key=key)
-        return hand_over(dropout_add_norm, input, residual, weight, bias, p, training, **options)
+        return hand_over(dropout_add_norm, input, residual, weight, bias, p, training, **options)  # type: ignore[no-any-return]
     _check_tensors("dropout_add_norm", input, residual=residual, weight=weight, bias=bias)
     p = _ratio("dropout_add_norm", p, training)
     arguments.check_source("dropout_add_norm", generator, key, "auto")

@@ -55,7 +55,8 @@ class C2FusedDropout(torch_private.BareFunction):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, made: tuple[Any, ...]) -> Any:
         y, saved, ctx.activation, ctx.p, ratio = made
         ctx.dtype, ctx.bias_shape = x.dtype, None if bias is None else bias.shape
-        masking.save(ctx, saved, ratio, *((x, bias) if ctx.activation in GATED else (None, None)))
+        needs_input = ctx.activation in GATED and any(ctx.needs_input_grad[:2])
+        masking.save(ctx, saved, ratio, *((x, bias) if needs_input else (None, None)))
         if y is x:
             ctx.mark_dirty(x)
         return y

@@ -23,7 +23,7 @@ def arguments(
     p: float | Tensor, key: kernels.Key | None, generator: torch.Generator | None, x: Tensor, is_direct: bool
 ) -> tuple[float, Tensor | None, list[int], Tensor | None, torch.Generator | None]:
     """Those of SCHEMA. A direct call bypasses the dispatcher."""
-    number, ratio = (0.0, p.detach()) if isinstance(p, Tensor) else (p, None)
+    number, ratio = (0.0, p) if isinstance(p, Tensor) else (p, None)
     draws = key is None and (ratio is not None or number > 0)
     token = registration.fresh_token(x.device) if draws and not is_direct else None
     return number, ratio, [] if key is None else to_words(key), token, generator

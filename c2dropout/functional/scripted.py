@@ -73,6 +73,9 @@ def fused_dropout(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
+    records = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+    if inplace and records and activation is not None and activation != "relu":
+        raise ValueError(f"fused_dropout: the gradient of {activation} needs the input, so it cannot work in place")
     if isinstance(p, Tensor):  # Each branch compiles to another overload.
         y: Tensor = torch.ops.c2dropout.fused_dropout(input, p, training, bias, activation, residual)
     else:

@@ -16,9 +16,10 @@ def check_activation(activation: object, name: str = "activation") -> None:
 
 
 def result_type(x: Tensor, *others: Tensor | None) -> torch.dtype:
+    """As in torch, a 0-d operand does not widen a larger one."""
     dtype = x.dtype
     for each in others:
-        if each is not None and each.dtype is not dtype:
+        if each is not None and each.dtype is not dtype and (each.dim() or not x.dim()):
             dtype = torch.promote_types(dtype, each.dtype)
     return dtype
 

@@ -103,4 +103,4 @@ def _ratio_on_device(ratio: Tensor) -> Tensor:
         if version is not None:
             identity = id(ratio)
             _checked_ratios[identity] = weakref.ref(ratio, lambda _: _checked_ratios.pop(identity, None)), version
-    return ratio.resolve_neg() if ratio.dtype in (torch.float32, torch.float64) else ratio.double()
+    return ratio.resolve_neg() if ratio.dtype in (torch.float32, torch.float64) else ratio.detach().double()

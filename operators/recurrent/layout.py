@@ -7,7 +7,7 @@ from google.protobuf import text_format
 from torch import Tensor
 
 from c2dropout.core import Arguments
-from c2dropout.core.dropout_arguments import passes_through
+from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.operators.common import checked_indices
 from c2dropout.proto import caffe2_pb2, copy_of
 
@@ -67,8 +67,7 @@ def _net(args: Arguments, name: str) -> caffe2_pb2.NetDef:
 def _keeping_masks(backward: caffe2_pb2.NetDef) -> caffe2_pb2.NetDef:
     """Where the backward net repeats a Dropout to save memory, it applies the step's mask instead of drawing one."""
     for op in backward.op:
-        mode_is_fixed = len(op.input) < 3
-        if op.type == "Dropout" and len(op.output) == 2 and not (mode_is_fixed and passes_through(Arguments(op.arg))):
+        if op.type == "Dropout" and len(op.output) == 2 and not is_fixed_in_test_mode(op):
             ratio = [copy_of(argument) for argument in op.arg if argument.name == "ratio"]
             op.type, op.input[:], op.output[:] = "DropoutGrad", [op.input[0], op.output[1]], op.output[:1]
             op.ClearField("arg")

@@ -21,7 +21,8 @@ def net_from(text):
         output, kind, inputs, arguments = re.fullmatch(r"(\w+) = (\w+)\(([^;]*)(?:; (.*))?\)", line).groups()
         arguments = eval(f"dict({arguments or ''})")
         if kind == "Dropout":
-            net.Dropout(inputs.split(", "), [output, f"{output}_mask"], **{"is_test": 0, "ratio": 0.25, **arguments})
+            mask = arguments.pop("mask", f"{output}_mask")
+            net.Dropout(inputs.split(", "), [output, mask], **{"is_test": 0, "ratio": 0.25, **arguments})
         else:
             getattr(net, kind)(inputs.split(", "), output, **arguments)
     net.set_rand_seed(1, sequence_seed=False)
@@ -85,6 +86,8 @@ def random_nets(draw):
             )
         elif step == "Dropout":
             arguments = draw(st.sampled_from(["", "", "", "is_test=1", "ratio=0.0", "is_test=1, always=1"]))
+            if masks and draw(st.integers(0, 3)) == 3:
+                arguments = ", ".join(filter(None, [arguments, f"mask='{draw(st.sampled_from(masks))}'"]))
         else:
             kind = "Tanh"
         names = [name for name in full if kind not in ("Gelu", "Swish") or name not in inputs]
@@ -93,7 +96,7 @@ def random_nets(draw):
         )
         lines.append(f"{last} = {kind}({', '.join(inputs)}{'; ' + arguments if arguments else ''})")
         defined = list(dict.fromkeys([*defined, last]))
-        masks += [f"{last}_mask"] if kind == "Dropout" and arguments != "is_test=1" else []
+        masks += [f"{last}_mask"] if kind == "Dropout" and arguments != "is_test=1" and "mask" not in arguments else []
     used = sorted({*re.findall(r"(\w+) = ", " ".join(lines)), *masks})
     return " | ".join(lines), [last, *draw(st.sets(st.sampled_from(used), max_size=2)).difference([last])]
 
@@ -116,6 +119,7 @@ def test_random_nets_keep_their_results(device, made):
             "t = Negative(x) | u = Add(b, t) | u = Relu(u) | w = Dropout(u) | y = Sum(r, w)",
             ("Add", "Relu", "Dropout", "Sum"),
         ),
+        ("y = Negative(r) | d = Dropout(x) | y = Add(d, y)", ("Dropout", "Add")),
         ("a = Swish(x) | y = Dropout(a)", ("Swish", "Dropout")),
         ("v = Add(x, one; broadcast=1) | y = Dropout(v)", ("Add", "Dropout")),
         ("v = Add(b, column) | a = Gelu(v) | d = Dropout(a) | y = Add(d, one)", ("Add", "Gelu", "Dropout", "Add")),
@@ -141,6 +145,8 @@ def test_chains_are_fused(device, text, operators):
         ("v = Add(x, column; broadcast=1, axis=0) | y = Dropout(v)", [], "lines its inputs up by an axis"),
         ("a = Relu(x) | y = Dropout(a; axes=[0])", [], "its mask is shared"),
         ("a = Tanh(x) | y = Dropout(a)", [], "no neighbour"),
+        ("t = Copy(x) | a = Gelu(t) | y = Dropout(a; mask='t')", [], 'the mask overwrites "t"'),
+        ("t = Copy(b) | v = Add(x, t) | y = Dropout(v; mask='t')", [], 'the mask overwrites "t"'),
         ("y = Dropout(x; is_test=1)", [], '"y" is kept'),
         ("d = Dropout(x; is_test=1) | x = Tanh(x) | y = Mul(d, x)", [], '"x" is overwritten later'),
     ],
@@ -151,6 +157,20 @@ def test_what_is_left_has_a_reason(device, text, keep, reason):
     assert reason in outcome.reasons[0]
     assert ran
     assert net.Proto().op == net_from(text).Proto().op
+
+
+def test_a_mask_that_test_mode_only_names_keeps_its_value(device):
+    report, _, ran = check_unchanged("a = Relu(x) | y = Dropout(a) | y = Dropout(y; is_test=1)", ["y", "y_mask"])
+    assert ([each.action for each in report], ran) == (["left", "left"], 1)
+
+
+@pytest.mark.filterwarnings("error::c2dropout.PerformanceWarning")
+@pytest.mark.parametrize("order", ["x, t", "t, x"])
+@pytest.mark.parametrize("activation", ["Relu", "Gelu"])
+def test_the_bias_may_come_first_or_second(device, order, activation):
+    text = f"t = Copy(b) | v = Add({order}) | a = {activation}(v) | y = Dropout(a)"
+    (outcome,), _, ran = check_unchanged(text, ["y"])
+    assert (outcome.operators, ran) == (("Add", activation, "Dropout"), 2)
 
 
 def test_an_external_output_stays_and_the_rest_is_fused():

@@ -65,6 +65,7 @@ def test_fused_dropout_against_float64(
     device, activation, shape, types, bias_rank, has_residual, p, key, save, watcher
 ):
     narrow, wide = types if bias_rank is not None or has_residual else types[:1] * 2
+    wide = narrow if bias_rank == 0 and shape else wide
     x = normal(*shape, device=device, dtype=narrow)
     bias = None if bias_rank is None else normal(*shape[max(0, len(shape) - bias_rank) :], device=device, dtype=wide)
     residual, dy = (
@@ -181,6 +182,30 @@ def test_in_place_follows_autograds_rules(device):
     plain = x.detach().clone()
     F.fused_dropout(plain, inplace=True, residual=residual)
     assert torch.autograd.grad(plain.sum(), residual)[0].eq(1).all()
+
+
+@pytest.mark.parametrize("activation", GATED)
+def test_an_input_that_needs_no_gradient_is_not_saved(device, activation):
+    with torch.inference_mode():
+        x = torch.randn(80, device=device)
+    residual = normal(80, device=device)
+    with saved_bytes() as sizes:
+        F.fused_dropout(x, activation=activation, residual=residual).sum().backward()
+    assert sizes == []
+    assert residual.grad.eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
+@pytest.mark.parametrize("role", ["bias", "residual"])
+@pytest.mark.parametrize("shapes", [((4, 4), ()), ((), ()), ((), (4,)), ((4, 4), (4,)), ((4, 4), (4, 4))], ids=str)
+@pytest.mark.parametrize(
+    "types", [(torch.bfloat16, torch.float32), (torch.float32, torch.half), (torch.half, torch.bfloat16)]
+)
+def test_the_result_has_the_type_that_torch_would_give(role, shapes, types):
+    x, other = (torch.ones(shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=True))
+    assert (
+        F.fused_dropout(x, **{role: other}).dtype is F.fused_dropout(x.t(), **{role: other}).dtype is (x + other).dtype
+    )
 
 
 def test_the_norm_saves_its_sum_and_no_mask(device):

@@ -119,6 +119,19 @@ def test_export(device, strict, training):
     assert_close(results(program.module(), x), results(block, x))
 
 
+def test_a_scripted_module_refuses_to_overwrite_what_gelu_needs():
+    with pytest.raises(torch.jit.Error, match="cannot work in place"):
+        torch.jit.script(nn.FusedDropout(inplace=True, activation="gelu"))(normal(4) * 1)
+
+
+def test_any_operand_may_be_the_one_that_is_traced():
+    def block(residual):
+        return F.dropout_add_norm(x, F.fused_dropout(x, residual=residual), x[0])
+
+    x = torch.randn(9, 24)
+    assert_close(seeded(torch.fx.symbolic_trace(block), x), seeded(block, x))
+
+
 def test_symbolic_tracing_and_meta_tensors():
     block, x = Block("cpu"), normal(9, 24)
     assert_close(results(torch.fx.symbolic_trace(block), x), results(block, x))
@@ -201,6 +214,28 @@ def test_a_graph_follows_a_schedule(compiled):
     assert not torch.equal(replay()[0], replay()[0])
     p.fill_(1.5)
     assert replay()[0].isnan().all()
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_ratio_on_the_gpu_is_waited_for_once_after_each_change(compiled):
+    def forward(x, p):
+        return F.dropout_add_norm(F.fused_dropout(x, p), x, x[0], p=p)[0]
+
+    def step(sync_debug_mode):
+        torch.cuda.set_sync_debug_mode(sync_debug_mode)
+        try:
+            torch.autograd.grad(run(x, p), x, x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    x, p, run = normal(9, 24, device="cuda"), torch.tensor(0.5, device="cuda"), traced(forward) if compiled else forward
+    step("default")
+    step("error")
+    p.fill_(0.25)
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        step("error")
 
 
 @pytest.mark.cuda
