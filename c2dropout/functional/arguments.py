@@ -52,7 +52,7 @@ def unsupported(x: Tensor) -> str | None:
 
 def is_stand_in(value: Any) -> bool:
     """Whether it takes the place of a tensor without being one, as a proxy of torch.fx does."""
-    return not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
+    return value is not None and not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
 
 
 def hand_over(function: Callable[..., Any], input: Any, *arguments: Any, **options: Any) -> Any:

@@ -10,7 +10,7 @@ from c2dropout.kernels.backend import Backend
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import Masking
 
-_checked_ratios: dict[int, tuple["weakref.ref[Tensor]", int]] = {}
+_checked_ratios: "weakref.WeakKeyDictionary[torch.UntypedStorage, object]" = weakref.WeakKeyDictionary()
 
 
 def check_beside(tensor: Tensor, x: Tensor, name: str) -> None:
@@ -96,11 +96,11 @@ def read_ratio(ratio: float | Tensor, name: str = "p") -> float:
 def _ratio_on_device(ratio: Tensor) -> Tensor:
     """Reading its value waits for the GPU, so that is done once after each change, and never during a capture."""
     checks.check_plain(ratio, "p")
-    version, (seen, seen_version) = torch_private.version_of(ratio), _checked_ratios.get(id(ratio), (None, None))
-    known = seen is not None and seen() is ratio and version == seen_version
+    # It is known by its storage, since a compiled backward pass gets another tensor for the same memory.
+    storage, version = ratio.untyped_storage(), torch_private.version_of(ratio)
+    state = ratio.storage_offset(), ratio.dtype, version
+    known = version is not None and _checked_ratios.get(storage) == state
     if ratio.numel() != 1 or not (known or (ratio.is_cuda and torch.cuda.is_current_stream_capturing())):
         read_ratio(ratio)
-        if version is not None:
-            identity = id(ratio)
-            _checked_ratios[identity] = weakref.ref(ratio, lambda _: _checked_ratios.pop(identity, None)), version
+        _checked_ratios[storage] = state
     return ratio.resolve_neg() if ratio.dtype in (torch.float32, torch.float64) else ratio.detach().double()

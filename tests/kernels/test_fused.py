@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, fused, norm
+from c2dropout.kernels import Key, fused, norm, operands
 from c2dropout.kernels.jobs import ACTIVATIONS, GATED, Masking
 from tests.fused_reference import TYPE_PAIRS, assert_near, exact_fused, exact_norm, factors_for, gradients_of
 from tests.kernels.conftest import Subject
@@ -105,6 +105,15 @@ def test_relu_passes_what_torch_passes(subject, dtype):
     y = fused.forward(x, Masking(), None, "relu", saved_bits=(bits := kernels.bits_for(x)), backend=subject.backend)
     torch.testing.assert_close(y, x.relu(), rtol=0, atol=0, equal_nan=True)
     assert torch.equal(kernels.unpack(bits, x.shape), ~(x <= 0))
+
+
+def test_a_ratio_in_memory_is_read_once_after_each_change(monkeypatch):
+    reads, real, table = [], operands.read_ratio, torch.tensor([0.5, 0.25])
+    monkeypatch.setattr(operands, "read_ratio", lambda ratio: reads.append(real(ratio)))
+    for ratio in (table[0], table[0].detach(), table[1], table[1]):
+        operands._ratio_on_device(ratio)
+    operands._ratio_on_device(table.fill_(0.75)[1])
+    assert reads == [0.5, 0.25, 0.75]
 
 
 def test_any_nan_stays_one_when_it_is_narrowed(subject):
