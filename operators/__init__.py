@@ -6,6 +6,7 @@ from c2dropout.operators import (  # noqa: F401
     casts,
     copies,
     dropout,
+    dropout_mt19937,
     fills,
     fully_connected,
     fused_dropout,

@@ -43,6 +43,8 @@ class GraphedNet(BoundNet):
         gpus = {op.device for op in with_inner_operators(self.operators) if op.device.type == "cuda"}
         if len(gpus) != 1:
             self._give_up(f"it runs on {len(gpus)} GPUs")
+        elif randomness.all_twisters:
+            self._give_up("the MT19937 engine draws its masks on the CPU")
         elif not isinstance(kernels.backend_for(device := gpus.pop()), CudaBackend):
             self._give_up("the CUDA kernels are not available")
         else:

@@ -34,6 +34,33 @@ class MaskStream:
         return Key(self.seed, offset) if base is None else DeviceKey(base.base, offset - base.offset)
 
 
+class Twisters:
+    """One operator's Mersenne Twisters. The original has one for each step of a recurrent net, all seeded alike."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.generators: list[torch.Generator] = []
+
+    def at(self, step: int) -> torch.Generator:
+        while len(self.generators) <= step:
+            self.generators.append(torch.Generator().manual_seed(self.seed))
+        return self.generators[step]
+
+    def get_state(self) -> dict[str, Any]:
+        return {"seed": self.seed, "steps": [each.get_state().numpy().tobytes() for each in self.generators]}
+
+    @staticmethod
+    def from_state(saved: Mapping[str, Any]) -> "Twisters":
+        made = Twisters(Key(saved["seed"]).seed)
+        for content in saved["steps"]:
+            state = torch.from_numpy(np.frombuffer(content, np.uint8).copy())
+            try:
+                made.generators.append(torch.Generator().set_state(state))
+            except RuntimeError as error:
+                raise ValueError(f"the dropout state holds a damaged MT19937 generator ({error})") from None
+        return made
+
+
 class Randomness:
     """Hands out seeds to the operators of one net, in the order in which they ask."""
 
@@ -43,6 +70,7 @@ class Randomness:
         self._occurrences: collections.Counter[str] = collections.Counter()
         self.streams: list[MaskStream] = []
         self.cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
+        self.all_twisters: list[Twisters] = []
 
     def _occurrence(self, name: str) -> int:
         name = stream.without_device_scope(name)
@@ -66,6 +94,10 @@ class Randomness:
             stream.operator_seed(random_seed, output_name, self._occurrence(output_name))
         )
 
+    def twisters(self, seed: int) -> Twisters:
+        self.all_twisters.append(Twisters(seed))
+        return self.all_twisters[-1]
+
     def cudnn_state(self, device: torch.device, random_seed: int | None, masks: MaskStream) -> cudnn.State:
         """The state shared by the operators with this device and seed. The first of them seeds it."""
         if (device, random_seed) not in self.cudnn_states:
@@ -79,6 +111,7 @@ class Randomness:
             "version": STATE_VERSION,
             "streams": [{"mask": each.mask_name, "seed": each.seed, "offset": each.offset} for each in self.streams],
             "cudnn": [state.to_bytes() for state in self.cudnn_states.values()],
+            **({"mt19937": [each.get_state() for each in self.all_twisters]} if self.all_twisters else {}),
         }
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
@@ -91,8 +124,14 @@ class Randomness:
             names = [stream.without_device_scope(each["mask"]) for each in saved["streams"]]
             keys = [Key(each["seed"], each["offset"]) for each in saved["streams"]]
             contents = [bytes(memoryview(each)) for each in saved["cudnn"]]
+            twisters = [Twisters.from_state(each) for each in saved.get("mt19937", ())]
         except (KeyError, TypeError) as error:
             raise ValueError(f"this is not a state from get_dropout_state ({type(error).__name__}: {error})") from None
+        if len(twisters) != len(self.all_twisters):
+            raise ValueError(
+                f"the dropout state is for {len(twisters)} operators on the MT19937 engine, but the net has "
+                f"{len(self.all_twisters)}"
+            )
         expected = [stream.without_device_scope(each.mask_name) for each in self.streams]
         if names != expected:
             raise ValueError(f"the dropout state is for the masks {names}, but the net has {expected}")
@@ -109,6 +148,8 @@ class Randomness:
             state.restore(content)
         for each, key in zip(self.streams, keys, strict=True):
             each.seed, each.offset = key.seed, key.offset
+        for own, restored in zip(self.all_twisters, twisters, strict=True):
+            own.seed, own.generators = restored.seed, restored.generators
 
 
 class DeviceKeys:

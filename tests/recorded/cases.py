@@ -8,7 +8,7 @@ import re
 import numpy as np
 
 from caffe2.proto import caffe2_pb2
-from caffe2.python import brew, core, model_helper, optimizer, workspace
+from caffe2.python import brew, core, model_helper, optimizer, recurrent, workspace
 from caffe2.python.modeling.initializers import Initializer
 
 CASES = {}
@@ -93,6 +93,31 @@ def mlp(**dropout):
     hidden = brew.dropout(model, hidden, "drop1", ratio=0.3, **dropout)
     _, loss = model.net.SoftmaxWithLoss([brew.fc(model, hidden, "fc2", 5, 3), "label"], ["prob", "loss"])
     return model, loss
+
+
+@case
+def seeded_masks():
+    """The original skips the engine, which it does not know."""
+    option = core.DeviceOption(caffe2_pb2.CPU, random_seed=1701)
+    with core.DeviceScope(option):
+        net, step = core.Net("net"), core.Net("step")
+        for position, ratio in enumerate([0.5, 0.3, 0.9]):
+            net.Dropout("x", [f"y{position}", f"mask{position}"], ratio=ratio, is_test=0, engine="MT19937")
+        step.AddExternalInput("row", "before")
+        dropped, _ = step.Dropout("row", ["dropped", "mask"], ratio=0.3, is_test=0, engine="MT19937")
+        step.AddExternalOutput(step.Add([dropped, step.Scale("before", "nothing", scale=0.0)], "after"))
+        looped = recurrent.recurrent_net(
+            net, step, [("row", "x")], [("before", "start")], {"before": "after"}, scope="r"
+        )
+    workspace.FeedBlob("start", np.ones((1, 2, 21), np.float32), option)
+    workspace.FeedBlob("x", np.ones((3, 2, 21), np.float32), option)
+    workspace.CreateNet(net)
+    masks = []
+    for steps in (3, 5, 2):
+        workspace.FeedBlob("x", np.ones((steps, 2, 21), np.float32), option)
+        workspace.RunNet(net)
+        masks.append([np.packbits(workspace.FetchBlob(y) != 0).tobytes().hex() for y in ("y0", "y1", "y2", looped[0])])
+    return masks
 
 
 @case
