@@ -41,6 +41,26 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "forced engine", registry.forced_engine() or "none"
 
 
+def _check(path: str) -> int:
+    from c2dropout.core.survey import survey
+    from c2dropout.proto import read_net
+
+    try:
+        net = read_net(path)
+    except (OSError, ValueError) as error:
+        print(f"c2dropout: {error}", file=sys.stderr)
+        return 2
+    found = survey(net)
+    problems = [
+        f"{labels[0]}{f' and {len(labels) - 1} more' if labels[1:] else ''}: {problem}"
+        for problem, labels in found.problems.items()
+    ]
+    print(f'Net "{net.name}" has {len(net.op)} operators.')
+    for title, lines in (("Dropout", found.dropouts), ("Warnings", found.warnings), ("Not supported", problems)):
+        print(f"{title}:" if lines else f"{title}: none", *lines, sep="\n  ")
+    return 1 if problems else 0
+
+
 def _run(script: str, arguments: Sequence[str]) -> None:
     compat.install()
     sys.argv = [script, *arguments]
@@ -53,6 +73,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=c2dropout.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, the instruction set, devices and engines")
+    check = commands.add_parser(
+        "check", help="list a net's dropout operators, and everything in it that is unsupported"
+    )
+    check.add_argument("net", help="a .pb or .pbtxt file")
     run = commands.add_parser("run", help="run a Caffe2 script unchanged")
     run.add_argument("script")
     run.add_argument("arguments", nargs="*", help="passed to the script as they are")
@@ -61,6 +85,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     own = 2 if words[:1] == ["run"] else len(words)
     options = parser.parse_args(words[:own])
+    if options.command == "check":
+        return _check(options.net)
     if options.command == "run":
         if not os.path.isfile(options.script):
             run.error(f"there is no file {options.script}")

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.dataflow import Dataflow, inner_nets
-from c2dropout.core.devices import device_kind
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, shares_its_mask
 from c2dropout.core.errors import operator_label, suggestion
 from c2dropout.core.executor import blaming, device_option_of
 from c2dropout.core.net import Net
 from c2dropout.core.references import Blobs, as_list, blob_name
+from c2dropout.core.survey import expected_engine
 from c2dropout.proto import caffe2_pb2, copy_of
 
 _ACTIVATIONS = {"Relu": "relu", "Gelu": "gelu", "Swish": "silu"}
@@ -171,10 +171,8 @@ class _Fuser(_Rewriter):
         self._check_engine(op)
 
     def _check_engine(self, op: caffe2_pb2.OperatorDef) -> None:
-        kind = device_kind(device_option_of(op, self.net).device_type)
-        engines = [name for name, _ in registry.engines_to_try(op.type, kind, op.engine, op.type)]
-        first = next(name for name in engines if (name, kind) != ("CUDNN", "cpu"))
-        _require(first == registry.DEFAULT, f"the {op.type} will run on the {first} engine")
+        engine = expected_engine(op, self.net)
+        _require(engine == registry.DEFAULT, f"the {op.type} will run on the {engine} engine")
 
     def _join(self, candidate: int, name: str, written: int, dropout: int) -> None:
         """Requires that the operator at `candidate` can join, and that blob `name`, as `written` there, can go."""

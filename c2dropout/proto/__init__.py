@@ -5,8 +5,9 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 
 from c2dropout.proto import caffe2_pb2
+from c2dropout.proto.net_files import read_net
 
-__all__ = ["caffe2_pb2"]
+__all__ = ["caffe2_pb2", "read_net"]
 
 
 def is_message(value: object, kind: Any) -> bool:

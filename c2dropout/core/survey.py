@@ -1,0 +1,82 @@
+"""What would happen to a net here, found without running it and without its blobs or devices."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from c2dropout.core import registry
+from c2dropout.core.arguments import Arguments
+from c2dropout.core.blobs import Blob
+from c2dropout.core.dataflow import inner_nets
+from c2dropout.core.devices import device_kind
+from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, shares_its_mask
+from c2dropout.core.errors import operator_label
+from c2dropout.core.executor import device_option_of
+from c2dropout.core.operator import Operator
+from c2dropout.core.randomness import Randomness
+from c2dropout.core.shapes import META
+from c2dropout.proto import caffe2_pb2, copy_of
+
+_DROPOUTS = ("Dropout", "AlphaDropout", "FusedDropout")
+
+
+@dataclass
+class Survey:
+    dropouts: list[str] = field(default_factory=list)
+    problems: dict[str, list[str]] = field(default_factory=dict)
+    """The operators that have each."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def expected_engine(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef) -> str:
+    """The engine that would take the operator, if its device is there, and its input is one that the engine serves."""
+    kind, args = device_kind(device_option_of(op, net).device_type), Arguments(op.arg)
+    declining = {"CUDNN"} if kind == "cpu" else set()
+    if op.type == "Dropout" and (shares_its_mask(args) or args.bool("variational", False)):
+        declining = {"CUDNN", "MT19937"}
+    return next(name for name, _ in registry.engines_to_try(op.type, kind, op.engine, op.type) if name not in declining)
+
+
+def survey(net: caffe2_pb2.NetDef) -> Survey:
+    found = Survey()
+    for label, op, owner in _every_operator(net):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                _bind(op, owner, label)
+            except (ValueError, TypeError, RuntimeError) as error:
+                found.problems.setdefault(str(error), []).append(label)
+            else:
+                found.warnings += [str(each.message) for each in caught]
+                found.dropouts += [f"{label}: {_describe(op, owner)}"] if op.type in _DROPOUTS else []
+    return found
+
+
+def _every_operator(net: caffe2_pb2.NetDef) -> Iterator[tuple[str, caffe2_pb2.OperatorDef, caffe2_pb2.NetDef]]:
+    for position, op in enumerate(net.op):
+        yield operator_label(op.type, position, net.name), op, net
+        # A gradient operator repeats the nets of its forward one.
+        for inner in map(copy_of, () if op.is_gradient_op else inner_nets(op)):
+            option = device_option_of(op, net)
+            option.MergeFrom(inner.device_option)
+            inner.device_option.CopyFrom(option)
+            yield from _every_operator(inner)
+
+
+def _bind(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef, label: str) -> None:
+    option = device_option_of(op, net)
+    bound = Operator(op, option, label, {name: Blob(name) for name in op.input}, Randomness(one_off=True), META)
+    device_kind(option.device_type)
+    # An operator has a rule for its shapes if it is not safe to set up without data: it may open a file, say.
+    if bound.schema.shapes is None or op.type in _DROPOUTS:
+        bound.choose_engine()
+
+
+def _describe(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef) -> str:
+    kind = device_kind(device_option_of(op, net).device_type)
+    if is_fixed_in_test_mode(op):
+        return f'"{op.output[0]}", in test mode, on {kind}: a copy, which needs no engine'
+    args = Arguments(op.arg)
+    blobs = len(op.input) - 1 - args.bool("has_bias", False) - args.bool("has_residual", False)
+    ratio = "from a blob" if blobs else f"{args.float('ratio', 0.5):.6g}"
+    return f'"{op.output[0]}", ratio {ratio}, on {kind}: engine {expected_engine(op, net)}'
