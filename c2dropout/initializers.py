@@ -6,6 +6,7 @@ from typing import Any
 from c2dropout.core import BlobReference, Net
 from c2dropout.core.references import BlobLike, full_name
 from c2dropout.parameter_info import ParameterInfo
+from c2dropout.proto import caffe2_pb2
 
 
 class Initializer:
@@ -32,6 +33,25 @@ class ExternalInitializer(Initializer):
 
     def create_param(self, param_name: BlobLike, init_net: Net, shape: Sequence[int]) -> ParameterInfo:
         return ParameterInfo(None, BlobReference(full_name(param_name), init_net), shape=shape)
+
+
+class PseudoFP16Initializer(Initializer):
+    """Fills the float32 blob `<name>_fp32`, and rounds it into a float16 parameter. See `build_multi_precision_sgd`."""
+
+    def create_param(self, param_name: BlobLike, init_net: Net, shape: Sequence[int]) -> ParameterInfo:
+        param = BlobReference(full_name(param_name))
+        master = super().create_param(param + "_fp32", init_net, shape).blob
+        copies = {caffe2_pb2.TensorProto.FLOAT: master}
+        return ParameterInfo(None, init_net.FloatToHalf(master, param), shape=shape, blob_copy=copies)
+
+
+class ReversePseudoFP16Initializer(Initializer):
+    """Fills a float32 parameter, and rounds it once into the float16 blob `<name>_fp16`."""
+
+    def create_param(self, param_name: BlobLike, init_net: Net, shape: Sequence[int]) -> ParameterInfo:
+        info = super().create_param(param_name, init_net, shape)
+        info.blob_copy = {caffe2_pb2.TensorProto.FLOAT16: init_net.FloatToHalf(info.blob, info.blob + "_fp16")}
+        return info
 
 
 def update_initializer(

@@ -2,6 +2,7 @@
 
 from c2dropout.operators import (  # noqa: F401
     activations,
+    adaptive,
     arithmetic,
     casts,
     copies,
@@ -10,6 +11,7 @@ from c2dropout.operators import (  # noqa: F401
     fully_connected,
     fused_dropout,
     gru,
+    half_precision,
     joining,
     learning_rate,
     losses,

@@ -1,8 +1,10 @@
 """LearningRate: `base_lr` times a factor that its policy gives for the iteration."""
 
+import bisect
+import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,12 +14,13 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.registry import Run
 from c2dropout.core.schema import HELPER_ARGUMENTS
 from c2dropout.operators.common import as_scalar, check_integers
+from c2dropout.proto import caffe2_pb2
 
 Policy = Callable[[int], float]
 
 
-def _positive(args: Arguments, name: str) -> int:
-    if (value := args.int(name)) <= 0:
+def _positive(args: Arguments, name: str, default: int | None = None) -> int:
+    if (value := args.int(name) if default is None else args.int(name, default)) <= 0:
         raise ValueError(f"{name} must be positive, got {value}")
     return value
 
@@ -83,6 +86,74 @@ def _piece_warmup(args: Arguments) -> Policy:
     return lambda i: factors[0 if i < first else 1 if i < second else 2]
 
 
+def _slope(args: Arguments) -> Policy:
+    start, end = args.int("num_iter_1", 0), args.int("num_iter_2", 0)
+    early, late = args.float("multiplier_1", 0.0), args.float("multiplier_2", 0.0)
+    if not start < end:
+        raise ValueError(f"num_iter_1 must be less than num_iter_2, got {start} and {end}")
+    # As in Caffe2, multiplier_2 is a floor and not an end: a rising slope jumps to it, and later climbs past it.
+    return lambda i: early if i < start else max(late, early + (late - early) * (i - start) / (end - start))
+
+
+def _triangles(base: float, peak: float, half_period: int, decay: float) -> Policy:
+    """Goes from `base` to `peak` and back. Each triangle is `decay` times as high as the one before."""
+    if base == 0:
+        raise ValueError("base_lr must not be 0, since a cycle's rates are multiples of it")
+    height = abs(peak / base) - 1
+
+    def factor(i: int) -> float:
+        cycle, position = divmod(i, 2 * half_period)
+        return 1 + height * (1 - abs(position / half_period - 1)) * decay**cycle
+
+    return factor
+
+
+def _cyclical(args: Arguments) -> Policy:
+    peak, decay = args.float("max_lr", 0.005), args.float("decay", 1.0)
+    return _triangles(args.float("base_lr"), peak, _positive(args, "stepsize"), decay)
+
+
+def _cosine(args: Arguments, prefix: str = "") -> Policy:
+    """Falls along half a cosine, and restarts. Each fall is `t_mult` times as long and `lr_shrink` times as high."""
+    low, high = args.float(f"{prefix}min_lr", 0.1), args.float(f"{prefix}max_lr", 0.5)
+    period, growth = _positive(args, f"{prefix}period", 50), args.float(f"{prefix}t_mult", 1.0)
+    shrink = args.float(f"{prefix}lr_shrink", 0.99)
+    if not growth > 0:
+        raise ValueError(f"{prefix}t_mult must be positive, got {growth}")
+
+    def factor(i: int) -> float:
+        if growth == 1:
+            restarts, phase = i // period, i % period / period
+        elif (reach := 1 + (growth - 1) * i / period) <= 0:
+            raise ValueError(f"with a {prefix}t_mult of {growth:g}, the periods end before iteration {i}")
+        else:
+            # The lengths form a geometric series, and `reach` is growth ** n where the nth restart falls.
+            restarts = math.floor(math.log(reach) / math.log(growth))
+            phase = (reach / growth**restarts - 1) / (growth - 1)
+        return (low + (high - low) * math.cos(math.pi / 2 * phase) ** 2) * shrink**restarts
+
+    return factor
+
+
+def _after_warmup(args: Arguments, rest: Policy) -> Policy:
+    """A constant, then a line up to 1, and then `rest`, which counts its iterations from there."""
+    start = args.float("start_warmup_multiplier", 0.1)
+    flat, rising = (args.int(f"{part}_warmup_num_iter", 10_000_000) for part in ("constant", "linear"))
+
+    def factor(i: int) -> float:
+        if i >= flat + rising:
+            return rest(i - flat - rising)
+        return start if i < flat else start + (1 - start) * (i - flat) / rising
+
+    return factor
+
+
+def _composite_cyclical(args: Arguments) -> Policy:
+    peak, decay = args.float("cyclical_max_lr", 0.05), args.float("cyclical_decay", 1.0)
+    half_period = _positive(args, "cyclical_step_size", 1_000_000)
+    return _after_warmup(args, _triangles(args.float("base_lr"), peak, half_period, decay))
+
+
 _POLICIES: dict[str, Callable[[Arguments], Policy]] = {
     "fixed": lambda args: lambda i: 1.0,
     "step": _step,
@@ -95,12 +166,65 @@ _POLICIES: dict[str, Callable[[Arguments], Policy]] = {
     "alter": _alter,
     "gate": _gate,
     "pieceWarmup": _piece_warmup,
+    "slope": _slope,
+    "cyclical": _cyclical,
+    "cosine": _cosine,
+    "constantThenLinearWarmup": lambda args: _after_warmup(args, lambda i: 1.0),
+    "compositeCyclical": _composite_cyclical,
+    "compositeCosine": lambda args: _after_warmup(args, _cosine(args, "cosine_")),
 }
 _ARGUMENTS = (
     *("base_lr", "policy", "stepsize", "gamma", "power", "max_iter", "num_iter", "multiplier", "start_multiplier"),
     *("end_multiplier", "active_period", "inactive_period", "active_first", "multiplier_1", "multiplier_2"),
-    *("m1", "m2", "m3", "n1", "n2"),
+    *("m1", "m2", "m3", "n1", "n2", "num_iter_1", "num_iter_2", "decay", "sub_policy_num_iters"),
+    *(prefix + name for prefix in ("", "cosine_") for name in ("min_lr", "max_lr", "period", "t_mult", "lr_shrink")),
+    *("start_warmup_multiplier", "constant_warmup_num_iter", "linear_warmup_num_iter"),
+    *("cyclical_max_lr", "cyclical_step_size", "cyclical_decay"),
 )
+
+
+def _simple(args: Arguments, others: Sequence[str] = ()) -> Policy:
+    """The policy that the arguments name. `others` are the further names that an error should offer."""
+    if (name := args.string("policy")) not in _POLICIES:
+        names = [*_POLICIES, *others]
+        raise ValueError(f"policy must be one of {', '.join(names)}, got {name!r}{suggestion(name, names)}")
+    return _POLICIES[name](args)
+
+
+def _composite(op: Operator) -> Policy:
+    """Policies that take turns, with arguments named `sub_policy_<n>_<name>`. Each sees the overall iteration."""
+    lengths = op.args.ints("sub_policy_num_iters")
+    if min(lengths, default=0) <= 0:
+        raise ValueError(f"sub_policy_num_iters must list positive lengths, got {lengths}")
+    parts = []
+    for position in range(len(lengths)):
+        prefix = f"sub_policy_{position}_"
+        messages = [each for each in op.definition.arg if each.name == "base_lr"]
+        for message in op.definition.arg:
+            if message.name.startswith(prefix):
+                messages.append(renamed := caffe2_pb2.Argument())
+                renamed.CopyFrom(message)
+                renamed.name = message.name.removeprefix(prefix)
+        try:
+            args = Arguments(messages)
+            parts.append((args.float("lr_scale", 1.0), _simple(args)))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"in {prefix}*: {error}") from error
+        _warn_of_unknown(op, args, prefix)
+    ends = list(itertools.accumulate(lengths[:-1]))
+
+    def factor(i: int) -> float:
+        scale, policy = parts[bisect.bisect_left(ends, i)]
+        return scale * policy(i)
+
+    return factor
+
+
+def _warn_of_unknown(op: Operator, args: Arguments, prefix: str = "") -> None:
+    """The optimizers send every keyword that they do not know here, so this is where a slip in one can be seen."""
+    known = (*_ARGUMENTS, *HELPER_ARGUMENTS)
+    if unknown := [prefix + name for name in args.unread() if name not in known and not name.startswith("sub_policy_")]:
+        warnings.warn(f"{op.label}: ignoring {', '.join(unknown)}, which no learning rate policy takes", stacklevel=2)
 
 
 @register_operator(
@@ -114,12 +238,8 @@ _ARGUMENTS = (
 def learning_rate(op: Operator) -> Run:
     (y,) = op.outputs
     base, name = op.args.float("base_lr"), op.args.string("policy")
-    if name not in _POLICIES:
-        raise ValueError(f"policy must be one of {', '.join(_POLICIES)}, got {name!r}{suggestion(name, _POLICIES)}")
-    policy = _POLICIES[name](op.args)
-    # build_sgd sends every keyword that it does not know here, so this is where a slip in one can be seen.
-    if unknown := [each for each in op.args.unread() if each not in (*_ARGUMENTS, *HELPER_ARGUMENTS)]:
-        warnings.warn(f"{op.label}: ignoring {', '.join(unknown)}, which no learning rate policy takes", stacklevel=2)
+    policy = _composite(op) if name == "composite" else _simple(op.args, ["composite"])
+    _warn_of_unknown(op, op.args)
 
     def run(iteration: Tensor) -> None:
         check_integers(iteration, "the iteration")

@@ -104,7 +104,7 @@ def sparse_momentum_sgd_update(op: Operator) -> Run:
         slices = as_slices(grad, rows, param)
         steps = step_output.like(grad).view(slices.shape)
         velocity, param = velocity_output.copy(velocity), param_output.copy(param)
-        for positions in _rounds_without_repeats(rows):
+        for positions in rounds_without_repeats(rows):
             chosen = rows[positions]
             step, speed = slices[positions], velocity[chosen]
             _momentum_step(step, speed, rate, momentum, nesterov, step, speed)
@@ -114,7 +114,7 @@ def sparse_momentum_sgd_update(op: Operator) -> Run:
     return run
 
 
-def _rounds_without_repeats(rows: Tensor) -> tuple[Tensor, ...]:
+def rounds_without_repeats(rows: Tensor) -> tuple[Tensor, ...]:
     """The positions of each row's first listing, then those of each second listing, and so on."""
     ordered, order = rows.sort(stable=True)
     listing = torch.arange(len(rows), device=rows.device) - torch.searchsorted(ordered, ordered)

@@ -4,6 +4,8 @@ import collections
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice, Net
 from c2dropout.core.references import BlobLike
@@ -106,6 +108,69 @@ class Optimizer:
     def dedup(net: Net, sparse_dedup_aggregator: str | None, grad: GradientSlice) -> GradientSlice:
         return net.DeduplicateGradientSlices(grad, sparse_dedup_aggregator) if sparse_dedup_aggregator else grad
 
+    def _check_not_negative(self, **settings: float) -> None:
+        for name, value in settings.items():
+            if not value >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must not be negative, got {value}")
+
+    def _refuse(self, **options: object) -> None:
+        """Raises if one of these options of Caffe2's is in use."""
+        if used := [name for name, value in options.items() if value]:
+            raise ValueError(f"{type(self).__name__} does not support {' or '.join(used)}")
+
+    def _zeros(self, param_init_net: Net, model: BlobReference, name: str) -> BlobReference:
+        """New state for one parameter, with the shape and type of `model`."""
+        state: BlobReference = param_init_net.ConstantFill(model, name, value=0.0)
+        self._aux_params.local.append(state)
+        return state
+
+    def _one(self, param_init_net: Net) -> BlobReference:
+        one = core.ScopedBlobReference(f"ONE_{device_suffix()}")
+        if not param_init_net.BlobIsDefined(one):
+            param_init_net.ConstantFill([], one, shape=[1], value=1.0)
+        if one not in self._aux_params.shared:
+            self._aux_params.shared.append(one)
+        return one
+
+    def _layer_rate(
+        self, net: Net, param_init_net: Net, info: ParameterInfo, rate: BlobReference, offset: float
+    ) -> Any:
+        settings = {"weight_decay": 0.0, "trust": 1.0, "lr_max": float(np.finfo(np.float32).max)}
+        constants = [
+            param_init_net.ConstantFill([], self.make_unique_blob_name(name), shape=[1], value=value)
+            for name, value in settings.items()
+        ]
+        name = self.make_unique_blob_name(f"{info}_lars")
+        factor = net.Lars([info.blob, info.grad, *constants], name, offset=offset, lr_min=0.0)
+        return net.Mul([rate, factor], self.make_unique_blob_name("local_scaled_lr"), broadcast=1)
+
+
+def device_suffix() -> str:
+    """What tells the current device's constants from those of others."""
+    device = core.CurrentDeviceScope() or _HOST
+    return f"{device.device_type}_{device.device_id}{device.node_name}"
+
+
+def float32_copy(info: ParameterInfo) -> BlobReference | None:
+    """The full-precision copy of a float16 parameter, if it has one."""
+    return (info.blob_copy or {}).get(caffe2_pb2.TensorProto.FLOAT)
+
+
+def devices_of(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[caffe2_pb2.DeviceOption]:
+    """Where each parameter is written, or failing that its gradient."""
+    written = {
+        name: definition.device_option
+        for net in (model.net, model.param_init_net)
+        for definition in net._net.op
+        for name in definition.output
+    }
+    return [written.get(info.name) or written.get(str(_values(info))) or _HOST for info in infos]
+
+
+def shared_gradients(infos: Sequence[ParameterInfo]) -> set[str]:
+    uses = collections.Counter(str(_values(info)) for info in infos)
+    return {name for name, count in uses.items() if count > 1}
+
 
 def add_updates(
     model: ModelHelper, optimizer: Optimizer, max_gradient_norm: float | None, allow_lr_injection: bool
@@ -113,13 +178,7 @@ def add_updates(
     """Has `optimizer` update each of the model's parameters, on that parameter's device."""
     model.Validate()
     infos = model.GetOptimizationParamInfo()
-    written = {
-        name: definition.device_option
-        for net in (model.net, model.param_init_net)
-        for definition in net._net.op
-        for name in definition.output
-    }
-    devices = [written.get(info.name) or written.get(str(_values(info))) or _HOST for info in infos]
+    devices = devices_of(model, infos)
 
     # A model on one device works out its multiplier there, so that a step never waits for the CPU.
     places = {(device.HasField("device_type"), device.device_type, device.device_id) for device in devices}
@@ -134,8 +193,7 @@ def add_updates(
             multiplier = model.net.Mul([multiplier, injected], "lr_multiplier", broadcast=1) if multiplier else injected
     optimizer.add_lr_multiplier(multiplier)
 
-    uses = collections.Counter(str(_values(info)) for info in infos)
-    shared = {name for name, count in uses.items() if count > 1}
+    shared = shared_gradients(infos)
     for info, device in zip(infos, devices, strict=True):
         chosen = info.optimizer or optimizer
         chosen._shared_gradients = shared
@@ -161,7 +219,10 @@ def _clipping_factor(
     with core.NameScope("norm_clipped_grad_update"):
         for position, (info, device) in enumerate(zip(infos, devices, strict=True)):
             with core.DeviceScope(device):
-                square = net.SumSqrElements(_values(info), f"grad_{position}_squared_sum")
+                values = _values(info)
+                if float32_copy(info) is not None:  # In float16, a norm above 256 would overflow when squared.
+                    values = net.HalfToFloat(values, f"grad_{position}_fp32")
+                square = net.SumSqrElements(values, f"grad_{position}_squared_sum")
                 squares.append(net.EnsureCPUOutput(square) if home is _HOST else square)
         with core.DeviceScope(home):
             norm = net.Pow(net.Sum(squares, "grad_squared_full_sum"), "global_norm", exponent=0.5)

@@ -2,14 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
-from c2dropout import core
-from c2dropout.core import BlobReference, GradientSlice, Net
+from c2dropout.core import GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import Optimizer, add_updates
 from c2dropout.parameter_info import ParameterInfo
-from c2dropout.proto import caffe2_pb2
 
 
 class SgdOptimizer(Optimizer):
@@ -51,11 +47,10 @@ class SgdOptimizer(Optimizer):
         if isinstance(grad, GradientSlice):
             grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
         elif self.lars is not None:
-            rate = self._layer_rate(net, param_init_net, param_info, rate)
+            rate = self._layer_rate(net, param_init_net, param_info, rate, self.lars)
 
         if self.momentum:
-            velocity = param_init_net.ConstantFill(param, f"{param}_momentum", value=0.0)
-            self._aux_params.local.append(velocity)
+            velocity = self._zeros(param_init_net, param, f"{param}_momentum")
             settings = {"momentum": float(self.momentum), "nesterov": self.nesterov}
             if isinstance(grad, GradientSlice):
                 inputs = [grad.values, velocity, rate, param, grad.indices]
@@ -72,25 +67,6 @@ class SgdOptimizer(Optimizer):
     def _step_blob(self, net: Net, grad: Any) -> Any:
         """Where a momentum update writes its step: over the gradient, unless another parameter has that one too."""
         return net.NextBlob(f"{grad}_step") if str(grad) in self._shared_gradients else grad
-
-    def _one(self, param_init_net: Net) -> BlobReference:
-        device = core.CurrentDeviceScope() or caffe2_pb2.DeviceOption()
-        one = core.ScopedBlobReference(f"ONE_{device.device_type}_{device.device_id}{device.node_name}")
-        if not param_init_net.BlobIsDefined(one):
-            param_init_net.ConstantFill([], one, shape=[1], value=1.0)
-        if one not in self._aux_params.shared:
-            self._aux_params.shared.append(one)
-        return one
-
-    def _layer_rate(self, net: Net, param_init_net: Net, info: ParameterInfo, rate: BlobReference) -> Any:
-        settings = {"weight_decay": 0.0, "trust": 1.0, "lr_max": float(np.finfo(np.float32).max)}
-        constants = [
-            param_init_net.ConstantFill([], self.make_unique_blob_name(name), shape=[1], value=value)
-            for name, value in settings.items()
-        ]
-        name = self.make_unique_blob_name(f"{info}_lars")
-        factor = net.Lars([info.blob, info.grad, *constants], name, offset=self.lars, lr_min=0.0)
-        return net.Mul([rate, factor], self.make_unique_blob_name("local_scaled_lr"), broadcast=1)
 
 
 def build_sgd(

@@ -1,0 +1,112 @@
+"""Adagrad."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from c2dropout import workspace
+from c2dropout.core import GradientSlice, Net
+from c2dropout.model_helper import ModelHelper
+from c2dropout.optimizer.base import Optimizer, add_updates
+from c2dropout.parameter_info import ParameterInfo
+
+
+class AdagradOptimizer(Optimizer):
+    """Divides each step by the root of the sum of the squared gradients so far. Other keywords go to the `policy`.
+
+    `decay` multiplies that sum at each step. `weight_decay` spares parameters of one dimension, which are mostly
+    biases. The two output flags add the blobs `<param>_effective_lr` and `<param>_update`, for dense gradients.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        epsilon: float = 1e-4,
+        decay: float = 1,
+        weight_decay: float = 0.0,
+        policy: str = "fixed",
+        sparse_dedup_aggregator: str | None = None,
+        rowWise: bool = False,
+        engine: str = "",
+        lars: float | None = None,
+        output_effective_lr: bool = False,
+        output_effective_lr_and_update: bool = False,
+        pruning_options: Any = None,
+        swa_options: Any = None,
+        ema_options: Any = None,
+        weight_scale: Any = None,
+        counter_halflife: int = -1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self._check_not_negative(learning_rate=alpha, epsilon=epsilon, weight_decay=weight_decay, lars=lars or 0)
+        self._refuse(
+            rowWise=rowWise,
+            pruning_options=pruning_options,
+            swa_options=swa_options,
+            ema_options=ema_options,
+            weight_scale=weight_scale,
+            counter_halflife=counter_halflife > 0,
+        )
+        if lars is not None and weight_decay:
+            raise ValueError("AdagradOptimizer: lars and weight_decay cannot be used together")
+        self.alpha = alpha
+        self.epsilon = epsilon
+        self.decay = decay
+        self.weight_decay = weight_decay
+        self.policy = policy
+        self.sparse_dedup_aggregator = sparse_dedup_aggregator
+        self.engine = engine
+        self.lars = lars
+        self.output_effective_lr = output_effective_lr
+        self.output_effective_lr_and_update = output_effective_lr_and_update
+        self.init_kwargs = kwargs
+
+    def scale_learning_rate(self, scale: float) -> None:
+        """Affects the updates that are added after this."""
+        self.alpha *= scale
+
+    def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
+        if self.alpha == 0:
+            return
+        param, grad = param_info.blob, param_info.grad
+        if isinstance(grad, GradientSlice) and self.decay != 1:
+            raise ValueError(f'AdagradOptimizer: decay must be 1, since "{param}" has a sparse gradient')
+        rate, _ = self.build_lr(net, param_init_net, self.alpha, policy=self.policy, **self.init_kwargs)
+        state = [param, self._zeros(param_init_net, param, f"{param}_squared_sum")]
+        settings = {"epsilon": float(self.epsilon), "engine": self.engine}
+        if self.weight_decay and len(_shape(param_init_net, param_info)) != 1:
+            settings["weight_decay"] = float(self.weight_decay)
+
+        if isinstance(grad, GradientSlice):
+            grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
+            net.SparseAdagrad([*state, grad.indices, grad.values, rate], state, **settings)
+            return
+        if self.lars is not None:
+            rate = self._layer_rate(net, param_init_net, param_info, rate, self.lars)
+        count = 2 if self.output_effective_lr_and_update else int(self.output_effective_lr)
+        extras = [f"{param}_effective_lr", f"{param}_update"][:count]
+        net.Adagrad([*state, grad, rate], [*state, *extras], decay=float(self.decay), **settings)
+
+
+def _shape(param_init_net: Net, info: ParameterInfo) -> Sequence[int]:
+    shape = workspace.InferShapesAndTypes([param_init_net])[0].get(info.name) if info.shape is None else info.shape
+    if shape is None:
+        raise ValueError(f'AdagradOptimizer: weight_decay depends on the shape of "{info}", which is not known')
+    return shape
+
+
+def build_adagrad(
+    model: ModelHelper,
+    base_learning_rate: float,
+    parameters: Any = None,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    **kwargs: Any,
+) -> AdagradOptimizer:
+    """As `build_sgd`, with AdagradOptimizer's keywords. `parameters` has no effect, here or in Caffe2."""
+    if parameters is not None:
+        warnings.warn("build_adagrad ignores `parameters`, and updates all those of the model", stacklevel=2)
+    optimizer = AdagradOptimizer(base_learning_rate, **kwargs)
+    add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
+    return optimizer

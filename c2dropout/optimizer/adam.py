@@ -1,0 +1,89 @@
+"""Adam."""
+
+from typing import Any
+
+from c2dropout import core
+from c2dropout.core import BlobReference, GradientSlice, Net
+from c2dropout.model_helper import ModelHelper
+from c2dropout.optimizer.base import Optimizer, add_updates
+from c2dropout.parameter_info import ParameterInfo
+
+
+class AdamOptimizer(Optimizer):
+    """Adam with Caffe2's update rule. Other keywords go to the `policy`.
+
+    Unlike torch's, it adds `epsilon` before it corrects the moments' bias, and its first step counts as the second.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        policy: str = "fixed",
+        use_lr_adaption: bool = False,
+        lr_alpha: float = 0.01,
+        normalized_lr_adaption: bool = True,
+        sparse_dedup_aggregator: str | None = None,
+        rowWise: bool = False,
+        engine: str = "",
+        enableRAdam: bool = False,
+        use_smart_decay: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self._check_not_negative(learning_rate=alpha, beta1=beta1, beta2=beta2, epsilon=epsilon)
+        self._refuse(
+            use_lr_adaption=use_lr_adaption, rowWise=rowWise, enableRAdam=enableRAdam, use_smart_decay=use_smart_decay
+        )
+        self.alpha = alpha
+        self.beta1 = beta1
+        self.beta2 = beta2
+        self.epsilon = epsilon
+        self.policy = policy
+        self.sparse_dedup_aggregator = sparse_dedup_aggregator
+        self.engine = engine
+        self.init_kwargs = kwargs
+
+    def scale_learning_rate(self, scale: float) -> None:
+        """Affects the updates that are added after this."""
+        self.alpha *= scale
+
+    def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
+        if self.alpha == 0:
+            return
+        param, grad = param_info.blob, param_info.grad
+        rate, iteration = self.build_lr(net, param_init_net, self.alpha, policy=self.policy, **self.init_kwargs)
+        if iteration not in self._aux_params.shared:
+            self._aux_params.shared.append(iteration)
+        state = [param, *(self._zeros(param_init_net, param, f"{param}_{n}_moment") for n in ("first", "second"))]
+        settings = {"beta1": float(self.beta1), "beta2": float(self.beta2), "epsilon": float(self.epsilon)}
+        if isinstance(grad, GradientSlice):
+            grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
+            net.SparseAdam([*state, grad.indices, grad.values, rate, iteration], state, **settings)
+        else:
+            net.Adam([*state, grad, rate, self._on_device(net, iteration)], state, **settings)
+
+    def _on_device(self, net: Net, iteration: BlobReference) -> BlobReference:
+        """The counter on the current device. A CUDA graph cannot follow a value that changes on the CPU."""
+        device = core.CurrentDeviceScope()
+        if device is None or not core.IsGPUDeviceType(device.device_type):
+            return iteration
+        copy = core.ScopedBlobReference(self.make_unique_blob_name("iteration"), net)
+        if not net.BlobIsDefined(copy):
+            net.CopyFromCPUInput(iteration, copy)
+        return copy
+
+
+def build_adam(
+    model: ModelHelper,
+    base_learning_rate: float,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    **kwargs: Any,
+) -> AdamOptimizer:
+    """As `build_sgd`, with AdamOptimizer's keywords."""
+    optimizer = AdamOptimizer(base_learning_rate, **kwargs)
+    add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
+    return optimizer

@@ -1,0 +1,67 @@
+"""RMSProp."""
+
+from typing import Any
+
+from c2dropout.core import GradientSlice, Net
+from c2dropout.model_helper import ModelHelper
+from c2dropout.optimizer.base import Optimizer, add_updates
+from c2dropout.parameter_info import ParameterInfo
+
+
+class RmsPropOptimizer(Optimizer):
+    """Divides each step by the root of a running mean of the squared gradient. Other keywords go to the `policy`.
+
+    As in Caffe2, the momentum that is carried over is multiplied by the learning rate again at each step.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        decay: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-5,
+        policy: str = "fixed",
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self._check_not_negative(learning_rate=alpha, decay=decay, momentum=momentum, epsilon=epsilon)
+        self.alpha = alpha
+        self.decay = decay
+        self.momentum = momentum
+        self.epsilon = epsilon
+        self.policy = policy
+        self.engine = engine
+        self.init_kwargs = kwargs
+
+    def scale_learning_rate(self, scale: float) -> None:
+        """Affects the updates that are added after this."""
+        self.alpha *= scale
+
+    def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
+        if self.alpha == 0:
+            return
+        param, grad = param_info.blob, param_info.grad
+        if isinstance(grad, GradientSlice):
+            raise ValueError(f'RmsPropOptimizer needs a dense gradient, and that of "{param}" is sparse')
+        # build_lr negates the rate, and MomentumSGDUpdate subtracts.
+        rate, _ = self.build_lr(net, param_init_net, -self.alpha, policy=self.policy, **self.init_kwargs)
+        step = param_init_net.ConstantFill(param, f"{param}_grad_o", value=0.0)
+        square, velocity = (self._zeros(param_init_net, param, f"{param}_{n}") for n in ("mean_squares", "momentum"))
+        settings = {"decay": float(self.decay), "momentum": float(self.momentum), "epsilon": float(self.epsilon)}
+        inputs = [grad, square, velocity, self._one(param_init_net)]
+        net.RmsProp(inputs, [step, square, velocity], engine=self.engine, **settings)
+        net.MomentumSGDUpdate([step, velocity, rate, param], [step, velocity, param])
+
+
+def build_rms_prop(
+    model: ModelHelper,
+    base_learning_rate: float,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    **kwargs: Any,
+) -> RmsPropOptimizer:
+    """As `build_sgd`, with RmsPropOptimizer's keywords. The gradients must be dense."""
+    optimizer = RmsPropOptimizer(base_learning_rate, **kwargs)
+    add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
+    return optimizer
