@@ -10,18 +10,20 @@ from typing import Any
 
 from c2dropout.helpers import algebra as _algebra
 from c2dropout.helpers import array_helpers as _array_helpers
+from c2dropout.helpers import conv as _conv
 from c2dropout.helpers import dropout as _dropout
 from c2dropout.helpers import fc as _fc
 from c2dropout.helpers import nonlinearity as _nonlinearity
 from c2dropout.helpers import normalization as _normalization
+from c2dropout.helpers import pooling as _pooling
 from c2dropout.helpers import train as _train
 from c2dropout.helpers.arg_scope import Helper, arg_scope, get_current_scope, overlay
 from c2dropout.model_helper import ModelHelper
 
 __all__ = [
-    "Register", "accuracy", "alpha_dropout", "arg_scope", "concat", "drop_path", "dropout", "fc",
-    "feature_alpha_dropout", "feature_dropout", "fused_dropout", "has_helper", "iter", "relu", "softmax", "sum",
-    "tanh",
+    "Register", "accuracy", "alpha_dropout", "arg_scope", "average_pool", "concat", "conv", "conv_nd", "conv_transpose",
+    "drop_path", "dropout", "fc", "feature_alpha_dropout", "feature_dropout", "fused_dropout", "group_conv",
+    "has_helper", "iter", "lrn", "max_pool", "relu", "softmax", "spatial_bn", "sum", "tanh",
 ]  # fmt: skip
 
 _helpers: dict[str, Helper] = {}
@@ -48,16 +50,24 @@ def _add(helper: Helper) -> Helper:
 
 accuracy = _add(_train.accuracy)
 alpha_dropout = _add(_dropout.alpha_dropout)
+average_pool = _add(_pooling.average_pool)
 concat = _add(_array_helpers.concat)
+conv = _add(_conv.conv)
+conv_nd = _add(_conv.conv_nd)
+conv_transpose = _add(_conv.conv_transpose)
 drop_path = _add(_dropout.drop_path)
 dropout = _add(_dropout.dropout)
 fc = _add(_fc.fc)
 feature_alpha_dropout = _add(_dropout.feature_alpha_dropout)
 feature_dropout = _add(_dropout.feature_dropout)
 fused_dropout = _add(_dropout.fused_dropout)
+group_conv = _add(_conv.group_conv)
 iter = _add(_train.iter)
+lrn = _add(_normalization.lrn)
+max_pool = _add(_pooling.max_pool)
 relu = _add(_nonlinearity.relu)
 softmax = _add(_normalization.softmax)
+spatial_bn = _add(_normalization.spatial_bn)
 sum = _add(_algebra.sum)
 tanh = _add(_nonlinearity.tanh)
 

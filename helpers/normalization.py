@@ -1,11 +1,65 @@
 from typing import Any
 
-from c2dropout.core.references import BlobLike
+from c2dropout.core import scope
+from c2dropout.core.references import BlobLike, BlobReference, blob_name
 from c2dropout.helpers.nonlinearity import with_engine
+from c2dropout.initializers import ExternalInitializer, Initializer
 from c2dropout.model_helper import ModelHelper
+from c2dropout.parameter_info import ParameterTags
+from c2dropout.proto import caffe2_pb2
 
 
 def softmax(
     model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike | None = None, use_cudnn: bool = False, **kwargs: Any
 ) -> Any:
     return model.net.Softmax(blob_in, blob_out, **with_engine(use_cudnn, kwargs))
+
+
+def lrn(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: BlobLike,
+    order: str = "NCHW",
+    use_cudnn: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Adds a local response normalization and returns its result. Without cuDNN it also writes `_<blob_out>_scale`."""
+    option = kwargs.get("device_option") or scope.CurrentDeviceScope()
+    if use_cudnn and option is not None and option.device_type == caffe2_pb2.CUDA:
+        return model.net.LRN(blob_in, blob_out, order=order, **with_engine(True, kwargs))
+    return model.net.LRN(blob_in, [blob_out, f"_{blob_name(blob_out)}_scale"], order=order, **kwargs)[0]
+
+
+def spatial_bn(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: str | BlobReference | None,
+    dim_in: int,
+    init_scale: float = 1.0,
+    init_bias: float = 0.0,
+    ScaleInitializer: type[Initializer] | None = None,
+    BiasInitializer: type[Initializer] | None = None,
+    RunningMeanInitializer: type[Initializer] | None = None,
+    RunningVarianceInitializer: type[Initializer] | None = None,
+    order: str = "NCHW",
+    **kwargs: Any,
+) -> Any:
+    """Adds a batch normalization and returns its result.
+
+    It trains `<blob_out>_s` and `<blob_out>_b`. The running mean and variance are the computed parameters
+    `<blob_out>_rm` and `<blob_out>_riv`.
+    """
+    name = blob_out or model.net.NextName()
+
+    def parameter(suffix: str, given: type[Initializer] | None, value: float, tag: str) -> BlobReference:
+        own = (given or Initializer)("ConstantFill", value=float(value))
+        return model.create_param(name + suffix, [dim_in], own if model.init_params else ExternalInitializer(), tag)
+
+    scale = parameter("_s", ScaleInitializer, init_scale, ParameterTags.WEIGHT)
+    bias = parameter("_b", BiasInitializer, init_bias, ParameterTags.BIAS)
+    mean = parameter("_rm", RunningMeanInitializer, 0, ParameterTags.COMPUTED_PARAM)
+    variance = parameter("_riv", RunningVarianceInitializer, 1, ParameterTags.COMPUTED_PARAM)
+    inputs = [blob_in, scale, bias, mean, variance]
+    if kwargs.get("is_test"):
+        return model.net.SpatialBN(inputs, name, order=order, **kwargs)
+    return model.net.SpatialBN(inputs, [name, mean, variance, name + "_sm", name + "_siv"], order=order, **kwargs)[0]

@@ -10,7 +10,10 @@ from types import ModuleType
 
 __all__ = ["install"]
 
-_HELPERS = ("algebra", "arg_scope", "array_helpers", "dropout", "fc", "nonlinearity", "normalization", "train")
+_HELPERS = (
+    "algebra", "arg_scope", "array_helpers", "conv", "dropout", "fc", "nonlinearity", "normalization", "pooling",
+    "train",
+)  # fmt: skip
 _TESTING = ("device_checker", "gradient_checker", "hypothesis_test_util", "test_util")
 _ALIASES = {
     "caffe2.proto.caffe2_pb2": "c2dropout.proto.caffe2_pb2",

@@ -1,0 +1,27 @@
+from typing import Any
+
+from c2dropout.core.references import BlobLike
+from c2dropout.helpers.nonlinearity import with_engine
+from c2dropout.model_helper import ModelHelper
+
+
+def max_pool(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: BlobLike,
+    use_cudnn: bool = False,
+    order: str = "NCHW",
+    **kwargs: Any,
+) -> Any:
+    return model.net.MaxPool(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))
+
+
+def average_pool(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: BlobLike,
+    use_cudnn: bool = False,
+    order: str = "NCHW",
+    **kwargs: Any,
+) -> Any:
+    return model.net.AveragePool(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))

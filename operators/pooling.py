@@ -1,0 +1,180 @@
+"""MaxPool and AveragePool, over one to three spatial axes."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import check_shape
+from c2dropout.operators.orders import Order
+from c2dropout.operators.windows import WINDOW_ARGUMENTS, Sizes, Window, crop, pad
+
+_aten = torch.ops.aten
+_ARGUMENTS = (*WINDOW_ARGUMENTS, "count_include_pad")
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """The windows on one shape of input, which has two or three spatial axes."""
+
+    sizes: Sizes
+    kernel: Sizes
+    stride: Sizes
+    before: Sizes
+    after: Sizes
+    output: Sizes
+    counts_pads: bool
+
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        return self.kernel == self.sizes and not any(self.before + self.after)
+
+    @functools.cached_property
+    def axes(self) -> Sizes:
+        return tuple(range(2, 2 + len(self.sizes)))
+
+    @functools.cached_property
+    def ceil_mode(self) -> bool | None:
+        """The mode in which ATen's own padding gives these windows, or None if neither does."""
+        axes = list(zip(self.sizes, self.kernel, self.stride, self.before, strict=True))
+        if all(0 <= 2 * before <= width <= size for size, width, _, before in axes):
+            steps = [(size + 2 * before - width) / stride for size, width, stride, before in axes]
+            for mode, rounded in ((False, math.floor), (True, math.ceil)):
+                if self.output == tuple(rounded(count) + 1 for count in steps):
+                    return mode
+        return None
+
+
+def _maximum(pool: _Pool, x: Tensor) -> Tensor:
+    if pool.is_whole:
+        return x.amax(pool.axes, keepdim=True)
+    function = torch.max_pool2d if x.dim() == 4 else torch.max_pool3d
+    if pool.ceil_mode is None:
+        return function(pad(x, pool.before, pool.after, -math.inf), pool.kernel, pool.stride)
+    return function(x, pool.kernel, pool.stride, pool.before, ceil_mode=pool.ceil_mode)
+
+
+def _maximum_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    """Each element that equals its window's maximum gets the whole gradient.
+
+    ATen picks one of them. Ties are the rule where a pool follows an overlapping pool, as in GoogLeNet, so its
+    gradients would be far from Caffe2's.
+    """
+    if pool.is_whole:
+        return dy * (x == y)
+    padded = pad(x, pool.before, pool.after, -math.inf)
+    dx, ties = torch.zeros_like(padded), torch.empty_like(y)
+    along_axes = [
+        [slice(start, start + (count - 1) * stride + 1, stride) for start in range(width)]
+        for width, stride, count in zip(pool.kernel, pool.stride, pool.output, strict=True)
+    ]
+    for slices in itertools.product(*along_axes):
+        index = (slice(None), slice(None), *slices)
+        dx[index].addcmul_(torch.eq(padded[index], y, out=ties), dy)
+    return crop(dx, pool.before, pool.after)
+
+
+def _average_settings(pool: _Pool) -> tuple[Any, ...]:
+    if pool.ceil_mode is False:
+        return pool.kernel, pool.stride, pool.before, False, pool.counts_pads, None
+    return pool.kernel, pool.stride, (0,) * len(pool.kernel), False, True, None
+
+
+def _average_with_pads(pool: _Pool, x: Tensor) -> Tensor:
+    function = _aten.avg_pool2d if x.dim() == 4 else _aten.avg_pool3d
+    padded = x if pool.ceil_mode is False else pad(x, pool.before, pool.after)
+    result: Tensor = function.default(padded, *_average_settings(pool))
+    return result
+
+
+def _discount_pads(pool: _Pool, values: Tensor) -> Tensor:
+    """Divides by the share of each window that lies on the input, where ATen has taken our pads for data."""
+    if pool.ceil_mode is False or pool.counts_pads:
+        return values
+    return values / _average_with_pads(pool, values.new_ones((1, 1, *pool.sizes)))
+
+
+def _average(pool: _Pool, x: Tensor) -> Tensor:
+    return x.mean(pool.axes, keepdim=True) if pool.is_whole else _discount_pads(pool, _average_with_pads(pool, x))
+
+
+def _average_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    if pool.is_whole:
+        return (dy / math.prod(pool.kernel)).expand(x.shape)
+    function = _aten.avg_pool2d_backward if x.dim() == 4 else _aten.avg_pool3d_backward
+    pads = ((), ()) if pool.ceil_mode is False else (pool.before, pool.after)
+    return crop(function.default(_discount_pads(pool, dy), pad(x, *pads), *_average_settings(pool)), *pads)
+
+
+class _Planner:
+    """Checks the shape and places the windows, again only when it changes."""
+
+    def __init__(self, op: Operator, rank: int | None) -> None:
+        self._order, self._window = Order.of(op), Window(op, rank)
+        self._counts_pads = op.args.bool("count_include_pad", False)
+        if not self._window.is_global and not self._window.kernel.values:
+            raise ValueError("needs kernel, kernels, kernel_h and kernel_w, or global_pooling")
+        if self._window.dilation.differs_from(1):
+            raise ValueError("a pool does not support dilation")
+        self._last: tuple[torch.Size, _Pool, Sizes] | None = None
+
+    def plan(self, x: Tensor) -> tuple[_Pool, Sizes]:
+        """The windows, and the output's shape."""
+        if self._last is None or self._last[0] != x.shape:
+            self._last = x.shape, *self._make(self._order.to_aten(x).shape)
+        return self._last[1:]
+
+    def _make(self, shape: torch.Size) -> tuple[_Pool, Sizes]:
+        at, sizes = self._window.place(shape), tuple(shape[2:])
+        for axis, size in enumerate(sizes):
+            last_start = (at.output[axis] - 1) * at.stride[axis] - at.before[axis]
+            if at.before[axis] >= at.kernel[axis] or last_start >= size:
+                raise ValueError(
+                    f"a window of {list(at.kernel)} would hold only padding, with sizes {list(sizes)}, "
+                    f"strides {list(at.stride)} and pads {list(at.before + at.after)}"
+                )
+        one, zero = ((1,), (0,)) if len(sizes) == 1 else ((), ())
+        fields = one + sizes, one + at.kernel, one + at.stride, zero + at.before, zero + at.after, one + at.output
+        return _Pool(*fields, self._counts_pads), self._order.shape(shape[0], shape[1], *at.output)
+
+    def call(self, function: Callable[..., Tensor], pool: _Pool, *tensors: Tensor) -> Tensor:
+        views = [self._order.to_aten(tensor) for tensor in tensors]
+        if views[0].dim() > 3:
+            return self._order.from_aten(function(pool, *views))
+        # ATen has no gradients of 1-D pools.
+        return self._order.from_aten(function(pool, *(view.unsqueeze(2) for view in views)).squeeze(2))
+
+
+def _register(name: str, rank: int | None, forward: Callable[..., Tensor], backward: Callable[..., Tensor]) -> None:
+    @register_operator(name, inputs=1, outputs=1, arguments=_ARGUMENTS)
+    def pooling(op: Operator) -> Run:
+        (y,), planner = op.outputs, _Planner(op, rank)
+        return lambda x: y.set(planner.call(forward, planner.plan(x)[0], x))
+
+    @register_operator(f"{name}Gradient", inputs=3, outputs=1, arguments=_ARGUMENTS)
+    def pooling_gradient(op: Operator) -> Run:
+        (dx,), planner = op.outputs, _Planner(op, rank)
+
+        def run(x: Tensor, y: Tensor, dy: Tensor) -> None:
+            pool, shape = planner.plan(x)
+            check_shape(y, shape, "the output")
+            check_shape(dy, shape, "the output's gradient")
+            dx.set(planner.call(backward, pool, x, y, dy))
+
+        return run
+
+    @register_gradient(name)
+    def rule(g: Gradient) -> None:
+        g.emit(f"{name}Gradient", [g.inputs[0], g.outputs[0], g.output_grad()], [g.input_grad()])
+
+
+for _suffix, _rank in (("", None), ("1D", 1), ("2D", 2), ("3D", 3)):
+    _register(f"MaxPool{_suffix}", _rank, _maximum, _maximum_gradient)
+    _register(f"AveragePool{_suffix}", _rank, _average, _average_gradient)
