@@ -17,7 +17,7 @@ lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p c2dropout -p benchmarks
-	$(BIN)/mypy examples setup.py
+	$(BIN)/mypy docs examples setup.py
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/built

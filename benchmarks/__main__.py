@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import functional, fused, models, operators, recurrent, report, training
+from benchmarks import convnets, functional, fused, models, operators, recurrent, report, training
 from benchmarks.timing import Comparison, Options
 
 SUITES = {
-    module.__name__.split(".")[1]: module.run for module in (functional, fused, models, operators, training, recurrent)
+    module.__name__.split(".")[1]: module.run
+    for module in (functional, fused, models, operators, training, convnets, recurrent)
 }
 
 

@@ -1,6 +1,6 @@
 """Training steps written for Caffe2, which run both on c2dropout and on the original.
 
-As a script, under the original's Python 3.8, `caffe2_models.py MODEL [FLAG...]` answers each byte with a step.
+Under the original's Python 3.8, `-m benchmarks.caffe2_models MODEL [FLAG...]` answers each byte with a step.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from caffe2.python import brew, core, model_helper, optimizer, rnn_cell, workspace
+from benchmarks import caffe2_convnets
+from caffe2.python import brew, cnn, core, model_helper, optimizer, rnn_cell, workspace
 
 
 def mlp() -> Any:
@@ -53,6 +54,29 @@ def lstm(
     workspace.RunNetOnce(model.param_init_net)
     workspace.CreateNet(model.net, **options)
     return model.net
+
+
+def _convnet(name: str, batch: int, is_test: bool) -> Any:
+    model, random = cnn.CNNModelHelper(name=name), np.random.RandomState(0)
+    logits = getattr(caffe2_convnets, name)(model, is_test)
+    if is_test:
+        model.Softmax(logits, "prob")
+    else:
+        model.AddGradientOperators([model.net.SoftmaxWithLoss([logits, "label"], ["prob", "loss"])[1]])
+        optimizer.build_sgd(model, 1e-4)
+    workspace.FeedBlob("data", random.randn(batch, *caffe2_convnets.SAMPLE_SHAPES[name]).astype(np.float32))
+    workspace.FeedBlob("label", random.randint(1000, size=batch).astype(np.int32))
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net)
+    return model.net
+
+
+def squeezenet_inference() -> Any:
+    return _convnet("squeezenet", 1, is_test=True)
+
+
+def alexnet_step(batch: int = 16) -> Any:
+    return _convnet("alexnet", batch, is_test=False)
 
 
 if __name__ == "__main__":

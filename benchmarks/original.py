@@ -20,8 +20,8 @@ def models() -> ModuleType:
 
 @contextlib.contextmanager
 def _worker(command: list[str]) -> Iterator[Work]:
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0) as process:
+    pipe, root = subprocess.PIPE, Path(__file__).parent.parent
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0, cwd=root) as process:
 
         def step() -> None:
             assert process.stdin and process.stdout
@@ -41,6 +41,6 @@ def entrants(model: str, options: Options) -> Iterator[dict[str, Work]]:
     if options.caffe2_python is None:
         yield {}
         return
-    command = [options.caffe2_python, str(Path(__file__).with_name("caffe2_models.py")), model]
+    command = [options.caffe2_python, "-m", "benchmarks.caffe2_models", model]
     with _worker(command) as plain, _worker(command + flags) as threaded:
         yield {"Caffe2": plain, f"Caffe2, {threads} threads": threaded}

@@ -1,7 +1,6 @@
 """MaxPool and AveragePool, over one to three spatial axes."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,9 +51,30 @@ class _Pool:
         return None
 
 
+def _taps(pool: _Pool, padded: Tensor, axis: int) -> list[Tensor]:
+    """For each position of the window along one spatial axis, the element there in every window."""
+    reach, stride = (pool.output[axis] - 1) * pool.stride[axis] + 1, pool.stride[axis]
+    others = (slice(None),) * (2 + axis)
+    return [padded[(*others, slice(start, start + reach, stride))] for start in range(pool.kernel[axis])]
+
+
+def _running_maxima(pool: _Pool, x: Tensor, count: int) -> list[Tensor]:
+    """The padded input, and its maxima over the windows' first spatial axis, first two, and so on to `count`."""
+    stages = [pad(x, pool.before, pool.after, -math.inf)]
+    for axis in range(count):
+        first, *others = _taps(pool, stages[-1], axis)
+        result = torch.maximum(first, others[0] if others else first)
+        for other in others[1:]:
+            torch.maximum(result, other, out=result)
+        stages.append(result)
+    return stages
+
+
 def _maximum(pool: _Pool, x: Tensor) -> Tensor:
     if pool.is_whole:
         return x.amax(pool.axes, keepdim=True)
+    if x.is_cpu and x.is_contiguous():  # ATen's kernel for this layout is not vectorised.
+        return _running_maxima(pool, x, len(pool.axes))[-1]
     function = torch.max_pool2d if x.dim() == 4 else torch.max_pool3d
     if pool.ceil_mode is None:
         return function(pad(x, pool.before, pool.after, -math.inf), pool.kernel, pool.stride)
@@ -69,16 +89,14 @@ def _maximum_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
     """
     if pool.is_whole:
         return dy * (x == y)
-    padded = pad(x, pool.before, pool.after, -math.inf)
-    dx, ties = torch.zeros_like(padded), torch.empty_like(y)
-    along_axes = [
-        [slice(start, start + (count - 1) * stride + 1, stride) for start in range(width)]
-        for width, stride, count in zip(pool.kernel, pool.stride, pool.output, strict=True)
-    ]
-    for slices in itertools.product(*along_axes):
-        index = (slice(None), slice(None), *slices)
-        dx[index].addcmul_(torch.eq(padded[index], y, out=ties), dy)
-    return crop(dx, pool.before, pool.after)
+    # An element ties with the window's maximum just if it ties at each stage.
+    stages = [*_running_maxima(pool, x, len(pool.axes) - 1), y]
+    for axis in reversed(range(len(pool.axes))):
+        dx, ties = torch.zeros_like(stages[axis]), torch.empty_like(stages[axis + 1])
+        for part, values in zip(_taps(pool, dx, axis), _taps(pool, stages[axis], axis), strict=True):
+            part.addcmul_(torch.eq(values, stages[axis + 1], out=ties), dy)
+        dy = dx
+    return crop(dy, pool.before, pool.after)
 
 
 def _average_settings(pool: _Pool) -> tuple[Any, ...]:

@@ -25,6 +25,11 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_operator_table_is_current():
+    made = run_python("-c", "import operator_table; print(operator_table.page(), end='')", cwd=ROOT / "docs").stdout
+    assert made == (ROOT / "docs" / "operators.md").read_text(), "run docs/operator_table.py"
+
+
 def test_the_digits_example(device, engine):
     arguments = ["--device", device, "--engine", engine, "--epochs", 10, "--seeds", 2]
     printed = run_python(ROOT / "examples" / "digits.py", *arguments).stdout

@@ -17,6 +17,7 @@ _HELPERS = (
 _TESTING = ("device_checker", "gradient_checker", "hypothesis_test_util", "test_util")
 _ALIASES = {
     "caffe2.proto.caffe2_pb2": "c2dropout.proto.caffe2_pb2",
+    "caffe2.python.cnn": "c2dropout.compat.cnn",
     "caffe2.python.scope": "c2dropout.core.scope",
     **{
         f"caffe2.python.{name}": f"c2dropout.{name}"

@@ -8,7 +8,7 @@ import re
 import numpy as np
 
 from caffe2.proto import caffe2_pb2
-from caffe2.python import brew, core, model_helper, optimizer, recurrent, workspace
+from caffe2.python import brew, cnn, core, model_helper, optimizer, recurrent, workspace
 from caffe2.python.modeling.initializers import Initializer
 
 CASES = {}
@@ -118,6 +118,37 @@ def seeded_masks():
         workspace.RunNet(net)
         masks.append([np.packbits(workspace.FetchBlob(y) != 0).tobytes().hex() for y in ("y0", "y1", "y2", looped[0])])
     return masks
+
+
+@case
+def cnn_subclass():
+    class Model(cnn.CNNModelHelper):
+        def __init__(self):
+            cnn.CNNModelHelper.__init__(self, "NHWC", "subclass", ws_nbytes_limit=64)
+            self.use_cudnn = False
+
+        def Block(self, x, name, before, after):
+            x = self.Conv(x, name, before, after, 3, weight_init=self.MSRAInit, bias_init=self.ConstantInit(0.5), pad=1)
+            return self.Relu(self.SpatialBN(x, name + "_bn", after, is_test=False), name + "_relu")
+
+    model = Model()
+    x = model.MaxPool(model.LRN(model.Block("x", "a", 2, 4), "norm", size=3), "pool", kernel=2, stride=2)
+    x = model.Concat([model.GroupConv(x, "b", 4, 4, 1, group=2), model.Sum([x, x], "twice")], "both")
+    x = model.Dropout(model.AveragePool(x, "mean", global_pooling=True), "drop", ratio=0.25, is_test=False)
+    probabilities = model.Softmax(model.FC(x, "fc", 8, 3, model.XavierInit, model.ZeroInit), "prob")
+    model.AddGradientOperators([model.AveragedLoss(model.LabelCrossEntropy([probabilities, "label"], "each"), "loss")])
+    model.AddWeightDecay(0.125)
+    # The arguments that helpers leak into operators have no effect.
+    lines = [
+        re.sub(r" (use_cudnn|cudnn_exhaustive_search|exhaustive_search|ws_nbytes_limit)=\d+", "", line)
+        for line in listing(model.net)
+    ]
+    return {
+        "net": [line for line in lines if "gradient" not in line],
+        "init": listing(model.param_init_net),
+        "lists": [[str(blob) for blob in blobs] for blobs in (model.params, model.weights, model.GetComputedParams())],
+        "options": [model.CPU.device_type, model.GPU.device_type, model.arg_scope],
+    }
 
 
 @case
