@@ -3,6 +3,7 @@
 from c2dropout.operators import (  # noqa: F401
     activations,
     arithmetic,
+    axis_reductions,
     casts,
     copies,
     dropout,
@@ -16,6 +17,7 @@ from c2dropout.operators import (  # noqa: F401
     losses,
     lstm,
     normalization,
+    pointwise_losses,
     products,
     recurrent,
     reductions,

@@ -44,6 +44,11 @@ def check_alike(tensors: Sequence[Tensor], name: str = "the inputs") -> None:
             raise ValueError(f"{name} must have one shape and type, got {found[0]} and {found[1]}")
 
 
+def check_floating(tensor: Tensor, name: str = "the input") -> None:
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be floating-point, got {tensor.dtype}")
+
+
 def check_integers(tensor: Tensor, name: str) -> None:
     # Shape inference takes every blob for float32 unless it is told otherwise.
     if tensor.dtype is not torch.int32 and tensor.dtype is not torch.int64 and not tensor.is_meta:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,6 +71,12 @@ def constant_fill(op: Operator) -> Run:
     return run
 
 
+def _holding(shape: Sequence[int], count: int) -> tuple[int, ...]:
+    if math.prod(shape) != count:
+        raise ValueError(f"shape {list(shape)} needs {math.prod(shape)} values, got {count}")
+    return tuple(shape)
+
+
 def _register_given(name: str, usual_dtype: torch.dtype) -> None:
     @_register_fill(name, 1, "values", "dtype")
     def given_tensor_fill(op: Operator) -> Run:
@@ -80,10 +87,7 @@ def _register_given(name: str, usual_dtype: torch.dtype) -> None:
         values = torch.tensor(numbers, dtype=dtype, device=op.device)
 
         def run(*inputs: Tensor) -> None:
-            size = shape(*inputs)
-            if math.prod(size) != len(values):
-                raise ValueError(f"shape {list(size)} needs {math.prod(size)} values, got {len(values)}")
-            y.copy(values.view(tuple(size)))
+            y.copy(values.view(_holding(shape(*inputs), len(values))))
 
         return run
 
@@ -92,7 +96,27 @@ _register_given("GivenTensorFill", torch.float32)
 _register_given("GivenTensorDoubleFill", torch.float64)
 _register_given("GivenTensorIntFill", torch.int32)
 _register_given("GivenTensorInt64Fill", torch.int64)
+_register_given("GivenTensorInt16Fill", torch.int16)
 _register_given("GivenTensorBoolFill", torch.bool)
+
+
+@_register_fill("GivenTensorStringFill", 1, "values")
+def given_strings_fill(op: Operator) -> Run:
+    """The result is an array of bytes objects, in the CPU's memory wherever the operator runs."""
+    (y,) = op.outputs
+    shape, values = _shape_source(op), np.array(op.args.byte_strings("values"), dtype=object)
+    return lambda *inputs: y.set(values.reshape(_holding(shape(*inputs), len(values))).copy())
+
+
+@_register_fill("GivenTensorByteStringToUInt8Fill", 1, "values")
+def given_bytes_fill(op: Operator) -> Run:
+    """The bytes of the one string in `values`."""
+    (y,) = op.outputs
+    shape, strings = _shape_source(op), op.args.byte_strings("values")
+    if len(strings) != 1:
+        raise ValueError(f"values must hold one string, got {len(strings)}")
+    values = torch.tensor(np.frombuffer(strings[0], np.uint8), device=op.device)
+    return lambda *inputs: y.copy(values.view(_holding(shape(*inputs), len(values))))
 
 
 def _register_random(

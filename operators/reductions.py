@@ -1,4 +1,4 @@
-"""Sums and means over a tensor's first or last axes."""
+"""Sums, means and maxima over a tensor's first or last axes."""
 
 import math
 
@@ -85,3 +85,55 @@ _register("ReduceFrontSum", front=True, mean=False)
 _register("ReduceBackSum", front=False, mean=False)
 _register("ReduceFrontMean", front=True, mean=True)
 _register("ReduceBackMean", front=False, mean=True)
+
+
+def _maximum_rule(g: Gradient) -> None:
+    x, *lengths = g.inputs
+    g.emit(f"{g.forward.type}Gradient", [g.output_grad(), x, g.outputs[0], *lengths], [g.input_grad()])
+
+
+def _register_maximum(name: str, front: bool) -> None:
+    @register_operator(name, inputs=(1, 2), outputs=1, arguments=["num_reduce_dim"])
+    def maximum(op: Operator) -> Run:
+        """Y = <name>(X[, lengths]), where each result takes in only as many elements as its length, or is 0."""
+        (y,) = op.outputs
+        form = _Reduction(op, front, op.input_count == 2)
+
+        def run(x: Tensor, lengths: Tensor | None = None) -> None:
+            rows, shape = form.rows(x)
+            padding, _ = _extents(rows, lengths)
+            out = y.empty(shape, x.dtype).view(len(rows), 1)
+            if not rows.numel():
+                out.zero_()
+            elif padding is None:
+                torch.amax(rows, 1, keepdim=True, out=out)
+            else:
+                # A row's first element counts unless none does, so it can stand in for the padding.
+                torch.amax(torch.where(padding, rows[:, :1], rows), 1, keepdim=True, out=out)
+                out.masked_fill_(padding[:, :1], 0)
+
+        return run
+
+    @register_operator(f"{name}Gradient", inputs=(3, 4), outputs=1, arguments=["num_reduce_dim"])
+    def maximum_gradient(op: Operator) -> Run:
+        """dX = <name>Gradient(dY, X, Y[, lengths]). Each of several equal maxima gets the whole gradient."""
+        (dx,) = op.outputs
+        form = _Reduction(op, front, op.input_count == 4)
+
+        def run(dy: Tensor, x: Tensor, y: Tensor, lengths: Tensor | None = None) -> None:
+            rows, shape = form.rows(x)
+            check_shape(y, shape, "the result")
+            check_shape(dy, shape, "the gradient")
+            padding, _ = _extents(rows, lengths)
+            chosen = rows == y.reshape(len(rows), 1)
+            if padding is not None:
+                chosen &= ~padding
+            form.rows(dx.like(x))[0].copy_(torch.where(chosen, dy.reshape(len(rows), 1), 0))
+
+        return run
+
+    register_gradient(name)(_maximum_rule)
+
+
+_register_maximum("ReduceFrontMax", front=True)
+_register_maximum("ReduceBackMax", front=False)

@@ -82,7 +82,9 @@ class Arguments:
         fields = self._messages[name].ListFields() if name in self else []
         return next((field.name for field, _ in fields if field.name != "name"), None)
 
-    def _get(self, name: str, default: Any, fields: tuple[str, ...], expected: str) -> Any:
+    def _get(
+        self, name: str, default: Any, fields: tuple[str, ...], expected: str, decode: builtins.bool = True
+    ) -> Any:
         self._asked.add(name)
         if name not in self:
             if default is _REQUIRED:
@@ -96,7 +98,7 @@ class Arguments:
             raise TypeError(f"{name} must be {expected}, got {found}")
         value = getattr(self._messages[name], field)
         values = [value] if field in _LISTS else list(value)
-        if field in ("s", "strings"):
+        if decode and field in ("s", "strings"):
             values = [item.decode() for item in values]
         elif fields[0] in ("f", "floats"):
             values = [builtins.float(item) for item in values]
@@ -125,3 +127,7 @@ class Arguments:
 
     def strings(self, name: str, default: _T | _Required = _REQUIRED) -> list[str] | _T:
         return self._get(name, default, ("strings", "s"), "a list of strings")  # type: ignore[no-any-return]
+
+    def byte_strings(self, name: str) -> list[bytes]:
+        """Strings that need not be text. There are none if the argument is absent."""
+        return self._get(name, [], ("strings", "s"), "a list of strings", decode=False)  # type: ignore[no-any-return]

@@ -1,0 +1,105 @@
+"""Losses that compare two tensors of one shape, element by element."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import check_alike, check_floating, check_shape
+
+_SIGMOID_FORMS = ("log_D_trick", "unjoined_lr_loss")
+
+
+def _widened(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
+    check_alike([a, b], names)
+    check_floating(a, names)
+    dtype = torch.promote_types(a.dtype, torch.float32)
+    return a.to(dtype), b.to(dtype)
+
+
+def _difference_rows(x: Tensor, y: Tensor) -> Tensor:
+    return torch.sub(*_widened(x, y, "the inputs")).reshape(len(x) if x.dim() else 1, math.prod(x.shape[1:]))
+
+
+@register_operator("SquaredL2Distance", inputs=2, outputs=1)
+def squared_l2_distance(op: Operator) -> Run:
+    """Half the sum of squared differences, for each index of the first axis."""
+    (distance,) = op.outputs
+    return lambda x, y: distance.set(_difference_rows(x, y).square_().sum(1).div_(2).to(x.dtype))
+
+
+@register_operator("SquaredL2DistanceGradient", inputs=3, outputs=2)
+def squared_l2_distance_gradient(op: Operator) -> Run:
+    """dX, dY = SquaredL2DistanceGradient(X, Y, ddistance)"""
+    dx, dy = op.outputs
+
+    def run(x: Tensor, y: Tensor, slopes: Tensor) -> None:
+        rows = _difference_rows(x, y)
+        check_shape(slopes, rows.shape[:1], "the gradient")
+        torch.neg(dx.like(x).copy_(rows.mul_(slopes.unsqueeze(1)).reshape(x.shape)), out=dy.like(y))
+
+    return run
+
+
+@register_gradient("SquaredL2Distance")
+def squared_l2_distance_rule(g: Gradient) -> None:
+    g.emit("SquaredL2DistanceGradient", [*g.inputs, g.output_grad()], [g.input_grad(0), g.input_grad(1)])
+
+
+def _sigmoid_form(op: Operator) -> str | None:
+    chosen = [name for name in _SIGMOID_FORMS if op.args.bool(name, False)]
+    if len(chosen) > 1:
+        raise ValueError("takes log_D_trick or unjoined_lr_loss, not both")
+    return chosen[0] if chosen else None
+
+
+def _width(logits: Tensor) -> int:
+    return max(logits.shape[-1], 1) if logits.dim() else 1
+
+
+@register_operator("SigmoidCrossEntropyWithLogits", inputs=2, outputs=1, arguments=_SIGMOID_FORMS)
+def sigmoid_cross_entropy(op: Operator) -> Run:
+    """The binary cross entropy of sigmoid(logits) against the targets, averaged over the last axis."""
+    (y,) = op.outputs
+    form = _sigmoid_form(op)
+
+    def run(logits: Tensor, targets: Tensor) -> None:
+        x, t = _widened(logits, targets, "the logits and targets")
+        if form == "log_D_trick":
+            terms = (1 - 2 * t) * logsigmoid(x)
+        elif form == "unjoined_lr_loss":
+            terms = (t - 1) * logsigmoid(-x) - t * x
+        else:
+            terms = (t - 1) * logsigmoid(-x) - t * logsigmoid(x)
+        y.set(terms.sum(-1).div_(_width(x)).to(logits.dtype))
+
+    return run
+
+
+@register_operator("SigmoidCrossEntropyWithLogitsGradient", inputs=3, outputs=1, arguments=_SIGMOID_FORMS)
+def sigmoid_cross_entropy_gradient(op: Operator) -> Run:
+    """dlogits = SigmoidCrossEntropyWithLogitsGradient(dY, logits, targets)"""
+    (dx,) = op.outputs
+    form = _sigmoid_form(op)
+
+    def run(dy: Tensor, logits: Tensor, targets: Tensor) -> None:
+        x, t = _widened(logits, targets, "the logits and targets")
+        check_shape(dy, x.shape[:-1], "the gradient")
+        if form == "log_D_trick":
+            slopes = (1 - 2 * t) * torch.sigmoid(-x)
+        elif form == "unjoined_lr_loss":
+            slopes = (1 - t) * torch.sigmoid(x) - t
+        else:
+            slopes = torch.sigmoid(x) - t
+        dx.like(logits).copy_(slopes.mul_(dy.unsqueeze(-1) if x.dim() else dy).div_(_width(x)))
+
+    return run
+
+
+@register_gradient("SigmoidCrossEntropyWithLogits")
+def sigmoid_cross_entropy_rule(g: Gradient) -> None:
+    """As in Caffe2, the targets get no gradient."""
+    g.emit("SigmoidCrossEntropyWithLogitsGradient", [g.output_grad(), *g.inputs], [g.input_grad()])
