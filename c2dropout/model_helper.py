@@ -8,6 +8,7 @@ from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.backward import GradientMap
 from c2dropout.core.errors import suggestion
+from c2dropout.core.extraction import ExtractPredictorNet as ExtractPredictorNet
 from c2dropout.core.references import BlobLike, full_name
 from c2dropout.initializers import Initializer
 from c2dropout.parameter_info import ParameterInfo, ParameterTags

@@ -1,14 +1,36 @@
 """Checks and views that several operators need."""
 
 import math
+import sys
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from c2dropout.core import Operator
+from c2dropout.core import Arguments, Operator
+from c2dropout.core.blobs import Mask
 from c2dropout.core.capture import RangeCheck, check_range
 from c2dropout.core.shapes import ValuesUnknownError
+
+EVERY_INPUT = range(sys.maxsize)
+
+
+def unknown_shapes(args: Arguments, *inputs: Tensor) -> Sequence[Tensor]:
+    return ()
+
+
+def host_array(value: object, name: str) -> NDArray[Any]:
+    """A NumPy copy of an opaque input. bfloat16, which NumPy lacks, becomes float32."""
+    if isinstance(value, Mask):
+        value = value.to_bool()
+    if isinstance(value, Tensor):
+        return value.to("cpu", torch.float32 if value.dtype is torch.bfloat16 else value.dtype, copy=True).numpy()
+    if not isinstance(value, np.ndarray | bytes):
+        raise TypeError(f'input "{name}" must hold numbers or strings, got {type(value).__name__}')
+    return np.array(value, dtype=object)
 
 
 def canonical_axis(axis: int, rank: int, name: str = "axis") -> int:

@@ -21,6 +21,7 @@ _ALIASES = {
     },
     **{f"caffe2.python.{name}": f"c2dropout.{name}" for name in ("attention", "gru_cell", "recurrent", "rnn_cell")},
     **{f"caffe2.python.{name}": f"c2dropout.testing.{name}" for name in _TESTING},
+    **{f"caffe2.python.{name}": f"c2dropout.compat.{name}" for name in ("dyndep", "memonger", "net_drawer", "utils")},
     **{f"caffe2.python.helpers.{name}": f"c2dropout.helpers.{name}" for name in _HELPERS},
     **{f"caffe2.python.modeling.{name}": f"c2dropout.{name}" for name in ("initializers", "parameter_info")},
 }

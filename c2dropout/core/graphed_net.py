@@ -95,7 +95,9 @@ class GraphedNet(BoundNet):
             op.run()
         self._early, self._body, self._inputs, self._signature = early, body, list(inputs), list(inputs.values())
 
-        reasons = [f"{op.label} runs on the CPU, on results from the GPU" for op in body if op.device.type != "cuda"]
+        effectful = (op for op in with_inner_operators(body) if op.schema.has_side_effects(op.args))
+        reasons = [f"{op.label} has side effects, which a replay would leave out" for op in effectful]
+        reasons += [f"{op.label} runs on the CPU, on results from the GPU" for op in body if op.device.type != "cuda"]
         for blob in inputs:
             if blob in written and isinstance(blob.value, Tensor) and blob.value.is_cpu:
                 reasons.append(f'it updates "{blob.name}" on the CPU, among its work on the GPU')

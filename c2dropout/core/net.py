@@ -13,6 +13,7 @@ from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.backward import GradientMap, Targets, backward_pass
 from c2dropout.core.definitions import CreateOperator
 from c2dropout.core.errors import suggestion
+from c2dropout.core.python_functions import Function, FunctionOrBuilder, python_arguments
 from c2dropout.core.references import (
     BlobLike,
     BlobReference,
@@ -96,6 +97,23 @@ class Net:
         self._net.op.append(definition)
         references = tuple(BlobReference(name, self) for name in definition.output)
         return references[0] if len(references) == 1 else references or None
+
+    def Python(
+        self,
+        f: FunctionOrBuilder,
+        grad_f: FunctionOrBuilder | None = None,
+        python_func_type: Function | None = None,
+        pass_workspace: bool = False,
+        grad_output_indices: Sequence[int] | None = None,
+        grad_input_indices: Sequence[int] | None = None,
+    ) -> Callable[..., Any]:
+        """`net.Python(f)(inputs, outputs)` adds an operator that calls `f(inputs, outputs)` at each run.
+
+        `grad_f` reads the inputs, the outputs and the outputs' gradients, and writes the inputs' gradients. The two
+        lists of indices narrow those gradients down. A `(builder, args, kwargs)` tuple is called now, for a function.
+        """
+        given = python_arguments(f, grad_f, python_func_type, pass_workspace, grad_output_indices, grad_input_indices)
+        return functools.partial(self._add_operator, "Python", **given)
 
     def extend_ops(self, new_ops: Iterable[caffe2_pb2.OperatorDef]) -> None:
         self._net.op.extend(as_message(definition, caffe2_pb2.OperatorDef) for definition in new_ops)

@@ -76,6 +76,7 @@ def register_operator(
     opaque: Collection[int] = (),
     shapes: ShapeRule | None = None,
     writes_to_host: bool = False,
+    side_effects: bool | Callable[[Any], bool] = False,
     devices: Collection[str] = ALL_DEVICES,
 ) -> Callable[[_F], _F]:
     """Adds an operator, with the decorated function as its DEFAULT engine.
@@ -85,7 +86,8 @@ def register_operator(
     (input, output) pairs that may be one blob, or is True for all. Inputs at the positions in `any_device` may be on
     another device than the operator; those in `opaque` arrive unchecked, and need not be tensors. Shapes are inferred
     by a run on meta tensors, unless `shapes(args, *meta_inputs)` is given to return the outputs as meta tensors.
-    `writes_to_host` says that the outputs are on the CPU wherever the operator runs.
+    `writes_to_host` says that the outputs are on the CPU wherever the operator runs. `side_effects`, which may be a
+    function of the arguments, says that a run does more than write the outputs, so no CUDA graph may stand in for it.
     """
 
     def decorate(factory: _F) -> _F:
@@ -93,7 +95,7 @@ def register_operator(
             raise ValueError(f"operator {name} is already registered")
         _check_devices(devices)
         _entries[name] = Entry(
-            Schema(name, inputs, outputs, arguments, in_place, any_device, opaque, shapes, writes_to_host)
+            Schema(name, inputs, outputs, arguments, in_place, any_device, opaque, shapes, writes_to_host, side_effects)
         )
         return register_engine(name, DEFAULT, devices=devices)(factory)
 

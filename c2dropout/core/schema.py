@@ -30,6 +30,10 @@ class Schema:
     opaque: Collection[int] = ()
     shapes: ShapeRule | None = None
     writes_to_host: bool = False
+    side_effects: bool | Callable[[Arguments], bool] = False
+
+    def has_side_effects(self, arguments: Arguments) -> bool:
+        return self.side_effects(arguments) if callable(self.side_effects) else self.side_effects
 
     def check(self, definition: caffe2_pb2.OperatorDef) -> None:
         inputs, outputs = list(definition.input), list(definition.output)

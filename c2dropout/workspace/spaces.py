@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from c2dropout.core import folders
 from c2dropout.core.blobs import Blob
 from c2dropout.core.executor import BoundNet
 
@@ -67,3 +68,6 @@ def ResetWorkspace(root_folder: str | os.PathLike[str] | None = None) -> bool:
 
 def RootFolder() -> str:
     return current().root_folder
+
+
+folders.root = RootFolder

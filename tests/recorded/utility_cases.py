@@ -3,9 +3,13 @@
 They must stay valid Python 3.8. Each returns plain data.
 """
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 
-from caffe2.python import core, workspace
+from caffe2.proto import caffe2_pb2
+from caffe2.python import brew, core, model_helper, utils, workspace
 
 from .cases import fetch, ints, listing, values
 
@@ -65,6 +69,8 @@ for _form in ("log_D_trick", "unjoined_lr_loss"):
 operator("huge_logits", "SigmoidCrossEntropyWithLogits", [500 * TIES, values(2, 3, low=0)])
 operator("int16", "GivenTensorInt16Fill", [], differentiate=False, shape=[2, 1], values=[-300, 7])
 operator("bytes", "GivenTensorByteStringToUInt8Fill", [], differentiate=False, shape=[1, 3], values=[b"a\xff\0"])
+operator("Summarize", "Summarize", [CUBE], differentiate=False)
+operator("Summarize_one", "Summarize", [values(1)], differentiate=False)
 
 
 def structure(function):
@@ -77,3 +83,101 @@ def strings():
     op = core.CreateOperator("GivenTensorStringFill", [], "out", shape=[1, 2], values=["text", b"\xff\0"])
     workspace.RunOperatorOnce(op)
     return repr(workspace.FetchBlob("out").tolist())
+
+
+def extracted(**options):
+    model = model_helper.ModelHelper("whole")
+    model.Copy("raw", "data")
+    model.StopGradient("data", "data")
+    brew.fc(model, "data", "hidden", 2, 2)
+    model.Relu("other", "aside")
+    model.Accuracy(["hidden", "label"], "accuracy")
+    brew.dropout(model, "hidden", "dropped", is_test=1)
+    model.Sum(["dropped", "aside", "extra"], "scores")
+    model.AddGradientOperators([model.AveragedLoss("scores", "loss")])
+    net, others = model_helper.ExtractPredictorNet(model.Proto(), ["data"], ["scores"], **options)
+    proto = net.Proto()
+    return [listing(net), sorted(map(str, others)), sorted(proto.external_input), sorted(proto.external_output)]
+
+
+STRUCTURES["extracted"] = extracted
+STRUCTURES["extracted_renamed"] = lambda: extracted(renames={"data": "image", "hidden_w": "w", "scores": "y"})
+STRUCTURES["extracted_moved"] = lambda: extracted(device=core.DeviceOption(caffe2_pb2.CUDA, 1))
+STRUCTURES["extracted_disabled"] = lambda: extracted(disabled_inputs=["label"])
+
+
+@structure
+def tensor_messages():
+    kinds = ("float32", "float64", "int8", "uint8", "int16", "uint16", "int32", "int64")
+    messages = [utils.NumpyArrayToCaffe2Tensor(np.arange(6, dtype=kind).reshape(2, 3).T, kind) for kind in kinds]
+    return [[each.SerializeToString().hex(), utils.Caffe2TensorToNumpyArray(each).tolist()] for each in messages]
+
+
+@structure
+def small_tools():
+    init, net = core.Net("init"), core.Net("main")
+    counters = [str(utils.BuildUniqueMutexIter(init, net, iter_val=3)) for _ in range(2)]
+    first, second = (core.CreateOperator("Relu", "x", "y", name, a=1, b=[1.5], c="s", d=[]) for name in "ab")
+    return {
+        "counter": [counters, listing(init), listing(net)],
+        "arguments": repr(utils.ArgsToDict(first.arg)),
+        "equal": [utils.OpAlmostEqual(first, second), utils.OpAlmostEqual(first, second, "name")],
+        "layouts": [utils.NHWC2NCHW(values(1, 2, 3, 4)).shape, utils.NCHW2NHWC(values(1, 2, 3, 4)).shape],
+    }
+
+
+@structure
+def printed_files():
+    with tempfile.TemporaryDirectory() as folder:
+        workspace.ResetWorkspace(folder)
+        workspace.FeedBlob("x", CUBE)
+        workspace.FeedBlob("n", ints(4, -5))
+        net = core.Net("printing")
+        net.Print("x", [], to_file=1, limit=3, every_n=2)
+        net.Print("n", [], to_file=1)
+        net.Summarize("x", [], to_file=1)
+        workspace.CreateNet(net)
+        workspace.RunNet(net, 3)
+        workspace.ResetWorkspace(".")
+        return {path.name: path.read_text() for path in Path(folder).iterdir()}
+
+
+@structure
+def closed_queue():
+    def run(kind, inputs, outputs, **arguments):
+        workspace.RunOperatorOnce(core.CreateOperator(kind, inputs, outputs, **arguments))
+
+    seen = []
+    run("CreateBlobsQueue", [], "queue", capacity=2)
+    for number in range(3):
+        workspace.FeedBlob("x", ints(number))
+        run("SafeEnqueueBlobs", ["queue", "x"], ["x", "failed"])
+        run("CloseBlobsQueue", "queue", [])
+        seen.append(fetch("failed"))
+    for _ in range(3):
+        run("SafeDequeueBlobs", "queue", ["y", "failed"])
+        seen.append([fetch("y"), fetch("failed")])
+    return seen
+
+
+def python_product():
+    def multiply(inputs, outputs):
+        outputs[0].reshape(inputs[0].shape)
+        outputs[0].data[...] = inputs[0].data * inputs[1].data
+        outputs[1].init([1], caffe2_pb2.TensorProto.INT32)
+        outputs[1].data[0] = inputs[0].data.size
+
+    def multiply_gradient(inputs, outputs):
+        a, _, _, _, slope = inputs
+        outputs[0].feed(a.data * slope.data)
+
+    for seed, blob in enumerate(("a", "b", "slope")):
+        workspace.FeedBlob(blob, values(2, 2, seed=seed))
+    net = core.Net("python")
+    net.Python(multiply, multiply_gradient, grad_output_indices=[0], grad_input_indices=[1])(["a", "b"], ["y", "n"])
+    gradients = net.AddGradientOperators({"y": net.AddExternalInput("slope")})
+    workspace.RunNetOnce(net)
+    return [fetch("y"), fetch("n"), fetch(gradients["b"])]
+
+
+NUMBERS["python_product"] = python_product
