@@ -78,9 +78,9 @@ def test_the_environment_forces_an_engine(cube, monkeypatch):
         chosen()
 
 
-def test_dropout_has_both_engines_on_both_devices():
-    for kind in ("Dropout", "DropoutGrad"):
-        assert set(registry.entry(kind).engines) == {(d, e) for d in ("cpu", "cuda") for e in ("DEFAULT", "CUDNN")}
+def test_dropout_has_its_engines_on_both_devices():
+    for kind, engines in [("Dropout", ("DEFAULT", "CUDNN", "MT19937")), ("DropoutGrad", ("DEFAULT", "CUDNN"))]:
+        assert set(registry.entry(kind).engines) == {(d, e) for d in ("cpu", "cuda") for e in engines}
         assert core.IsOperatorWithEngine(kind, "CUDNN")
     assert not core.IsOperatorWithEngine("Relu", "CUDNN")
 
