@@ -24,6 +24,14 @@ class Blob:
         """Whether the value's memory is this blob's alone, and so may be written over."""
 
 
+class BlobTable(dict[str, Blob]):
+    """A workspace's blobs by name, and the folder that its operators' file names start from."""
+
+    def __init__(self, root_folder: str = ".") -> None:
+        super().__init__()
+        self.root_folder = root_folder
+
+
 @dataclass(slots=True)
 class Mask:
     """The value of a mask blob: one bit per element, and what the gradient needs to know of the forward pass."""

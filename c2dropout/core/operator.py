@@ -1,5 +1,6 @@
 """One operator, bound to its blobs, its device and an engine."""
 
+import collections
 import functools
 from collections.abc import MutableMapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments
-from c2dropout.core.blobs import Blob, Mask, Output
+from c2dropout.core.blobs import Blob, BlobTable, Mask, Output
 from c2dropout.core.devices import device_kind, torch_device
 from c2dropout.core.errors import OperatorError, suggestion
 from c2dropout.core.randomness import MaskStream, Randomness
@@ -69,6 +70,16 @@ class Operator:
             raise ValueError(f'input "{name}" is not in the workspace{suggestion(name, self._blobs)}')
         self.input_blobs.append(self._blobs[name])
         return self._blobs[name]
+
+    @property
+    def workspace(self) -> BlobTable:
+        """All the blobs of the workspace that the net was created in, for an operator that reads or writes files."""
+        blobs = self._blobs
+        while isinstance(blobs, collections.ChainMap):
+            blobs = blobs.maps[-1]
+        if not isinstance(blobs, BlobTable):
+            raise ValueError("needs a workspace, and cannot run inside another operator")
+        return blobs
 
     @functools.cached_property
     def mask_stream(self) -> MaskStream:

@@ -5,14 +5,13 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from c2dropout.core.blobs import Blob
+from c2dropout.core.blobs import BlobTable
 from c2dropout.core.executor import BoundNet
 
 
 @dataclass
 class Workspace:
-    root_folder: str = "."
-    blobs: dict[str, Blob] = field(default_factory=dict)
+    blobs: BlobTable = field(default_factory=BlobTable)
     nets: dict[str, BoundNet] = field(default_factory=dict)
 
 
@@ -61,9 +60,10 @@ def ResetWorkspace(root_folder: str | os.PathLike[str] | None = None) -> bool:
     """Forgets the current workspace's blobs and nets."""
     if root_folder is not None:
         os.makedirs(root_folder, exist_ok=True)
-    _spaces.by_name[_spaces.current] = Workspace(RootFolder() if root_folder is None else os.fspath(root_folder))
+    folder = RootFolder() if root_folder is None else os.fspath(root_folder)
+    _spaces.by_name[_spaces.current] = Workspace(BlobTable(folder))
     return True
 
 
 def RootFolder() -> str:
-    return current().root_folder
+    return current().blobs.root_folder

@@ -1,0 +1,1 @@
+"""The formats of saved blobs and data sets: minidb, lmdb and TensorProto."""
