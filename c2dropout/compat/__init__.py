@@ -12,8 +12,12 @@ __all__ = ["install"]
 
 _HELPERS = ("algebra", "arg_scope", "array_helpers", "dropout", "fc", "nonlinearity", "normalization", "train")
 _TESTING = ("device_checker", "gradient_checker", "hypothesis_test_util", "test_util")
+_PREDICTOR = ("mobile_exporter", "predictor_exporter", "predictor_py_utils")
 _ALIASES = {
     "caffe2.proto.caffe2_pb2": "c2dropout.proto.caffe2_pb2",
+    "caffe2.proto.metanet_pb2": "c2dropout.proto.caffe2_pb2",
+    "caffe2.python.predictor_constants": "c2dropout.predictor.constants",
+    **{f"caffe2.python.predictor.{name}": f"c2dropout.predictor.{name}" for name in _PREDICTOR},
     "caffe2.python.scope": "c2dropout.core.scope",
     **{
         f"caffe2.python.{name}": f"c2dropout.{name}"

@@ -19,6 +19,7 @@ from c2dropout.workspace.nets import (
     get_dropout_state,
     set_dropout_state,
 )
+from c2dropout.workspace.predictor import Predictor
 from c2dropout.workspace.spaces import (
     CurrentWorkspace,
     ResetWorkspace,
@@ -43,10 +44,10 @@ from c2dropout.workspace.values import (
 __all__ = [
     "Blobs", "CreateBlob", "CreateNet", "CurrentWorkspace", "FeedBlob", "FetchBlob", "FetchBlobs", "GetBlobSizeBytes",
     "GetCuDNNVersion", "GetNetName", "GlobalInit", "GpuDeviceType", "HasBlob", "InferShapesAndTypes", "Nets",
-    "NumCudaDevices", "NumGpuDevices", "RegisteredOperators", "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce",
-    "RunOperatorMultiple", "RunOperatorOnce", "RunOperatorsOnce", "SwitchWorkspace", "WorkspaceGuard", "Workspaces",
-    "blobs", "engines_used", "feed_tensor", "fetch_tensor", "get_dropout_state", "has_cuda_support", "has_gpu_support",
-    "has_hip_support", "set_dropout_state",
+    "NumCudaDevices", "NumGpuDevices", "Predictor", "RegisteredOperators", "ResetWorkspace", "RootFolder", "RunNet",
+    "RunNetOnce", "RunOperatorMultiple", "RunOperatorOnce", "RunOperatorsOnce", "SwitchWorkspace", "WorkspaceGuard",
+    "Workspaces", "blobs", "engines_used", "feed_tensor", "fetch_tensor", "get_dropout_state", "has_cuda_support",
+    "has_gpu_support", "has_hip_support", "set_dropout_state",
 ]  # fmt: skip
 
 

@@ -60,7 +60,7 @@ def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | 
         Output(_created(name), torch_device(None)).set(strings)
         return True
 
-    source = _as_tensor(name, arr)
+    source = as_tensor(name, arr)
     option = scope.CurrentDeviceScope() if device_option is None else as_message(device_option, caffe2_pb2.DeviceOption)
     device, blob = torch_device(option), _created(name)
     if blob in _lent:
@@ -76,7 +76,7 @@ def _as_bytes(item: object) -> bytes:
     return item.encode() if isinstance(item, str) else bytes(item)
 
 
-def _as_tensor(name: BlobLike, value: object) -> Tensor:
+def as_tensor(name: BlobLike, value: object) -> Tensor:
     subject = f'the value for blob "{blob_name(name)}"'
     if isinstance(value, Tensor):
         check_plain(value, subject)
@@ -94,7 +94,10 @@ def _as_tensor(name: BlobLike, value: object) -> Tensor:
 
 def FetchBlob(name: BlobLike) -> Any:
     """A NumPy copy of a blob. A mask comes as bools, and bfloat16, which NumPy lacks, as float32."""
-    blob = _existing(name)
+    return copy_of_value(_existing(name))
+
+
+def copy_of_value(blob: Blob) -> Any:
     value = blob.value.to_bool() if isinstance(blob.value, Mask) else blob.value
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.dtype is torch.bfloat16 else value.dtype
@@ -118,7 +121,7 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f'feed_tensor: blob "{blob_name(name)}" needs a torch.Tensor, got {type(tensor).__name__}')
-    shared = _as_tensor(name, tensor)
+    shared = as_tensor(name, tensor)
     if shared.is_cuda and is_written_by_a_graph(shared, _created(name)):
         shared = shared.clone()  # A graph's addresses are fixed, so it cannot be told to write elsewhere.
     # If it came from fetch_tensor, the blob that it came from must stop writing into it.

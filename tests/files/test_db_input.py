@@ -95,3 +95,18 @@ def test_a_damaged_data_set_is_read_or_refused(content):
     except core.OperatorError as error:
         assert isinstance(error.__cause__, ValueError)
         assert '"db"' in str(error)
+
+
+def test_a_net_with_input_and_checkpoints_has_a_gradient():
+    run("CreateDB", [], "reader", db=EXAMPLES, db_type="minidb")
+    net = core.Net("train")
+    image, _ = net.TensorProtosDBInput("reader", ["image", "label"], batch_size=2)
+    weight = net.ConstantFill([], "w", shape=[2, 1, 2], value=1.0)
+    x = net.StopGradient(net.Cast(image, "x", to=core.DataType.FLOAT), "x")
+    loss = net.AveragedLoss(net.Mul([x, weight], "y"), "loss")
+    net.Checkpoint([net.Iter([], "iter"), weight, "reader"], [], db="at%d", db_type="minidb")
+    net.AddGradientOperators([loss])
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlob("w_grad").ravel().tolist() == [0, 50, 0.25, 50]
+    assert os.listdir() == ["at1"]
+    assert workspace.InferShapesAndTypes([net])[0]["w"] == [2, 1, 2]

@@ -1,0 +1,53 @@
+"""Exports a model as the init_net and predict_net that `workspace.Predictor` takes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from c2dropout.core import Arguments, MakeArgument
+from c2dropout.core.definitions import free_blobs
+from c2dropout.core.net import as_net_definition
+from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.proto import caffe2_pb2, copy_of
+
+# float64 is left out, since an argument would round it to float32.
+_FILLS = {"float32": "", "int32": "Int", "int64": "Int64", "bool": "Bool"}
+
+
+def add_tensor(net: caffe2_pb2.NetDef, name: BlobLike, blob: Any) -> None:
+    """Appends an operator that fills `name` with the array `blob`."""
+    kind = blob.dtype.name if isinstance(blob, np.ndarray) else "no array"
+    if kind not in _FILLS:
+        raise TypeError(f'blob "{blob_name(name)}" holds {kind}, but an init net can hold only {", ".join(_FILLS)}')
+    arguments = [MakeArgument("shape", np.array(blob.shape, np.int64)), MakeArgument("values", blob)]
+    net.op.add(type=f"GivenTensor{_FILLS[kind]}Fill", output=[blob_name(name)], arg=arguments)
+
+
+def _results(net: caffe2_pb2.NetDef) -> list[str]:
+    """The blobs whose last value no operator reads."""
+    unread: dict[str, None] = {}
+    for op in net.op:
+        for name in op.input:
+            unread.pop(name, None)
+        # Test mode never writes the mask, and Caffe2's Predictor fails on an output with no value.
+        no_mask = op.type == "Dropout" and Arguments(op.arg).bool("is_test", False)
+        unread.update(dict.fromkeys(op.output[:1] if no_mask else op.output))
+    return list(unread)
+
+
+def Export(workspace: Any, net: Any, params: Iterable[BlobLike]) -> tuple[caffe2_pb2.NetDef, caffe2_pb2.NetDef]:
+    """An init net that holds the values of `params` in `workspace`, and a copy of `net` with its inputs and outputs."""
+    predict_net, init_net = copy_of(as_net_definition(net)), caffe2_pb2.NetDef()
+    parameters = list(dict.fromkeys(map(blob_name, params)))
+    inputs = [name for name in free_blobs(predict_net) if name not in parameters]
+    for name in parameters:
+        add_tensor(init_net, name, workspace.FetchBlob(name))
+    # Caffe2 creates a net only if its inputs exist.
+    for name in inputs:
+        add_tensor(init_net, name, np.zeros((1, 1), np.float32))
+    available = {*inputs, *parameters}
+    declared = [name for name in predict_net.external_input if name in available]
+    predict_net.external_input[:] = list(dict.fromkeys([*inputs, *declared, *parameters]))
+    predict_net.external_output[:] = list(dict.fromkeys([*predict_net.external_output, *_results(predict_net)]))
+    return init_net, predict_net

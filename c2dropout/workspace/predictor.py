@@ -1,0 +1,90 @@
+"""Predictor: a trained model, from the net that makes its weights and the net that uses them."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from c2dropout.core.blobs import Blob, BlobTable, Output
+from c2dropout.core.definitions import free_blobs
+from c2dropout.core.devices import torch_device
+from c2dropout.core.errors import suggestion
+from c2dropout.core.executor import BoundNet
+from c2dropout.core.net import as_net_definition
+from c2dropout.core.randomness import Randomness
+from c2dropout.core.references import blob_name
+from c2dropout.files.pointers import refuse_lfs_pointer
+from c2dropout.proto import caffe2_pb2
+from c2dropout.workspace.nets import NetLike
+from c2dropout.workspace.spaces import current
+from c2dropout.workspace.values import as_tensor, copy_of_value
+
+
+def _definition(net: NetLike, role: str) -> caffe2_pb2.NetDef:
+    if isinstance(net, str):
+        raise TypeError(f"Predictor: {role} must be a net or a file's bytes, got a str; read the file with mode 'rb'")
+    if isinstance(net, bytes):
+        refuse_lfs_pointer(net, f"Predictor: {role}")
+    try:
+        return as_net_definition(net)
+    except ValueError as error:
+        raise ValueError(f"Predictor: {role} is truncated, or is another kind of file: {error}") from error
+
+
+def _written(net: caffe2_pb2.NetDef) -> set[str]:
+    return {name for op in net.op for name in op.output}
+
+
+class Predictor:
+    """Runs `init_net` once, and `predict_net` at each `run`, on blobs of its own.
+
+    A blob that the nets read but do not make starts as a copy of the current workspace's, if that has one.
+    """
+
+    def __init__(self, init_net: NetLike, predict_net: NetLike) -> None:
+        init, predict = _definition(init_net, "init_net"), _definition(predict_net, "predict_net")
+        if not free_blobs(predict) and not _written(predict).isdisjoint(free_blobs(init)):
+            raise ValueError("Predictor: the nets are swapped; pass init_net, which makes the weights, first")
+        if not predict.op:
+            raise ValueError("Predictor: predict_net has no operators; it is empty, or is another kind of file")
+
+        outer, initialized = current().blobs, _written(init)
+        self._inputs = list(dict.fromkeys([*predict.external_input, *free_blobs(predict)]))
+        self._blobs = BlobTable(outer.root_folder)
+        for name in [*free_blobs(init), *(name for name in self._inputs if name not in initialized)]:
+            blob = self._blobs[name] = Blob(name)
+            value = outer[name].value if name in outer else None
+            blob.value = value.clone() if isinstance(value, torch.Tensor) else value
+        BoundNet(init, self._blobs, Randomness(one_off=True)).run()
+        self._net = BoundNet(predict, self._blobs, Randomness(one_off=False))
+        self._outputs = list(predict.external_output or predict.op[-1].output[:1])
+        # In reverse, so that a blob's first reader decides where it is fed.
+        self._devices = {name: op.device for op in self._net.operators[::-1] for name in op.definition.input}
+        self._default_device = torch_device(predict.device_option)
+        self._lock = threading.Lock()
+
+        # Some published nets list their weights first and `data` last, and a list of arrays is not meant for weights.
+        data = {op.input[0] for op in predict.op if op.input} | (set(self._inputs) - initialized)
+        weights_first = bool(self._inputs) and self._inputs[0] not in data
+        self._positional = [name for name in self._inputs if name in data or not weights_first]
+
+    def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
+        """Copies of the net's external outputs, for a list of arrays in the order of its external inputs, or a dict."""
+        if isinstance(inputs, Mapping):
+            given = {blob_name(name): value for name, value in inputs.items()}
+        elif not isinstance(inputs, list | tuple):
+            raise TypeError(f"Predictor: run takes a list or a dict of arrays, got {type(inputs).__name__}")
+        elif len(inputs) > len(self._positional):
+            raise ValueError(f"Predictor: got {len(inputs)} arrays, but the net has {len(self._positional)} inputs")
+        else:
+            given = dict(zip(self._positional, inputs, strict=False))
+        for name in given:
+            if name not in self._inputs:
+                raise ValueError(f'Predictor: the net has no input "{name}"{suggestion(name, self._inputs)}')
+        tensors = {name: as_tensor(name, value) for name, value in given.items()}
+        with self._lock:
+            for name, tensor in tensors.items():
+                Output(self._blobs[name], self._devices.get(name, self._default_device)).copy(tensor)
+            self._net.run()
+            return [copy_of_value(self._blobs[name]) for name in self._outputs]
