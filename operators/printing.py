@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from c2dropout.core import Operator, folders, register_operator, stops_gradient
+from c2dropout.core import Operator, register_operator, stops_gradient
 from c2dropout.core.registry import Run
 from c2dropout.operators.common import check_floating, host_array, unknown_shapes
 
@@ -18,7 +18,7 @@ _TYPE_NAMES = {"float32": "float", "float64": "double", "int32": "int", "object"
 
 def _file_writer(op: Operator, suffix: str) -> Callable[[str], None]:
     """Writes lines to a file that is named after the input. The first line replaces what the file held."""
-    root, name = Path(folders.root()).resolve(), op.definition.input[0]
+    root, name = Path(op.workspace.root_folder).resolve(), op.definition.input[0]
     path = (root / f"{name}{suffix}").resolve()
     # The net may come from a file, and must not choose a place outside the folder.
     if not path.is_relative_to(root):

@@ -30,6 +30,12 @@ def test_the_operator_table_is_current():
     assert made == (ROOT / "docs" / "operators.md").read_text(), "run docs/operator_table.py"
 
 
+def test_the_convnet_example(device, tmp_path):
+    printed = run_python(ROOT / "examples" / "convnet.py", tmp_path, "--device", device, "--epochs", 6).stdout
+    assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 90
+    assert {path.name for path in tmp_path.iterdir()} == {"init_net.pb", "predict_net.pb"}
+
+
 def test_the_digits_example(device, engine):
     arguments = ["--device", device, "--engine", engine, "--epochs", 10, "--seeds", 2]
     printed = run_python(ROOT / "examples" / "digits.py", *arguments).stdout

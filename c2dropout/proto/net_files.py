@@ -37,13 +37,18 @@ def read_net(path: str | os.PathLike[str]) -> caffe2_pb2.NetDef:
     """The net in a .pb or .pbtxt file, whatever its name. Raises ValueError, with the cause, if it holds none."""
     if (size := os.path.getsize(path)) > LARGEST_FILE:
         raise ValueError(f"{path} has {size} bytes, and protobuf cannot read more than {LARGEST_FILE}")
-    try:
-        net = _parse(Path(path).read_bytes())
-    except _NotANetError as error:
-        raise ValueError(f"{path} {error}") from None
+    net = parse_net(Path(path).read_bytes(), str(path))
     if not net.op:
         raise ValueError(f"{path} has no operators: it is empty, cut short, or another kind of message")
     return net
+
+
+def parse_net(content: bytes, subject: str) -> caffe2_pb2.NetDef:
+    """As `read_net`, for a file's bytes, and a net may be empty. An error starts with `subject`."""
+    try:
+        return _parse(content)
+    except _NotANetError as error:
+        raise ValueError(f"{subject} {error}") from None
 
 
 def _parse(content: bytes) -> caffe2_pb2.NetDef:
