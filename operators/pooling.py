@@ -4,13 +4,13 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.kernels import images
 from c2dropout.operators.common import check_shape
 from c2dropout.operators.orders import Order
 from c2dropout.operators.windows import WINDOW_ARGUMENTS, Sizes, Window, crop, pad
@@ -89,6 +89,8 @@ def _maximum_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
     """
     if pool.is_whole:
         return dy * (x == y)
+    if images.serve(x):
+        return _maximum_gradient_on_cuda(pool, x, y, dy)
     # An element ties with the window's maximum just if it ties at each stage.
     stages = [*_running_maxima(pool, x, len(pool.axes) - 1), y]
     for axis in reversed(range(len(pool.axes))):
@@ -99,22 +101,24 @@ def _maximum_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
     return crop(dy, pool.before, pool.after)
 
 
-def _average_settings(pool: _Pool) -> tuple[Any, ...]:
-    if pool.ceil_mode is False:
-        return pool.kernel, pool.stride, pool.before, False, pool.counts_pads, None
-    return pool.kernel, pool.stride, (0,) * len(pool.kernel), False, True, None
+def _maximum_gradient_on_cuda(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    spans = list(map(images.Span, pool.sizes, pool.output, pool.kernel, pool.stride, pool.before))
+    if x.is_contiguous():
+        planes, y, dy = (tensor.contiguous().flatten(0, 1).unsqueeze(-1) for tensor in (x, y, dy))
+        return images.max_pool_gradient(planes, y, dy, spans).view(x.shape)
+    x, y, dy = (tensor.movedim(1, -1).contiguous() for tensor in (x, y, dy))
+    return images.max_pool_gradient(x, y, dy, spans).movedim(-1, 1)
 
 
 def _average_with_pads(pool: _Pool, x: Tensor) -> Tensor:
     function = _aten.avg_pool2d if x.dim() == 4 else _aten.avg_pool3d
-    padded = x if pool.ceil_mode is False else pad(x, pool.before, pool.after)
-    result: Tensor = function.default(padded, *_average_settings(pool))
+    result: Tensor = function.default(pad(x, pool.before, pool.after), pool.kernel, pool.stride)
     return result
 
 
 def _discount_pads(pool: _Pool, values: Tensor) -> Tensor:
-    """Divides by the share of each window that lies on the input, where ATen has taken our pads for data."""
-    if pool.ceil_mode is False or pool.counts_pads:
+    """Divides by the share of each window that lies on the input, since ATen takes our pads for data."""
+    if pool.counts_pads or not any(pool.before + pool.after):
         return values
     return values / _average_with_pads(pool, values.new_ones((1, 1, *pool.sizes)))
 
@@ -127,8 +131,10 @@ def _average_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
     if pool.is_whole:
         return (dy / math.prod(pool.kernel)).expand(x.shape)
     function = _aten.avg_pool2d_backward if x.dim() == 4 else _aten.avg_pool3d_backward
-    pads = ((), ()) if pool.ceil_mode is False else (pool.before, pool.after)
-    return crop(function.default(_discount_pads(pool, dy), pad(x, *pads), *_average_settings(pool)), *pads)
+    # ATen must not be left to pad: on CUDA, its gradient for a channels-last tensor is then wrong.
+    settings = pool.kernel, pool.stride, (0,) * len(pool.kernel), False, True, None
+    dx = function.default(_discount_pads(pool, dy), pad(x, pool.before, pool.after), *settings)
+    return crop(dx, pool.before, pool.after)
 
 
 class _Planner:

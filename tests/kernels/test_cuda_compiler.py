@@ -61,6 +61,7 @@ def some_of_every_variant():
     yield from sample(variants.FlatVariant, DTYPES, get_args(variants.Mask)[:3], BOTH, BOTH, BOTH)
     yield from map(variants.MaskVariant, BOTH)
     yield from sample(variants.CellVariant, DTYPES, BOTH)
+    yield from sample(variants.ImageVariant, ("max_pool_gradient", "lrn", "lrn_gradient"), DTYPES, BOTH)
     walks = get_args(strided.Walk)
     yield from sample(strided_variant, DTYPES, walks, BOTH, BOTH, (2, 5), BOTH, ("kRead", "kDraw"), BOTH, BOTH)
     masks, biases = ("kAll", "kDraw", "kRead"), get_args(fused.Bias)

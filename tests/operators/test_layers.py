@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from c2dropout import brew, core, workspace
+from c2dropout.kernels import images
 from c2dropout.model_helper import ModelHelper
 from c2dropout.testing import GradientChecker
 from tests.support import option_for, run_operator
@@ -65,6 +66,44 @@ def test_pool_gradients(device, kind, counts_pads, window, order):
     assume(arguments["legacy_pad"] != 3 or 1 not in arguments["kernels"])
     inputs = [distinct(1, 2, *sizes, order=order)]
     check_gradients(device, kind, inputs, [0], order=order, count_include_pad=counts_pads, **arguments)
+
+
+def on_both_devices(kind, inputs, outputs=1, **arguments):
+    expected = run_operator(kind, inputs, outputs, **arguments)
+    with core.DeviceScope(option_for("cuda")):
+        return expected, run_operator(kind, inputs, outputs, **arguments)
+
+
+@pytest.fixture(params=[2**30, 1], ids=["small", "huge"])
+def index_width(request, monkeypatch):
+    monkeypatch.setattr(images, "_SMALL", request.param)
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@example(window=([6, 9], {"kernels": [1, 1], "strides": [3, 5], "legacy_pad": 2}), order="NCHW", channels=2)
+@example(window=([1, 4], {"kernels": [3, 2], "pads": [2, 0, 2, 1]}), order="NHWC", channels=3)
+@given(window=windows(), order=ORDERS, channels=st.sampled_from([1, 3, 40]))
+def test_the_cuda_kernel_shares_a_maximum_among_ties(index_width, dtype, window, order, channels):
+    sizes, arguments = window
+    assume(arguments.get("legacy_pad") != 3 or 1 not in arguments["kernels"])
+    x = np.floor(2 * distinct(2, channels, *sizes, order=order)).astype(dtype)
+    (y,) = run_operator("MaxPool", [x], order=order, **arguments)
+    dy = np.floor(9 * distinct(*y.shape)).astype(dtype)
+    np.testing.assert_array_equal(*on_both_devices("MaxPoolGradient", [x, y, dy], order=order, **arguments))
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 5e-3), (np.float32, 1e-5), (np.float64, 1e-12)])
+@given(channels=st.sampled_from([1, 4, 50]), size=st.integers(1, 6), order=ORDERS)
+def test_the_cuda_kernels_of_lrn(index_width, dtype, tolerance, channels, size, order):
+    x, arguments = distinct(2, channels, 3, 2, order=order).astype(dtype), {"size": size, "alpha": 2.0, "beta": 0.75}
+    forward = on_both_devices("LRN", [x], 2, order=order, **arguments)
+    backward = on_both_devices("LRNGradient", [x, forward[0][0], x[::-1] + 1], order=order, **arguments)
+    for expected, actual in (forward, backward):
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 @given(channels=st.integers(1, 5), size=st.integers(1, 6), beta=st.sampled_from([0.5, 0.75]), order=ORDERS)

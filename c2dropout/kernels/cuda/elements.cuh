@@ -37,6 +37,16 @@ __device__ __forceinline__ void narrow(float value, BFloat& to) {
 template <typename T>
 using Real = decltype(widen(T{}));
 
+template <typename T>
+__device__ __forceinline__ Real<T> get(const void* from, u64 i) {
+  return widen(static_cast<const T*>(from)[i]);
+}
+
+template <typename T>
+__device__ __forceinline__ void put(void* to, u64 i, Real<T> value) {
+  narrow(value, static_cast<T*>(to)[i]);
+}
+
 // What one load or store moves.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount) Vector {

@@ -24,16 +24,6 @@ struct Cell {
   u64 drop_states;
 };
 
-template <typename T>
-__device__ __forceinline__ Real<T> get(const void* from, u64 i) {
-  return widen(static_cast<const T*>(from)[i]);
-}
-
-template <typename T>
-__device__ __forceinline__ void put(void* to, u64 i, Real<T> value) {
-  narrow(value, static_cast<T*>(to)[i]);
-}
-
 template <typename R>
 __device__ __forceinline__ R logistic(R value) {
   return 1 / (1 + exp(-value));

@@ -95,3 +95,17 @@ class CellVariant(NamedTuple):
     def kernel(self) -> Kernel:
         name = self.dtype, "lstm", "forward" if self.forward else "backward"
         return make_kernel(name, "lstm.cuh", template("lstm_cell", *self), ("Cell", "=11Qq3Q"), 1)
+
+
+class ImageVariant(NamedTuple):
+    """Of images.cuh."""
+
+    function: str
+    dtype: torch.dtype
+    huge: bool
+    """Whether it needs 64-bit indices."""
+
+    def kernel(self) -> Kernel:
+        argument = ("Pool", "=6Q15q") if self.function == "max_pool_gradient" else ("Response", "=10Q3d")
+        call = template(self.function, self.dtype, "u64" if self.huge else "u32")
+        return make_kernel((self.dtype, self.function), "images.cuh", call, argument, 1, threads=256)
