@@ -9,7 +9,8 @@ PAGE = Path(__file__).with_name("operators.md")
 _HEAD = """# Operators
 
 `docs/operator_table.py` writes this page from the registry. Each operator runs on the CPU and on CUDA, unless its
-engines say otherwise. Gradient operators are left out; "Gradient" says whether `AddGradientOperators` can pass through.
+engines say otherwise. Gradient operators are left out; "Gradient" says what `AddGradientOperators` does on reaching
+the operator: it goes through (yes), passes nothing back (stops), or raises (no).
 
 | Operator | Inputs | Outputs | Arguments | Engines | Gradient |
 | --- | --- | --- | --- | --- | --- |
@@ -26,7 +27,7 @@ def _row(name: str) -> str:
     entry = registry.entry(name)
     kinds = {engine: [kind for kind, other in entry.engines if other == engine] for _, engine in entry.engines}
     engines = ", ".join(engine if len(found) > 1 else f"{engine} ({found[0]})" for engine, found in kinds.items())
-    schema, gradient = entry.schema, "no" if entry.gradient is None else "yes"
+    schema, gradient = entry.schema, {None: "no", registry.pass_nothing_back: "stops"}.get(entry.gradient, "yes")
     cells = name, _count(schema.inputs), _count(schema.outputs), ", ".join(sorted(schema.arguments)), engines, gradient
     return f"| {' | '.join(cells)} |\n"
 

@@ -1,4 +1,4 @@
-"""Sums, means, extremes and norms over any axes."""
+"""Sums, means, extremes and norms over any axes, and the position of a maximum."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -104,3 +104,16 @@ _register("ReduceMax", torch.amax, _extreme_slopes, integers=True, of_nothing="m
 _register("ReduceMin", torch.amin, _extreme_slopes, integers=True, of_nothing="max")
 _register("ReduceL1", lambda x, axes: x.abs().sum(axes), lambda dy, x, y: x.sign() * dy, integers=False)
 _register("ReduceL2", _length, _length_slopes, integers=False)
+
+
+@register_operator("ArgMax", inputs=1, outputs=1, arguments=["axis", "keepdims"])
+def arg_max(op: Operator) -> Run:
+    """The int64 position of the first greatest value along `axis`, which is the last unless given."""
+    axis, keep = op.args.int("axis", -1), op.args.bool("keepdims", True)
+
+    def run(x: Tensor) -> None:
+        if not x.shape[canonical_axis(axis, x.dim())]:
+            raise ValueError(f"axis {axis} of shape {list(x.shape)} is empty, and so has no greatest value")
+        op.outputs[0].set(x.argmax(axis, keep))
+
+    return run

@@ -44,7 +44,8 @@ def spatial_bn(op: Operator) -> Run:
         _check_channels(images, scale=scale, bias=bias, mean=mean, variance=variance)
         if training:
             mean, variance = op.outputs[1].copy(mean), op.outputs[2].copy(variance)
-        if x.numel():
+        # On meta tensors, ATen divides by zero if each channel has one value.
+        if x.numel() and not x.is_meta:
             y, *saved = torch.native_batch_norm(images, scale, bias, mean, variance, training, 1 - momentum, epsilon)
         else:
             y, saved = torch.empty_like(images), [torch.zeros_like(mean), torch.zeros_like(mean)]

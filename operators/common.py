@@ -71,6 +71,12 @@ def check_floating(tensor: Tensor, name: str = "the input") -> None:
         raise TypeError(f"{name} must be floating-point, got {tensor.dtype}")
 
 
+def check_bias_type(bias: Tensor, x: Tensor) -> None:
+    if bias.dtype is not x.dtype:
+        hint = "; ConstantFill gives that for an integer value, so write 0.0 for 0" * (bias.dtype is torch.int64)
+        raise TypeError(f"the input is {x.dtype}, but the bias is {bias.dtype}{hint}")
+
+
 def check_integers(tensor: Tensor, name: str) -> None:
     # Shape inference takes every blob for float32 unless it is told otherwise.
     if tensor.dtype is not torch.int32 and tensor.dtype is not torch.int64 and not tensor.is_meta:

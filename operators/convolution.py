@@ -8,7 +8,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import check_shape
+from c2dropout.operators.common import check_bias_type, check_shape
 from c2dropout.operators.orders import Order
 from c2dropout.operators.windows import WINDOW_ARGUMENTS, Placement, Setting, Sizes, Window, crop, pad, spellings
 
@@ -97,6 +97,7 @@ def _register(name: str, rank: int | None = None, transposed: bool = False) -> N
             plan = planner.plan(x, filters)
             if bias is not None:
                 check_shape(bias, [plan.channels], "the bias")
+                check_bias_type(bias, x)
             padded = pad(order.to_aten(x), *plan.input_pads)
             result = torch.convolution(padded, order.to_aten(filters), bias, *plan.settings)
             y.set(order.from_aten(crop(result, *plan.output_crops)))

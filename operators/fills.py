@@ -11,7 +11,8 @@ from c2dropout.core import Arguments, Gradient, Operator, register_gradient, reg
 from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.devices import HOST
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_scalar, read_integers
+from c2dropout.operators.common import as_scalar, check_integers, read_integers
+from c2dropout.proto import caffe2_pb2
 
 _SHAPE_ARGUMENTS = ("shape", "extra_shape", "input_as_shape")
 Shape = Callable[..., Sequence[int]]
@@ -57,6 +58,8 @@ def constant_fill(op: Operator) -> Run:
     """
     (y,) = op.outputs
     shape = _shape_source(op)
+    if op.args.int("dtype", None) == caffe2_pb2.TensorProto.STRING:
+        return _constant_strings(op, shape)
     is_integer = op.args.field("value") == "i"
     value = op.args.int("value") if is_integer else op.args.float("value", 0.0)
     fixed_dtype = torch_dtype(op.args.int("dtype")) if "dtype" in op.args else torch.int64 if is_integer else None
@@ -69,6 +72,13 @@ def constant_fill(op: Operator) -> Run:
             y.empty(shape(*inputs), dtype).fill_(value)
 
     return run
+
+
+def _constant_strings(op: Operator, shape: Shape) -> Run:
+    if op.input_count == 2 or op.args.field("value") not in (None, "s"):
+        raise TypeError("with dtype STRING, the value must be an argument that holds one string")
+    value = np.array(b"".join(op.args.byte_strings("value")), dtype=object)
+    return lambda *inputs: op.outputs[0].set(np.broadcast_to(value, shape(*inputs)).copy())
 
 
 def _holding(shape: Sequence[int], count: int) -> tuple[int, ...]:
@@ -119,42 +129,61 @@ def given_bytes_fill(op: Operator) -> Run:
     return lambda *inputs: y.copy(values.view(_holding(shape(*inputs), len(values))))
 
 
-def _register_random(
-    name: str, make_sampler: Callable[[Arguments], Sampler], *arguments: str, dtype: torch.dtype = torch.float32
-) -> None:
+def _drawer(op: Operator, dtype: torch.dtype) -> Callable[[Sequence[int], Sampler], None]:
+    (y,) = op.outputs
+    generator = op.randomness.generator(op.random_seed, y.name)
+
+    def draw(shape: Sequence[int], sample: Sampler) -> None:
+        out = y.empty(shape, dtype)
+        if out.is_meta or not out.numel():
+            return
+        # Seeded values are drawn on the CPU, so that every device gets the same ones.
+        drawn = out if generator is None or out.is_cpu else torch.empty_like(out, device=HOST)
+        sample(drawn, generator)
+        out.copy_(drawn)
+
+    return draw
+
+
+def _register_random(name: str, make_sampler: Callable[[Arguments], Sampler], *arguments: str) -> None:
     @_register_fill(name, 1, *arguments)
     def random_fill(op: Operator) -> Run:
-        (y,) = op.outputs
-        shape, sample = _shape_source(op), make_sampler(op.args)
-        generator = op.randomness.generator(op.random_seed, y.name)
+        shape, sample, draw = _shape_source(op), make_sampler(op.args), _drawer(op, torch.float32)
+        return lambda *inputs: draw(shape(*inputs), sample)
 
-        def run(*inputs: Tensor) -> None:
-            out = y.empty(shape(*inputs), dtype)
-            if out.is_meta or not out.numel():
-                return
-            # Seeded values are drawn on the CPU, so that every device gets the same ones.
-            drawn = out if generator is None or out.is_cpu else torch.empty_like(out, device=HOST)
-            sample(drawn, generator)
-            out.copy_(drawn)
+
+def _between(least: float, most: float) -> Sampler:
+    def sample(out: Tensor, generator: torch.Generator | None) -> None:
+        if out.is_floating_point():
+            out.uniform_(least, most, generator=generator)
+        else:
+            out.random_(int(least), int(most) + 1, generator=generator)
+
+    return sample
+
+
+def _register_uniform(name: str, dtype: torch.dtype) -> None:
+    @_register_fill(name, 3, "min", "max")
+    def uniform_fill(op: Operator) -> Run:
+        """The bounds are `min` and `max`, or two more inputs. As in Caffe2, inputs that cross give no rows."""
+        shape, draw = _shape_source(op), _drawer(op, dtype)
+        if op.input_count < 2:
+            read = op.args.float if dtype.is_floating_point else op.args.int
+            least, most = read("min", 0), read("max", 1)
+            if not least <= most:
+                raise ValueError(f"min must not exceed max, got {least} and {most}")
+            return lambda *inputs: draw(shape(*inputs), _between(least, most))
+        if op.input_count == 2 or "min" in op.args or "max" in op.args:
+            raise ValueError("takes min and max both as arguments, or both as inputs")
+
+        def run(model: Tensor, *bounds: Tensor) -> None:
+            sizes, (low, high) = shape(model), (as_scalar(bound, "a bound") for bound in bounds)
+            for bound in () if dtype.is_floating_point else bounds:
+                check_integers(bound, "a bound")
+            least, most = (0, 0) if op.device.type == "meta" else (low.item(), high.item())
+            draw((0, *sizes[1:]) if least > most else sizes, _between(least, most))
 
         return run
-
-
-def _check_bounds(least: float, most: float) -> None:
-    if not least <= most:
-        raise ValueError(f"min must not exceed max, got {least} and {most}")
-
-
-def _uniform(args: Arguments) -> Sampler:
-    least, most = args.float("min", 0.0), args.float("max", 1.0)
-    _check_bounds(least, most)
-    return lambda out, generator: out.uniform_(least, most, generator=generator)
-
-
-def _uniform_integers(args: Arguments) -> Sampler:
-    least, most = args.int("min", 0), args.int("max", 1)
-    _check_bounds(least, most)
-    return lambda out, generator: out.random_(least, most + 1, generator=generator)
 
 
 def _gaussian(args: Arguments) -> Sampler:
@@ -179,8 +208,8 @@ def _msra(out: Tensor, generator: torch.Generator | None) -> None:
     out.normal_(0, math.sqrt(2 / _fan(out, 1)), generator=generator)
 
 
-_register_random("UniformFill", _uniform, "min", "max")
-_register_random("UniformIntFill", _uniform_integers, "min", "max", dtype=torch.int32)
+_register_uniform("UniformFill", torch.float32)
+_register_uniform("UniformIntFill", torch.int32)
 _register_random("GaussianFill", _gaussian, "mean", "std")
 _register_random("XavierFill", lambda args: _xavier)
 _register_random("MSRAFill", lambda args: _msra)

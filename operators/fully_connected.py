@@ -5,7 +5,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_matrix
+from c2dropout.operators.common import as_matrix, check_bias_type
 
 _ARGUMENTS = ("axis", "axis_w")
 
@@ -32,6 +32,7 @@ def fc(op: Operator) -> Run:
         width = weights.shape[0]
         if b.numel() != width:
             raise ValueError(f"the bias must have {width} elements, got shape {list(b.shape)}")
+        check_bias_type(b, x)
         out = y.empty((*x.shape[:axis], width), x.dtype)
         torch.addmm(b if b.dim() == 1 else b.reshape(width), rows, weights.t(), out=out.view(rows.shape[0], width))
 

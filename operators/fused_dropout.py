@@ -62,10 +62,15 @@ def _is_swapped(x: Tensor, bias: Tensor | None) -> bool:
 def _shapes(args: Arguments, *inputs: Tensor) -> list[Tensor]:
     given = _Inputs(args, inputs)
     dropped = given.x if (bias := _aligned(args, given.bias)) is None else given.x + bias
-    return [
-        dropped if given.residual is None else dropped + given.residual,
-        torch.empty_like(dropped, dtype=torch.bool),
-    ]
+    mask = torch.empty_like(dropped, dtype=torch.bool)
+    vars(mask)["operands"] = given.x, given.bias, given.residual  # It stands for a _FusedMask, which has their shapes.
+    return [dropped if given.residual is None else dropped + given.residual, mask]
+
+
+def _gradient_shapes(args: Arguments, dy: Tensor, mask: Tensor, *_: Tensor) -> list[Tensor | None]:
+    if "operands" not in vars(mask):
+        return [None if args.bool("broadcast_residual", False) else dy]
+    return [operand for operand in vars(mask)["operands"] if operand is not None]
 
 
 @register_operator(
@@ -137,7 +142,7 @@ def _check_operands(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> 
     arguments=_ARGUMENTS,
     opaque=[1],
     in_place=[(0, 0), (0, 1), (0, 2)],
-    shapes=lambda args, dy, *_: [None if args.bool("broadcast_residual", False) else dy, None, None],
+    shapes=_gradient_shapes,
 )
 def fused_dropout_grad(op: Operator) -> Run:
     """dX[, dBias][, dResidual] = FusedDropoutGrad(dY, mask[, X[, bias]]). Only GELU and SiLU take X and the bias.

@@ -7,15 +7,19 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_matrix, as_scalar, checked_indices
+from c2dropout.operators.common import as_matrix, as_scalar, check_integers, checked_indices
 
 _LEAST_PROBABILITY = 1e-20
 _SOFTMAX_ARGUMENTS = ("axis", "scale", "label_prob", "average_by_batch_size")
 
 
-def _label_column(labels: Tensor, rows: Tensor) -> Tensor:
+def _check_label_count(labels: Tensor, rows: Tensor) -> None:
     if labels.numel() != rows.shape[0]:
         raise ValueError(f"there must be one label for each of {rows.shape[0]} rows, got shape {list(labels.shape)}")
+
+
+def _label_column(labels: Tensor, rows: Tensor) -> Tensor:
+    _check_label_count(labels, rows)
     return checked_indices(labels, rows.shape[1], "labels").unsqueeze(1)
 
 
@@ -144,19 +148,25 @@ def from_inputs(g: Gradient) -> None:
 
 @register_operator("Accuracy", inputs=2, outputs=1, arguments=["top_k"])
 def accuracy(op: Operator) -> Run:
-    """The share of rows whose label is among the `top_k` highest scores. Of equal scores, the earlier ranks higher."""
+    """The share of rows whose label is among the `top_k` highest scores. Of equal scores, the earlier ranks higher.
+
+    A label that names no class is a miss, so that a batch may be padded with -1.
+    """
     (y,) = op.outputs
     top_k = op.args.int("top_k", 1)
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, got {top_k}")
 
     def run(scores: Tensor, labels: Tensor) -> None:
-        if scores.dim() != 2:
-            raise ValueError(f"the scores must have two dimensions, got shape {list(scores.shape)}")
-        column = _label_column(labels, scores)
+        if scores.dim() != 2 or not scores.shape[1]:
+            raise ValueError(f"the scores must have two dimensions and a class, got shape {list(scores.shape)}")
+        _check_label_count(labels, scores)
+        check_integers(labels, "labels")
+        given = labels.reshape(len(scores), 1).long()
+        column = given.clamp(0, scores.shape[1] - 1)
         own = scores.gather(1, column)
         earlier = torch.arange(scores.shape[1], device=scores.device) < column
         rank = torch.where(earlier, scores >= own, scores > own).sum(1, keepdim=True)
-        y.set(((rank < top_k) & ~own.isnan()).to(torch.float32).mean())
+        y.set(((rank < top_k) & (column == given) & ~own.isnan()).to(torch.float32).mean())
 
     return run

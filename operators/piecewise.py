@@ -1,4 +1,4 @@
-"""LeakyRelu and Clip. Their gradients are worked out from the output, so they may run in place."""
+"""LeakyRelu, Elu and Clip. Their gradients are worked out from the output, so they may run in place."""
 
 import math
 
@@ -7,7 +7,13 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import check_alike
+from c2dropout.operators.common import check_alike, check_floating
+
+
+def _recoverable_alpha(op: Operator, default: float) -> float:
+    if (alpha := op.args.float("alpha", default)) < 0:
+        raise ValueError(f"the output does not show the input's sign when alpha is negative, got {alpha}")
+    return alpha
 
 
 @register_operator("LeakyRelu", inputs=1, outputs=1, arguments=["alpha"], in_place=True)
@@ -18,14 +24,34 @@ def leaky_relu(op: Operator) -> Run:
 
 @register_operator("LeakyReluGradient", inputs=2, outputs=1, arguments=["alpha"], in_place=[(1, 0)])
 def leaky_relu_gradient(op: Operator) -> Run:
-    (dx,), alpha = op.outputs, op.args.float("alpha", 0.01)
-    if alpha < 0:
-        raise ValueError(f"the output does not show the input's sign when alpha is negative, got {alpha}")
+    (dx,), alpha = op.outputs, _recoverable_alpha(op, 0.01)
 
     def run(y: Tensor, dy: Tensor) -> None:
         check_alike((y, dy), "the output and its gradient")
         # Caffe2's slope at 0 is 1, and ATen's is alpha. With an alpha of 0, all negative inputs give 0 too.
         torch.where(y >= 0 if alpha else y > 0, dy, dy * alpha, out=dx.like(y))
+
+    return run
+
+
+@register_operator("Elu", inputs=1, outputs=1, arguments=["alpha"], in_place=True)
+def elu(op: Operator) -> Run:
+    (y,), alpha = op.outputs, op.args.float("alpha", 1.0)
+
+    def run(x: Tensor) -> None:
+        check_floating(x)
+        torch.ops.aten.elu.out(x, alpha, out=y.like(x))
+
+    return run
+
+
+@register_operator("EluGradient", inputs=2, outputs=1, arguments=["alpha"], in_place=[(1, 0)])
+def elu_gradient(op: Operator) -> Run:
+    (dx,), alpha = op.outputs, _recoverable_alpha(op, 1.0)
+
+    def run(y: Tensor, dy: Tensor) -> None:
+        check_alike((y, dy), "the output and its gradient")
+        torch.where(y >= 0 if alpha else y > 0, dy, dy * (y + alpha), out=dx.like(y))
 
     return run
 
@@ -55,6 +81,6 @@ def clip_gradient(op: Operator) -> Run:
     return run
 
 
-@register_gradient("LeakyRelu", "Clip")
+@register_gradient("LeakyRelu", "Elu", "Clip")
 def piecewise_rule(g: Gradient) -> None:
     g.emit(f"{g.forward.type}Gradient", [g.outputs[0], g.output_grad()], [g.input_grad()])

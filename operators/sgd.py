@@ -68,6 +68,20 @@ def _momentum_step(
         step.copy_(new_velocity)
 
 
+@register_operator("MomentumSGD", inputs=3, outputs=2, arguments=_MOMENTUM_ARGUMENTS, in_place=[(0, 0), (1, 1)])
+def momentum_sgd(op: Operator) -> Run:
+    """step, velocity = MomentumSGD(grad, velocity, lr). Another operator must subtract the step."""
+    step_output, velocity_output = op.outputs
+    momentum, nesterov = op.args.float("momentum", 0.0), op.args.bool("nesterov", False)
+
+    def run(grad: Tensor, velocity: Tensor, rate: Tensor) -> None:
+        check_alike((grad, velocity), "the gradient and the momentum")
+        rate = as_scalar(rate, "the learning rate")
+        _momentum_step(grad, velocity, rate, momentum, nesterov, step_output.like(grad), velocity_output.like(grad))
+
+    return run
+
+
 @register_operator(
     "MomentumSGDUpdate", inputs=4, outputs=3, arguments=_MOMENTUM_ARGUMENTS, in_place=[(0, 0), (1, 1), (3, 2)]
 )

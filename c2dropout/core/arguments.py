@@ -13,7 +13,7 @@ from c2dropout.proto import as_message, caffe2_pb2, is_message
 
 _T = TypeVar("_T")
 _LISTS = {"i": "ints", "f": "floats", "s": "strings", "n": "nets", "t": "tensors"}
-_DESCRIPTIONS = {"i": "an integer", "f": "a number", "s": "a string", "n": "a net", "t": "a tensor"}
+_DESCRIPTIONS = {"i": "an integer", "s": "a string", "n": "a net", "t": "a tensor"}
 
 
 def _classify(name: str, value: Any) -> tuple[str, Any]:
@@ -95,6 +95,8 @@ class Arguments:
             return []
         if field is None or field not in fields:
             found = _DESCRIPTIONS.get(field or "", f"a list of {field}" if field else "an empty list")
+            if field == "f":
+                found = f"the float {np.float32(self._messages[name].f)!s}"
             raise TypeError(f"{name} must be {expected}, got {found}")
         value = getattr(self._messages[name], field)
         values = [value] if field in _LISTS else list(value)

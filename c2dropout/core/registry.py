@@ -132,9 +132,13 @@ def register_gradient(*names: str) -> Callable[[_F], _F]:
     return decorate
 
 
+def pass_nothing_back(gradient: object) -> None:
+    """The rule of every operator that stops gradients."""
+
+
 def stops_gradient(*names: str) -> None:
     """Declares that no gradient flows back through these operators."""
-    register_gradient(*names)(lambda gradient: None)
+    register_gradient(*names)(pass_nothing_back)
 
 
 def _check_devices(devices: Collection[str]) -> None:
