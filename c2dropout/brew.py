@@ -11,7 +11,9 @@ from typing import Any
 from c2dropout.helpers import algebra as _algebra
 from c2dropout.helpers import array_helpers as _array_helpers
 from c2dropout.helpers import conv as _conv
+from c2dropout.helpers import db_input as _db_input
 from c2dropout.helpers import dropout as _dropout
+from c2dropout.helpers import elementwise_linear as _elementwise_linear
 from c2dropout.helpers import fc as _fc
 from c2dropout.helpers import nonlinearity as _nonlinearity
 from c2dropout.helpers import normalization as _normalization
@@ -21,9 +23,11 @@ from c2dropout.helpers.arg_scope import Helper, arg_scope, get_current_scope, ov
 from c2dropout.model_helper import ModelHelper
 
 __all__ = [
-    "Register", "accuracy", "alpha_dropout", "arg_scope", "average_pool", "concat", "conv", "conv_nd", "conv_transpose",
-    "drop_path", "dropout", "fc", "feature_alpha_dropout", "feature_dropout", "fused_dropout", "group_conv",
-    "has_helper", "iter", "lrn", "max_pool", "relu", "softmax", "spatial_bn", "sum", "tanh",
+    "Register", "accuracy", "add_weight_decay", "alpha_dropout", "arg_scope", "average_pool", "batch_mat_mul", "concat",
+    "conv", "conv_nd", "conv_transpose", "db_input", "depth_concat", "drop_path", "dropout", "elementwise_linear", "fc",
+    "feature_alpha_dropout", "feature_dropout", "fused_dropout", "group_conv", "has_helper", "iter", "layer_norm",
+    "lrn", "mat_mul", "max_pool", "prelu", "reduce_sum", "relu", "softmax", "spatial_bn", "sub", "sum", "tanh",
+    "transpose",
 ]  # fmt: skip
 
 _helpers: dict[str, Helper] = {}
@@ -49,27 +53,38 @@ def _add(helper: Helper) -> Helper:
 
 
 accuracy = _add(_train.accuracy)
+add_weight_decay = _add(_train.add_weight_decay)
 alpha_dropout = _add(_dropout.alpha_dropout)
 average_pool = _add(_pooling.average_pool)
+batch_mat_mul = _add(_algebra.batch_mat_mul)
 concat = _add(_array_helpers.concat)
 conv = _add(_conv.conv)
 conv_nd = _add(_conv.conv_nd)
 conv_transpose = _add(_conv.conv_transpose)
+db_input = _add(_db_input.db_input)
+depth_concat = _add(_array_helpers.depth_concat)
 drop_path = _add(_dropout.drop_path)
 dropout = _add(_dropout.dropout)
+elementwise_linear = _add(_elementwise_linear.elementwise_linear)
 fc = _add(_fc.fc)
 feature_alpha_dropout = _add(_dropout.feature_alpha_dropout)
 feature_dropout = _add(_dropout.feature_dropout)
 fused_dropout = _add(_dropout.fused_dropout)
 group_conv = _add(_conv.group_conv)
 iter = _add(_train.iter)
+layer_norm = _add(_normalization.layer_norm)
 lrn = _add(_normalization.lrn)
+mat_mul = _add(_algebra.mat_mul)
 max_pool = _add(_pooling.max_pool)
+prelu = _add(_nonlinearity.prelu)
+reduce_sum = _add(_algebra.reduce_sum)
 relu = _add(_nonlinearity.relu)
 softmax = _add(_normalization.softmax)
 spatial_bn = _add(_normalization.spatial_bn)
+sub = _add(_algebra.sub)
 sum = _add(_algebra.sum)
 tanh = _add(_nonlinearity.tanh)
+transpose = _add(_algebra.transpose)
 
 
 def Register(helper: Helper) -> Helper:

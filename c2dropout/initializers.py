@@ -60,5 +60,8 @@ def update_initializer(
     default_operator_name_and_kwargs: tuple[str, Mapping[str, Any]],
 ) -> Initializer:
     """An initializer of this class for the given fill, or else for the default one."""
-    name, kwargs = operator_name_and_kwargs or default_operator_name_and_kwargs
-    return (initializer_class or Initializer)(name, **kwargs)
+    fill: object = operator_name_and_kwargs or default_operator_name_and_kwargs
+    match fill:
+        case [str(name), Mapping() as kwargs]:
+            return (initializer_class or Initializer)(name, **kwargs)
+    raise TypeError(f'an init must be a fill operator and its arguments, such as ("XavierFill", {{}}), got {fill!r}')

@@ -1,6 +1,7 @@
 """ModelHelper: a net, the net that initialises it, and the list of its parameters."""
 
 import collections
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.backward import GradientMap
 from c2dropout.core.errors import suggestion
 from c2dropout.core.extraction import ExtractPredictorNet as ExtractPredictorNet
-from c2dropout.core.references import BlobLike, full_name
+from c2dropout.core.references import BlobLike, Blobs, full_name
 from c2dropout.initializers import Initializer
 from c2dropout.parameter_info import ParameterInfo, ParameterTags
 from c2dropout.proto import caffe2_pb2
@@ -66,6 +67,33 @@ class ModelHelper:
         for net in (self.param_init_net, self.net):
             net.RunAllOnGPU(gpu_id, use_cudnn)
 
+    def GetCompleteNet(self) -> core.Net:
+        """A new net with the operators of `param_init_net`, and then those of `net`."""
+        whole = self.param_init_net.Clone(f"{self.name}_complete_net").AppendNet(self.net)
+        if self.Proto().HasField("type"):
+            whole.Proto().type = self.Proto().type
+        return whole
+
+    def CreateDB(self, blob_out: BlobLike, db: str | os.PathLike[str], db_type: str, **kwargs: Any) -> Any:
+        """Makes a reader in `param_init_net`, so that it keeps its place from one run of `net` to the next."""
+        return self.param_init_net.CreateDB([], blob_out, db=os.fspath(db), db_type=db_type, **kwargs)
+
+    def TensorProtosDBInput(
+        self,
+        unused_blob_in: Blobs | None,
+        blob_out: Blobs,
+        batch_size: int,
+        db: str | os.PathLike[str] = "",
+        db_type: str = "",
+    ) -> Any:
+        """Reads a batch at each run, through the new reader `dbreader_<db>`."""
+        if unused_blob_in:
+            raise ValueError("TensorProtosDBInput makes its own reader; give yours to model.net.TensorProtosDBInput")
+        if not db or not db_type:
+            raise TypeError("TensorProtosDBInput needs db and db_type")
+        reader = ModelHelper.CreateDB(self, f"dbreader_{os.fspath(db)}", db, db_type)
+        return self.net.TensorProtosDBInput(reader, blob_out, batch_size=batch_size)
+
     def __getattr__(self, operator_type: str) -> Any:
         if operator_type.startswith("_") or not core.IsOperator(operator_type):
             hint = "" if operator_type.startswith("_") else suggestion(operator_type, dir(self))
@@ -76,10 +104,10 @@ class ModelHelper:
         return [*super().__dir__(), *core.registry.operator_types()]
 
     def create_param(
-        self, param_name: BlobLike, shape: Sequence[int], initializer: Initializer, tags: Tags = None
+        self, param_name: BlobLike, shape: Sequence[int] | int, initializer: Initializer, tags: Tags = None
     ) -> BlobReference:
         """Adds a parameter and its fill. Asking again for the same name and shape shares the first one."""
-        name = full_name(param_name)
+        name, shape = full_name(param_name), shape if isinstance(shape, Iterable) else [shape]
         if (info := self._parameters_info.get(name)) is not None:
             if info.shape is not None and list(info.shape) != list(shape):
                 raise ValueError(f'parameter "{name}" has shape {list(info.shape)} already, so not {list(shape)}')

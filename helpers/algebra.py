@@ -1,8 +1,34 @@
 from typing import Any
 
 from c2dropout.core.references import BlobLike, Blobs
+from c2dropout.helpers.nonlinearity import with_engine
 from c2dropout.model_helper import ModelHelper
 
 
 def sum(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
     return model.net.Sum(blob_in, blob_out, **kwargs)
+
+
+def sub(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
+    return model.net.Sub(blob_in, blob_out, **kwargs)
+
+
+def reduce_sum(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
+    return model.net.ReduceSum(blob_in, blob_out, **kwargs)
+
+
+def mat_mul(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
+    return model.net.MatMul(blob_in, blob_out, **kwargs)
+
+
+def batch_mat_mul(
+    model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, enable_tensor_core: bool = False, **kwargs: Any
+) -> Any:
+    """The flag only names an engine. Here torch's settings decide the precision."""
+    if enable_tensor_core:
+        kwargs.setdefault("engine", "TENSORCORE")
+    return model.net.BatchMatMul(blob_in, blob_out, **kwargs)
+
+
+def transpose(model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, use_cudnn: bool = False, **kwargs: Any) -> Any:
+    return model.net.Transpose(blob_in, blob_out, **with_engine(use_cudnn, kwargs))

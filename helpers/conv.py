@@ -3,8 +3,8 @@ from typing import Any
 
 from c2dropout import initializers
 from c2dropout.core.references import BlobLike, BlobReference
-from c2dropout.helpers.fc import Fill
 from c2dropout.helpers.nonlinearity import with_engine
+from c2dropout.helpers.parameters import Fill
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 

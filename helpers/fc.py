@@ -2,10 +2,9 @@ from typing import Any
 
 from c2dropout import initializers
 from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.helpers.parameters import Fill
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
-
-Fill = tuple[str, dict[str, Any]]
 
 
 def fc(

@@ -1,6 +1,7 @@
 from typing import Any
 
-from c2dropout.core.references import BlobLike
+from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.helpers.parameters import Fill, filled_parameter
 from c2dropout.model_helper import ModelHelper
 
 
@@ -18,6 +19,21 @@ def relu(
     **kwargs: Any,
 ) -> Any:
     return model.net.Relu(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))
+
+
+def prelu(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: str | BlobReference,
+    num_channels: int = 1,
+    slope_init: Fill | None = None,
+    order: str = "NCHW",
+    **kwargs: Any,
+) -> Any:
+    """Adds a PRelu and its parameter `<blob_out>_slope`, which starts at 0.25 and is not a weight to be decayed."""
+    slopes = filled_parameter(model, blob_out + "_slope", num_channels, slope_init, 0.25)
+    arguments = {"order": None if order == "NCHW" else order, "device_option": kwargs.get("device_option")}
+    return model.net.PRelu([blob_in, slopes], blob_out, **arguments)
 
 
 def tanh(

@@ -1,8 +1,10 @@
+from collections.abc import Sequence
 from typing import Any
 
 from c2dropout.core import scope
 from c2dropout.core.references import BlobLike, BlobReference, blob_name
 from c2dropout.helpers.nonlinearity import with_engine
+from c2dropout.helpers.parameters import filled_parameter
 from c2dropout.initializers import ExternalInitializer, Initializer
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
@@ -63,3 +65,23 @@ def spatial_bn(
     if kwargs.get("is_test"):
         return model.net.SpatialBN(inputs, name, order=order, **kwargs)
     return model.net.SpatialBN(inputs, [name, mean, variance, name + "_sm", name + "_siv"], order=order, **kwargs)[0]
+
+
+def layer_norm(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: str | BlobReference,
+    dim_in: Sequence[int] | int,
+    axis: int = 1,
+    epsilon: float = 1e-4,
+    initial_scale: float = 1.0,
+    initial_bias: float = 0.0,
+) -> Any:
+    """Normalises over the axes from `axis` on, whose sizes are `dim_in`. Returns the result, mean and deviation.
+
+    It trains `<blob_out>_scale` and `<blob_out>_bias`.
+    """
+    scale = filled_parameter(model, blob_out + "_scale", dim_in, None, initial_scale, ParameterTags.WEIGHT)
+    bias = filled_parameter(model, blob_out + "_bias", dim_in, None, initial_bias, ParameterTags.BIAS)
+    outputs = [blob_out, blob_out + "_mean", blob_out + "_std"]
+    return model.net.LayerNorm([blob_in, scale, bias], outputs, axis=axis, epsilon=epsilon, elementwise_affine=True)

@@ -11,8 +11,8 @@ from types import ModuleType
 __all__ = ["install"]
 
 _HELPERS = (
-    "algebra", "arg_scope", "array_helpers", "conv", "dropout", "fc", "nonlinearity", "normalization", "pooling",
-    "train",
+    "algebra", "arg_scope", "array_helpers", "conv", "db_input", "dropout", "elementwise_linear", "fc", "nonlinearity",
+    "normalization", "pooling", "train",
 )  # fmt: skip
 _TESTING = ("device_checker", "gradient_checker", "hypothesis_test_util", "test_util")
 _PREDICTOR = ("mobile_exporter", "predictor_exporter", "predictor_py_utils")

@@ -53,23 +53,15 @@ class CNNModelHelper(ModelHelper):
     MaxPool = _layer("max_pool", "order", "use_cudnn")
     AveragePool = _layer("average_pool", "order", "use_cudnn")
     Relu = _layer("relu", "order", "use_cudnn")
+    PRelu = _layer("prelu", "order")
     Softmax = _layer("softmax", "use_cudnn")
     Concat = _layer("concat", "order")
     DepthConcat = Concat
     Sum = _layer("sum")
+    Transpose = _layer("transpose", "use_cudnn")
     Iter = _layer("iter")
     Accuracy = _layer("accuracy")
-
-    def AddWeightDecay(self, weight_decay: float) -> None:
-        """Adds `weight_decay` times each weight to its gradient. Biases are left alone."""
-        if weight_decay <= 0:
-            return
-        decay = self.param_init_net.ConstantFill([], "wd", shape=[1], value=float(weight_decay))
-        one = self.param_init_net.ConstantFill([], "ONE", shape=[1], value=1.0)
-        for weight in self.weights:
-            if not isinstance(gradient := self.param_to_grad.get(weight), core.BlobReference):
-                raise ValueError(f'AddWeightDecay: "{weight}" has no dense gradient; call AddGradientOperators first')
-            self.net.WeightedSum([gradient, one, weight, decay], gradient)
+    AddWeightDecay = _layer("add_weight_decay")
 
     @property
     def XavierInit(self) -> Fill:

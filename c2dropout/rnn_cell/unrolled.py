@@ -53,7 +53,7 @@ class UnrolledStep(ModelHelper):
         return BlobReference(name)
 
     def create_param(
-        self, param_name: BlobLike, shape: Sequence[int], initializer: Initializer, tags: Tags = None
+        self, param_name: BlobLike, shape: Sequence[int] | int, initializer: Initializer, tags: Tags = None
     ) -> BlobReference:
         return self._model.create_param(self.without_step(param_name), shape, initializer, tags)
 

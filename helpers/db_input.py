@@ -1,0 +1,11 @@
+import os
+from typing import Any
+
+from c2dropout.core.references import Blobs
+from c2dropout.model_helper import ModelHelper
+
+
+def db_input(model: ModelHelper, blobs_out: Blobs, batch_size: int, db: str | os.PathLike[str], db_type: str) -> Any:
+    """Reads a batch of a data set at each run, with a blob for each tensor of a record."""
+    # A subclass's own method may be what called this.
+    return ModelHelper.TensorProtosDBInput(model, [], blobs_out, batch_size, db, db_type)
