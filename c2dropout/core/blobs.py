@@ -15,13 +15,19 @@ from c2dropout.kernels import cpu, layout
 class Blob:
     """A named slot. Its value is None until written, and usually a tensor after that."""
 
-    __slots__ = ("__weakref__", "name", "owned", "value")
+    __slots__ = ("__weakref__", "name", "owned", "value", "withdrawn")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.value: Any = None
         self.owned = False
         """Whether the value's memory is this blob's alone, and so may be written over."""
+        self.withdrawn = False
+        """Whether it counts as absent while it has no value. It cannot be deleted, since created nets may hold it."""
+
+    @property
+    def exists(self) -> bool:
+        return self.value is not None or not self.withdrawn
 
 
 class BlobTable(dict[str, Blob]):

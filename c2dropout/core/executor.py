@@ -40,6 +40,7 @@ class BoundNet:
         *,
         named: bool = True,
         clock: Clock | None = None,
+        device: torch.device | None = None,
     ) -> None:
         """Adds the net's outputs to `blobs`, but only if every operator binds. Later edits of `net` have no effect."""
         net = copy_of(net)
@@ -51,15 +52,17 @@ class BoundNet:
         for position, definition in enumerate(net.op):
             label = operator_label(definition.type, position, net.name if named else None)
             with blaming(label):
-                operator = Operator(
-                    definition, device_option_of(definition, net), label, visible, randomness, clock=clock
-                )
+                option = device_option_of(definition, net)
+                operator = Operator(definition, option, label, visible, randomness, device, clock)
                 operator.choose_engine()
             self.operators.append(operator)
         for name in net.external_output:
             if name not in visible:
                 raise OperatorError(f'net "{net.name}" never writes its output "{name}"{suggestion(name, visible)}')
         blobs.update(created)
+        for operator in self.operators:
+            for blob in operator.output_blobs:
+                blob.withdrawn = False
 
     def run(self) -> None:
         for operator in self.operators:
@@ -71,7 +74,7 @@ def bind_inner_net(op: Operator, net: caffe2_pb2.NetDef, blobs: MutableMapping[s
     net, option = copy_of(net), copy_of(op.option)
     option.MergeFrom(net.device_option)
     net.device_option.CopyFrom(option)
-    bound = BoundNet(net, blobs, op.randomness, clock=clock)
+    bound = BoundNet(net, blobs, op.randomness, clock=clock, device=op.device if op.device.type == "meta" else None)
     op.inner_operators += bound.operators
     return bound
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments
-from c2dropout.core.blobs import Blob
+from c2dropout.core.blobs import Blob, BlobTable
 from c2dropout.core.dataflow import inner_nets
 from c2dropout.core.devices import device_kind
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, shares_its_mask
-from c2dropout.core.errors import operator_label
+from c2dropout.core.errors import OperatorError, operator_label, suggestion
 from c2dropout.core.executor import device_option_of
 from c2dropout.core.operator import Operator
 from c2dropout.core.randomness import Randomness
@@ -39,16 +39,27 @@ def expected_engine(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef) -> str:
 
 def survey(net: caffe2_pb2.NetDef) -> Survey:
     found = Survey()
+    in_step_nets: dict[str, list[str]] = {}
     for label, op, owner in _every_operator(net):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
                 _bind(op, owner, label)
-            except (ValueError, TypeError, RuntimeError) as error:
+            except OperatorError as error:
+                in_step_nets.setdefault(str(error.__cause__ or error), []).append(label)
+            except Exception as error:  # CreateNet refuses an operator whatever its set-up raises.
                 found.problems.setdefault(str(error), []).append(label)
             else:
-                found.warnings += [str(each.message) for each in caught]
+                messages = [str(each.message) for each in caught]
+                # The operators of a step net have their own turns.
+                found.warnings += [each for each in messages if each.startswith(label) or not inner_nets(op)]
                 found.dropouts += [f"{label}: {_describe(op, owner)}"] if op.type in _DROPOUTS else []
+    for problem, labels in in_step_nets.items():
+        found.problems.setdefault(problem, labels)
+    named = {*net.external_input, *(name for op in net.op for name in (*op.input, *op.output))}
+    for name in net.external_output:
+        if name not in named:
+            found.problems[f'never writes its output "{name}"{suggestion(name, named)}'] = [f'net "{net.name}"']
     return found
 
 
@@ -63,13 +74,19 @@ def _every_operator(net: caffe2_pb2.NetDef) -> Iterator[tuple[str, caffe2_pb2.Op
             yield from _every_operator(inner)
 
 
+class _AnyBlobs(BlobTable):
+    """Stands for a workspace that has whatever an operator reads."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> Blob:
+        return Blob(name)
+
+
 def _bind(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef, label: str) -> None:
-    option = device_option_of(op, net)
-    bound = Operator(op, option, label, {name: Blob(name) for name in op.input}, Randomness(one_off=True), META)
-    device_kind(option.device_type)
-    # An operator has a rule for its shapes if it is not safe to set up without data: it may open a file, say.
-    if bound.schema.shapes is None or op.type in _DROPOUTS:
-        bound.choose_engine()
+    """Sets the operator up as CreateNet does. That opens no file and calls no user's function: only a run does."""
+    Operator(op, device_option_of(op, net), label, _AnyBlobs(), Randomness(one_off=True), META).choose_engine()
 
 
 def _describe(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef) -> str:
