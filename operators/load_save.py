@@ -45,8 +45,7 @@ def _check_names(names: Sequence[str], count: int, argument: str) -> None:
 
 
 def _saver(op: Operator) -> Callable[[str, Sequence[object]], None]:
-    if databases.checked_type(op.args.string("db_type")) != "minidb":
-        raise ValueError('only db_type "minidb" can be written')
+    databases.check_writable(op.args.string("db_type"))
     if "options" in op.args:
         raise ValueError("argument options is not supported; chunk_size is")
     prefix, overrides = op.args.string("strip_prefix", ""), op.args.strings("blob_name_overrides", None)
@@ -185,6 +184,8 @@ def load(op: Operator) -> Run:
         for name, value in values.items():
             blob = blobs[targets[name]] if name in targets else op.workspace.setdefault(name, Blob(name))
             Output(blob, op.device).set(value)
+        for blob in op.output_blobs:
+            blob.withdrawn = blob.value is None
 
     return run
 

@@ -12,6 +12,7 @@ from c2dropout.core.fusion import fuse_dropout
 from c2dropout.core.gradient import Gradient
 from c2dropout.core.net import Net
 from c2dropout.core.operator import Operator
+from c2dropout.core.plans import ExecutionStep, Plan, execution_step
 from c2dropout.core.python_functions import CreatePythonOperator
 from c2dropout.core.references import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
 from c2dropout.core.registry import (
@@ -28,12 +29,13 @@ from c2dropout.core.registry import (
 )
 from c2dropout.core.scope import CurrentDeviceScope, CurrentNameScope, DeviceScope, NameScope
 from c2dropout.core.startup import GlobalInit
+from c2dropout.files import handles as C
 
 __all__ = [
-    "Arguments", "BlobReference", "CreateOperator", "CreatePythonOperator", "CurrentDeviceScope", "CurrentNameScope",
-    "DataType", "DeviceOption", "DeviceScope", "GlobalInit", "Gradient", "GradientRegistry", "GradientSlice",
-    "IsGPUDeviceType", "IsOperator", "IsOperatorWithEngine", "MakeArgument", "NameScope", "Net", "Operator",
-    "OperatorError", "Output", "ScopedBlobReference", "ScopedName", "SetEnginePref", "SetGlobalEnginePref",
-    "SetOpEnginePref", "SetPerOpEnginePref", "fuse_dropout", "register_engine", "register_gradient",
-    "register_operator", "scope", "stops_gradient",
+    "Arguments", "BlobReference", "C", "CreateOperator", "CreatePythonOperator", "CurrentDeviceScope",
+    "CurrentNameScope", "DataType", "DeviceOption", "DeviceScope", "ExecutionStep", "GlobalInit", "Gradient",
+    "GradientRegistry", "GradientSlice", "IsGPUDeviceType", "IsOperator", "IsOperatorWithEngine", "MakeArgument",
+    "NameScope", "Net", "Operator", "OperatorError", "Output", "Plan", "ScopedBlobReference", "ScopedName",
+    "SetEnginePref", "SetGlobalEnginePref", "SetOpEnginePref", "SetPerOpEnginePref", "execution_step", "fuse_dropout",
+    "register_engine", "register_gradient", "register_operator", "scope", "stops_gradient",
 ]  # fmt: skip

@@ -16,9 +16,18 @@ def checked_type(db_type: str) -> str:
     return db_type.lower()
 
 
+def check_writable(db_type: str) -> None:
+    if checked_type(db_type) != "minidb":
+        raise ValueError(f'only db_type "minidb" can be written, got "{db_type}"')
+
+
+def any_records(path: str, db_type: str) -> Iterator[Record]:
+    return _READERS[checked_type(db_type)](path)
+
+
 def records(path: str, db_type: str) -> Iterator[Record]:
     """Every record in order. There must be at least one."""
-    found = _READERS[checked_type(db_type)](path)
+    found = any_records(path, db_type)
     if (first := next(found, None)) is None:
         raise ValueError(f'"{path}" is empty')
     return itertools.chain([first], found)

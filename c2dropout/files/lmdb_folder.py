@@ -39,4 +39,6 @@ def read(path: str) -> Iterator[Record]:
             for key, value in transaction.cursor():
                 yield bytes(key), bytes(value)
     except lmdb.Error as error:
+        if "already open" in str(error):
+            raise ValueError(f'this process still has "{path}" open; call env.close() on it first') from error
         raise ValueError(f'"{path}" is truncated, damaged or not an lmdb: {error}') from error

@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 from c2dropout.files.atomic import replacing
 from c2dropout.files.pointers import refuse_lfs_pointer
@@ -46,8 +47,10 @@ def write(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
     """Replaces the file at `path` with these keys and values, or on any failure leaves it as it was."""
     with replacing(os.fspath(path)) as file:
         for key, value in records:
-            if not (0 < len(key) <= _LONGEST and 0 < len(value) <= _LONGEST):
-                raise ValueError(
-                    f"a minidb's keys and values take 1 to {_LONGEST} bytes, got {len(key)} and {len(value)}"
-                )
-            file.writelines((_LENGTHS.pack(len(key), len(value)), key, value))
+            append(file, key, value)
+
+
+def append(file: BinaryIO, key: bytes, value: bytes) -> None:
+    if not (0 < len(key) <= _LONGEST and 0 < len(value) <= _LONGEST):
+        raise ValueError(f"a minidb's keys and values take 1 to {_LONGEST} bytes, got {len(key)} and {len(value)}")
+    file.writelines((_LENGTHS.pack(len(key), len(value)), key, value))

@@ -30,6 +30,8 @@ _STORAGE = {
         for name in ("int32", "bool", "uint8", "int8", "uint16", "int16", "float16")
     },
 }
+_NARROW = ("bool", "uint8", "int8", "uint16", "int16", "float16")
+"""Types that may be in `byte_data` instead, little-endian."""
 _TYPE_NUMBERS = {storage.dtype: number for number, storage in _STORAGE.items()}
 
 
@@ -67,6 +69,11 @@ def _values(proto: caffe2_pb2.TensorProto) -> Array:
     if proto.data_type not in _STORAGE:
         raise ValueError(f"its data type, {_Proto.DataType.Name(proto.data_type)}, is not supported")
     storage = _STORAGE[proto.data_type]
+    if storage.dtype in _NARROW and (content := proto.byte_data):
+        packed = np.dtype("uint8" if storage.dtype == "bool" else storage.dtype).newbyteorder("<")
+        if len(content) % packed.itemsize:
+            raise ValueError(f"its {storage.dtype} data has an odd number of bytes")
+        return np.frombuffer(content, packed).astype(storage.dtype, copy=False)
     field = getattr(proto, storage.field)
     values = np.array(list(field) if proto.data_type == _Proto.STRING else field, storage.field_dtype)
     if proto.data_type == _Proto.FLOAT16:

@@ -2,7 +2,7 @@
 
 from c2dropout.optimizer.adagrad import AdagradOptimizer, build_adagrad
 from c2dropout.optimizer.adam import AdamOptimizer, build_adam
-from c2dropout.optimizer.base import Optimizer
+from c2dropout.optimizer.base import Optimizer, get_lr_injection, set_lr_injection
 from c2dropout.optimizer.multi_precision import MultiPrecisionSgdOptimizer, build_multi_precision_sgd
 from c2dropout.optimizer.rms_prop import RmsPropOptimizer, build_rms_prop
 from c2dropout.optimizer.sgd import SgdOptimizer, build_sgd
@@ -22,4 +22,6 @@ __all__ = [
     "build_multi_precision_sgd",
     "build_rms_prop",
     "build_sgd",
+    "get_lr_injection",
+    "set_lr_injection",
 ]

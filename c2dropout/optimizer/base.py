@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from c2dropout import core
+from c2dropout import core, workspace
 from c2dropout.core import BlobReference, GradientSlice, Net
 from c2dropout.core.references import BlobLike
 from c2dropout.model_helper import ModelHelper
@@ -199,6 +199,16 @@ def add_updates(
         chosen._shared_gradients = shared
         with core.DeviceScope(device):
             chosen(model.net, model.param_init_net, info)
+
+
+def set_lr_injection(lr_injection_value: float) -> None:
+    """Sets the factor on the learning rate of optimizers built with `allow_lr_injection`. It starts at 1."""
+    workspace.FeedBlob(LR_INJECTION, np.array([float(lr_injection_value)], np.float32), _HOST)
+
+
+def get_lr_injection() -> Any:
+    """That factor, as an array of one element."""
+    return workspace.FetchBlob(LR_INJECTION)
 
 
 def _values(info: ParameterInfo) -> Any:

@@ -12,15 +12,20 @@ from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.proto import caffe2_pb2, copy_of
 
 # float64 is left out, since an argument would round it to float32.
-_FILLS = {"float32": "", "int32": "Int", "int64": "Int64", "bool": "Bool"}
+_FILLS = {
+    "float32": "", "int32": "Int", "int64": "Int64", "bool": "Bool", "uint8": "ByteStringToUInt8", "strings": "String",
+}  # fmt: skip
 
 
 def add_tensor(net: caffe2_pb2.NetDef, name: BlobLike, blob: Any) -> None:
     """Appends an operator that fills `name` with the array `blob`."""
     kind = blob.dtype.name if isinstance(blob, np.ndarray) else "no array"
+    if kind != "no array" and blob.dtype.kind in "OSU":
+        kind = "strings"
     if kind not in _FILLS:
         raise TypeError(f'blob "{blob_name(name)}" holds {kind}, but an init net can hold only {", ".join(_FILLS)}')
-    arguments = [MakeArgument("shape", np.array(blob.shape, np.int64)), MakeArgument("values", blob)]
+    values = [blob.tobytes()] if kind == "uint8" else blob
+    arguments = [MakeArgument("shape", np.array(blob.shape, np.int64)), MakeArgument("values", values)]
     net.op.add(type=f"GivenTensor{_FILLS[kind]}Fill", output=[blob_name(name)], arg=arguments)
 
 

@@ -39,6 +39,32 @@ class PredictorExportMeta:
         self.name, self.net_type, self.num_workers = name, net_type, num_workers
         self.extra_init_net, self.global_init_net = extra_init_net, global_init_net
 
+    # The keys of this model's parts in a MetaNetDef.
+
+    def inputs_name(self) -> str:
+        return get_comp_name(constants.INPUTS_BLOB_TYPE, self.name)
+
+    def outputs_name(self) -> str:
+        return get_comp_name(constants.OUTPUTS_BLOB_TYPE, self.name)
+
+    def parameters_name(self) -> str:
+        return get_comp_name(constants.PARAMETERS_BLOB_TYPE, self.name)
+
+    def global_init_name(self) -> str:
+        return get_comp_name(constants.GLOBAL_INIT_NET_TYPE, self.name)
+
+    def predict_init_name(self) -> str:
+        return get_comp_name(constants.PREDICT_INIT_NET_TYPE, self.name)
+
+    def predict_net_name(self) -> str:
+        return get_comp_name(constants.PREDICT_NET_TYPE, self.name)
+
+    def train_init_plan_name(self) -> str:
+        return get_comp_name(constants.TRAIN_INIT_PLAN_TYPE, self.name)
+
+    def train_plan_name(self) -> str:
+        return get_comp_name(constants.TRAIN_PLAN_TYPE, self.name)
+
 
 def _operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> caffe2_pb2.OperatorDef:
     """Unlike CreateOperator, it ignores the caller's scopes, which must not leak into a file."""
@@ -73,23 +99,27 @@ def get_meta_net_def(predictor_export_meta: PredictorExportMeta) -> caffe2_pb2.M
     predict.MergeFrom(caffe2_pb2.NetDef(type=meta.net_type, num_workers=meta.num_workers))
 
     blobs = {
-        constants.PARAMETERS_BLOB_TYPE: meta.parameters,
-        constants.INPUTS_BLOB_TYPE: meta.inputs,
-        constants.OUTPUTS_BLOB_TYPE: meta.outputs,
+        meta.parameters_name(): meta.parameters,
+        meta.inputs_name(): meta.inputs,
+        meta.outputs_name(): meta.outputs,
     }
     nets = {
-        constants.PREDICT_INIT_NET_TYPE: predict_init,
-        constants.GLOBAL_INIT_NET_TYPE: global_init,
-        constants.PREDICT_NET_TYPE: predict,
+        meta.predict_init_name(): predict_init,
+        meta.global_init_name(): global_init,
+        meta.predict_net_name(): predict,
     }
     return caffe2_pb2.MetaNetDef(
-        blobs=[{"key": get_comp_name(key, meta.name), "value": value} for key, value in blobs.items()],
-        nets=[{"key": get_comp_name(key, meta.name), "value": value} for key, value in nets.items()],
+        blobs=[{"key": key, "value": value} for key, value in blobs.items()],
+        nets=[{"key": key, "value": value} for key, value in nets.items()],
     )
 
 
-def save_to_db(db_type: str, db_destination: FileName, predictor_export_meta: PredictorExportMeta) -> None:
+def save_to_db(
+    db_type: str, db_destination: FileName, predictor_export_meta: PredictorExportMeta, use_ideep: bool = False
+) -> None:
     """Writes the nets, and the parameters' values in the current workspace."""
+    if use_ideep:
+        raise ValueError("save_to_db: use_ideep is not supported, since no blob here is on an IDEEP device")
     workspace.FeedBlob(constants.META_NET_DEF, get_meta_net_def(predictor_export_meta))
     names, path = [constants.META_NET_DEF, *predictor_export_meta.parameters], os.fspath(db_destination)
     workspace.RunOperatorOnce(_operator("Save", names, [], db=path, db_type=db_type, absolute_path=True))

@@ -5,7 +5,7 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 
 from c2dropout.proto import caffe2_pb2
-from c2dropout.proto.net_files import read_net
+from c2dropout.proto.net_files import parse_net, read_net
 
 __all__ = ["caffe2_pb2", "read_net"]
 
@@ -21,6 +21,11 @@ def as_message(value: Any, kind: Any) -> Any:
         return value
     if is_message(value, kind):
         return kind.FromString(value.SerializeToString())
+    if isinstance(value, bytes) and kind is caffe2_pb2.NetDef:
+        net = parse_net(value, subject := f"what was given as a net ({len(value)} bytes)")
+        if not net.ListFields():
+            raise ValueError(f"{subject} is empty")
+        return net
     if isinstance(value, bytes):
         try:
             return kind.FromString(value)

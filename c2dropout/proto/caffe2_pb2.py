@@ -36,6 +36,8 @@ TensorProtos: Any = _message("TensorProtos")
 BlobProto: Any = _message("BlobProto")
 DBReaderProto: Any = _message("DBReaderProto")
 MetaNetDef: Any = _message("MetaNetDef")
+PlanDef: Any = _message("PlanDef")
+ExecutionStep: Any = _message("ExecutionStep")
 globals().update({name: _message(name) for name in DESCRIPTOR.message_types_by_name if name not in globals()})
 
 DeviceTypeProto = EnumTypeWrapper(DESCRIPTOR.enum_types_by_name["DeviceTypeProto"])

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,8 @@ def parse_net(content: bytes, subject: str) -> caffe2_pb2.NetDef:
 
 
 def _parse(content: bytes) -> caffe2_pb2.NetDef:
+    if _is_minidb(content):
+        raise _NotANetError("is a minidb, and not a net; Load, CreateDB or predictor_exporter reads it")
     text = _as_utf8(content)
     for start, kind in _OTHER_FILES.items():
         if content.startswith(start) or (text is not None and text.lstrip().startswith(start)):
@@ -66,6 +69,14 @@ def _parse(content: bytes) -> caffe2_pb2.NetDef:
             return _parse_binary(content)
         except _NotANetError:
             raise error from None
+
+
+def _is_minidb(content: bytes) -> bool:
+    """Whether it is records, each led by the lengths of its key and its value, that end just where it does."""
+    offset = 0
+    while offset + 8 < len(content) and min(lengths := struct.unpack_from("<ii", content, offset)) > 0:
+        offset += 8 + sum(lengths)
+    return 0 < offset == len(content)
 
 
 def _as_utf8(content: bytes) -> bytes | None:

@@ -19,6 +19,7 @@ from c2dropout.workspace.nets import (
     get_dropout_state,
     set_dropout_state,
 )
+from c2dropout.workspace.plans import RunPlan
 from c2dropout.workspace.predictor import Predictor
 from c2dropout.workspace.spaces import (
     CurrentWorkspace,
@@ -28,26 +29,30 @@ from c2dropout.workspace.spaces import (
     WorkspaceGuard,
     Workspaces,
 )
+from c2dropout.workspace.timing import BenchmarkNet
 from c2dropout.workspace.values import (
     Blobs,
     CreateBlob,
+    DeserializeBlob,
     FeedBlob,
     FetchBlob,
     FetchBlobs,
     GetBlobSizeBytes,
     HasBlob,
+    SerializeBlob,
     blobs,
     feed_tensor,
     fetch_tensor,
 )
 
 __all__ = [
-    "Blobs", "CreateBlob", "CreateNet", "CurrentWorkspace", "FeedBlob", "FetchBlob", "FetchBlobs", "GetBlobSizeBytes",
-    "GetCuDNNVersion", "GetNetName", "GlobalInit", "GpuDeviceType", "HasBlob", "InferShapesAndTypes", "Nets",
-    "NumCudaDevices", "NumGpuDevices", "Predictor", "RegisteredOperators", "ResetWorkspace", "RootFolder", "RunNet",
-    "RunNetOnce", "RunOperatorMultiple", "RunOperatorOnce", "RunOperatorsOnce", "SwitchWorkspace", "WorkspaceGuard",
-    "Workspaces", "blobs", "engines_used", "feed_tensor", "fetch_tensor", "get_dropout_state", "has_cuda_support",
-    "has_gpu_support", "has_hip_support", "set_dropout_state",
+    "BenchmarkNet", "Blobs", "CreateBlob", "CreateNet", "CurrentWorkspace", "DeserializeBlob", "FeedBlob", "FetchBlob",
+    "FetchBlobs", "GetBlobSizeBytes", "GetCuDNNVersion", "GetNetName", "GlobalInit", "GpuDeviceType", "HasBlob",
+    "InferShapesAndTypes", "Nets", "NumCudaDevices", "NumGpuDevices", "Predictor", "RegisteredOperators",
+    "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce", "RunOperatorMultiple", "RunOperatorOnce",
+    "RunOperatorsOnce", "RunPlan", "SerializeBlob", "SwitchWorkspace", "WorkspaceGuard", "Workspaces", "blobs",
+    "engines_used", "feed_tensor", "fetch_tensor", "get_dropout_state", "has_cuda_support", "has_gpu_support",
+    "has_hip_support", "set_dropout_state",
 ]  # fmt: skip
 
 

@@ -34,7 +34,7 @@ def Nets() -> list[str]:
     return list(current().nets)
 
 
-def _created(net: NetLike) -> BoundNet:
+def created_net(net: NetLike) -> BoundNet:
     name, nets = GetNetName(net), current().nets
     if name not in nets:
         raise RuntimeError(f'there is no net "{name}" in the workspace; call CreateNet first{suggestion(name, nets)}')
@@ -62,7 +62,7 @@ def CreateNet(
 
 def RunNet(name: NetLike, num_iter: int = 1, allow_fail: bool = False) -> bool:
     """Runs a created net. With `allow_fail`, an operator's error gives a warning and False."""
-    net = _created(name)
+    net = created_net(name)
     if operator.index(num_iter) < 0:
         raise ValueError(f"RunNet: num_iter must not be negative, got {num_iter}")
     try:
@@ -109,18 +109,20 @@ def engines_used(net: NetLike) -> list[EngineUse]:
 
     The operators inside a RecurrentNetwork follow it.
     """
-    operators = [op for op in with_inner_operators(_created(net).operators) if not op.definition.type.startswith("_")]
+    operators = [
+        op for op in with_inner_operators(created_net(net).operators) if not op.definition.type.startswith("_")
+    ]
     return [EngineUse(op.definition.type, tuple(op.definition.output), op.engine) for op in operators]
 
 
 def get_dropout_state(net: NetLike) -> dict[str, Any]:
     """A created net's position in its mask streams, cuDNN's included, as plain data for pickle or torch.save."""
-    return _created(net).randomness.get_state()
+    return created_net(net).randomness.get_state()
 
 
 def set_dropout_state(net: NetLike, state: Mapping[str, Any]) -> None:
     """Makes a created net go on from a saved position. A state that does not fit raises, and changes nothing."""
-    _created(net).randomness.set_state(state)
+    created_net(net).randomness.set_state(state)
 
 
 def InferShapesAndTypes(

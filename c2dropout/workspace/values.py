@@ -16,6 +16,7 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.graph import is_written_by_a_graph
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.kernels.checks import check_plain
+from c2dropout.operators.saved_blobs import SavedBlob, to_records
 from c2dropout.proto import as_message, caffe2_pb2
 from c2dropout.workspace.spaces import current
 
@@ -24,16 +25,17 @@ _lent: weakref.WeakSet[Blob] = weakref.WeakSet()
 
 
 def Blobs() -> list[str]:
-    return list(current().blobs)
+    return [name for name, blob in current().blobs.items() if blob.exists]
 
 
 def HasBlob(name: BlobLike) -> bool:
-    return blob_name(name) in current().blobs
+    blob = current().blobs.get(blob_name(name))
+    return blob is not None and blob.exists
 
 
 def CreateBlob(name: BlobLike) -> bool:
     """Makes a blob with no value, unless it exists, so that a net which reads it can be created."""
-    _created(name)
+    _created(name).withdrawn = False
     return True
 
 
@@ -42,10 +44,9 @@ def _created(name: BlobLike) -> Blob:
 
 
 def _existing(name: BlobLike) -> Blob:
-    name, known = blob_name(name), current().blobs
-    if name not in known:
-        raise RuntimeError(f'there is no blob "{name}" in the workspace{suggestion(name, known)}')
-    return known[name]
+    if not HasBlob(name := blob_name(name)):
+        raise RuntimeError(f'there is no blob "{name}" in the workspace{suggestion(name, Blobs())}')
+    return current().blobs[name]
 
 
 def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | None = None) -> bool:
@@ -143,6 +144,25 @@ def fetch_tensor(name: BlobLike) -> Tensor:
     return blob.value.detach()
 
 
+def SerializeBlob(name: BlobLike) -> bytes:
+    """The bytes of one BlobProto that holds the blob, as Save would store it."""
+    blob = _existing(name)
+    if blob.value is None:
+        raise RuntimeError(f'blob "{blob.name}" holds nothing yet')
+    return next(to_records(blob.name, blob.value, None))[1]
+
+
+def DeserializeBlob(name: BlobLike, serialized: bytes) -> None:
+    """Gives a blob the value from SerializeBlob. A tensor goes to the device that it came from."""
+    saved = SavedBlob()
+    try:
+        saved.add(serialized)
+        value = saved.value(None)
+    except ValueError as error:
+        raise ValueError(f'blob "{blob_name(name)}" cannot be deserialized: {error}') from error
+    Output(_created(name), torch_device(None)).set(value)
+
+
 def GetBlobSizeBytes(name: BlobLike) -> int:
     """The bytes of tensor data in a blob. For a mask, that is one bit per element."""
     value = _existing(name).value
@@ -168,7 +188,7 @@ class _BlobMapping(Mapping[BlobLike, Any]):
         return iter(Blobs())
 
     def __len__(self) -> int:
-        return len(current().blobs)
+        return len(Blobs())
 
 
 blobs = _BlobMapping()
