@@ -78,11 +78,13 @@ class DB:
         self._file: BinaryIO | None = None
         if mode is not Mode.read:
             databases.check_writable(db_type)
-        if mode is Mode.read or (mode is Mode.write and os.path.exists(path)):
-            next(databases.any_records(path, db_type), None)  # Raises for another kind of file.
-        if mode is not Mode.read:
+            if mode is Mode.write and os.path.exists(path):
+                for _ in minidb.read(path):  # Raises for damage, after which new records could never be read.
+                    pass
             self._file = open(path, "wb" if mode is Mode.new else "ab")  # noqa: SIM115
             weakref.finalize(self, self._file.close)
+        else:
+            next(databases.any_records(path, db_type), None)  # A wrong path should fail here.
 
     def _check_open(self, for_writing: bool) -> None:
         if self._closed:
