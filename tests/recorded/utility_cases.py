@@ -3,6 +3,7 @@
 They must stay valid Python 3.8. Each returns plain data.
 """
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -69,6 +70,17 @@ for _form in ("log_D_trick", "unjoined_lr_loss"):
 operator("huge_logits", "SigmoidCrossEntropyWithLogits", [500 * TIES, values(2, 3, low=0)])
 operator("int16", "GivenTensorInt16Fill", [], differentiate=False, shape=[2, 1], values=[-300, 7])
 operator("bytes", "GivenTensorByteStringToUInt8Fill", [], differentiate=False, shape=[1, 3], values=[b"a\xff\0"])
+operator("Exp", "Exp", [CUBE])
+operator("Sqrt", "Sqrt", [CUBE + 1.5])
+operator("Abs", "Abs", [TIES])
+operator("ArgMax_ties", "ArgMax", [TIES], differentiate=False)
+operator("ArgMax_axis", "ArgMax", [CUBE], differentiate=False, axis=1, keepdims=0)
+operator("ArgMax_integers", "ArgMax", [ints(3, -1, 7)], differentiate=False)
+for _kind, _dtype in (("UniformFill", np.float32), ("UniformIntFill", np.int32)):
+    for _form, _most in (("equal", 3), ("crossed", 2)):
+        operator(f"{_kind}_{_form}", _kind, [CUBE, np.array(3, _dtype), np.array([_most], _dtype)], differentiate=False)
+for _top in (1, 2, 5):
+    operator(f"Accuracy_{_top}", "Accuracy", [TIES, ints(1, 2)], differentiate=False, top_k=_top)
 operator("Summarize", "Summarize", [CUBE], differentiate=False)
 operator("Summarize_one", "Summarize", [values(1)], differentiate=False)
 
@@ -83,6 +95,29 @@ def strings():
     op = core.CreateOperator("GivenTensorStringFill", [], "out", shape=[1, 2], values=["text", b"\xff\0"])
     workspace.RunOperatorOnce(op)
     return repr(workspace.FetchBlob("out").tolist())
+
+
+@structure
+def constant_strings():
+    net = core.Net("strings")
+    net.ConstantFill([], "given", shape=[1, 2], dtype=core.DataType.STRING, value=b"a\xff\0")
+    net.ConstantFill([], "default", shape=[2], dtype=core.DataType.STRING)
+    workspace.RunNetOnce(net)
+    return repr([array.tolist() for array in workspace.FetchBlobs(["given", "default"])])
+
+
+def momentum_steps(outputs, nesterov):
+    for seed, blob in enumerate(("grad", "velocity")):
+        workspace.FeedBlob(blob, values(2, 3, seed=seed))
+    workspace.FeedBlob("rate", np.array([0.3], np.float32))
+    op = core.CreateOperator("MomentumSGD", ["grad", "velocity", "rate"], outputs, momentum=0.8, nesterov=nesterov)
+    workspace.RunOperatorMultiple(op, 2)
+    return [fetch(blob) for blob in ["grad", "velocity", *outputs]]
+
+
+for _outputs in (["step", "moved"], ["grad", "velocity"]):
+    for _nesterov in (0, 1):
+        NUMBERS[f"MomentumSGD_{_outputs[0]}_{_nesterov}"] = functools.partial(momentum_steps, _outputs, _nesterov)
 
 
 def extracted(**options):
