@@ -171,3 +171,54 @@ def test_shapes_are_inferred_without_the_labels_type():
     model.AddGradientOperators([model.SoftmaxWithLoss([brew.fc(model, "x", "y", 3, 5), "label"], 2)[1]])
     shapes, _ = workspace.InferShapesAndTypes([model.param_init_net, model.net], {"x": [2, 3], "label": [2]})
     assert shapes["y_grad"] == [2, 5]
+
+
+def test_depth_concat_is_concat():
+    models = [model_helper.ModelHelper(arg_scope={"order": "NHWC"}) for _ in range(2)]
+    for model, helper in zip(models, (brew.concat, brew.depth_concat), strict=True):
+        assert helper(model, ["a", "b"], "y") == "y"
+    assert models[0].Proto().op == models[1].Proto().op
+
+
+def test_prelu_follows_the_models_order(device):
+    model = model_helper.ModelHelper(arg_scope={"order": "NHWC"})
+    brew.prelu(model, "x", "y", 2, ("GivenTensorFill", {"values": [0.5, 2.0]}))
+    workspace.FeedBlob("x", -np.ones((1, 2, 1, 2), np.float32))
+    workspace.RunNetOnce(model.GetCompleteNet())
+    assert workspace.FetchBlob("y").ravel().tolist() == [-0.5, -2, -0.5, -2]
+
+
+@pytest.mark.parametrize("size", [3, np.int64(3)])
+def test_a_parameters_shape_may_be_one_size(size):
+    model = model_helper.ModelHelper()
+    assert model.create_param("p", size, Initializer("XavierFill")) == model.create_param("p", [3], Initializer())
+    workspace.RunNetOnce(model.param_init_net)
+    assert workspace.FetchBlob("p").shape == (3,)
+
+
+@pytest.mark.parametrize("init", ["XavierFill", "ab", ("XavierFill",), ({}, "XavierFill"), Initializer("XavierFill")])
+@pytest.mark.parametrize(
+    ("helper", "sizes", "argument"),
+    [
+        *(
+            (helper, sizes, argument)
+            for helper, sizes in [
+                ("fc", [2, 2]),
+                ("conv", [2, 2, 1]),
+                ("conv_transpose", [2, 2, 1]),
+                ("elementwise_linear", [2]),
+            ]
+            for argument in ("weight_init", "bias_init")
+        ),
+        ("prelu", [2], "slope_init"),
+    ],
+)
+def test_an_init_that_is_not_a_pair_is_explained(helper, sizes, argument, init):
+    with pytest.raises(TypeError, match="an init must be a fill operator and its arguments"):
+        getattr(brew, helper)(model_helper.ModelHelper(), "x", "y", *sizes, **{argument: init})
+
+
+def test_weight_decay_needs_gradients():
+    brew.fc(model := model_helper.ModelHelper(), "x", "y", 2, 2)
+    with pytest.raises(ValueError, match='"y_w" has no dense gradient'):
+        brew.add_weight_decay(model, 0.1)

@@ -9,8 +9,11 @@ from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from c2dropout import cli, core
+from c2dropout import cli, core, workspace
+from c2dropout.core import registry
+from c2dropout.core.survey import survey
 from c2dropout.proto import caffe2_pb2, net_files, read_net
+from tests.files.support import RECORDED
 from tests.rnn.stacks import Stack
 from tests.support import option_for
 
@@ -47,6 +50,7 @@ def test_text_as_people_save_it(saved, encoding, ending):
 )
 def test_other_forms(saved, content):
     assert read_net(saved(content)) == NET
+    assert core.Net(content).Proto().op == NET.op
 
 
 def nested(depth):
@@ -56,7 +60,9 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "has no operators"),
+        (b"", "is empty"),
+        ((RECORDED / "predictor.minidb").read_bytes(), "is a minidb"),
+        (b"\x08\0\0\0\x01\0\0\000eightkeyv", "is a minidb"),
         (BINARY[:-3], "is cut short or damaged"),
         (TEXT.encode()[:-9], "is cut short, or lacks a closing brace"),
         (TEXT.encode("utf-16")[:-9], "starts as UTF-16 text, but is cut short"),
@@ -78,6 +84,9 @@ def nested(depth):
 def test_other_files_are_named(saved, content, message):
     with pytest.raises(ValueError, match=message):
         read_net(saved(content))
+    for takes_a_net in (core.Net, workspace.CreateNet, workspace.RunNetOnce):
+        with pytest.raises(ValueError, match=f"what was given as a net .*{message}"):
+            takes_a_net(content)
 
 
 def test_the_size_is_checked_before_reading(saved, monkeypatch):
@@ -135,6 +144,91 @@ def test_check_lists_everything_at_once(saved, capsys):
         assert part in report.partition("Not supported:")[2]
     assert "must be CPU (0) or CUDA (1), got 3" in report
     assert "did you mean ratio?" in report.partition("Not supported:")[0]
+
+
+def assert_check_agrees_with_creation(net):
+    workspace.ResetWorkspace()
+    problems = list(survey(net).problems)
+    try:
+        workspace.CreateNet(net, input_blobs=[name for op in net.op for name in op.input])
+    except core.OperatorError as error:
+        assert len(problems) == 1
+        assert problems[0] in str(error)
+    else:
+        assert problems == []
+    return problems
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_check_refuses_just_the_operators_that_creation_refuses():
+    refused = 0
+    for kind in registry.operator_types():
+        schema = registry.entry(kind).schema
+        counts = [count if isinstance(count, int) else count[0] for count in (schema.inputs, schema.outputs)]
+        inputs, outputs = [f"x{n}" for n in range(counts[0])], [f"y{n}" for n in range(counts[1])]
+        for arguments in ({}, *({name: value} for name in schema.arguments for value in (-2, "text"))):
+            net = caffe2_pb2.NetDef(op=[core.CreateOperator(kind, inputs, outputs)])
+            net.op[0].arg.extend(core.MakeArgument(*each) for each in arguments.items())
+            refused += len(assert_check_agrees_with_creation(net))
+    assert refused > 500
+
+
+def argument(net, name):
+    return next(each for op in net.op for each in op.arg if each.name == name)
+
+
+def as_text(net):
+    step = argument(net, "step_net")
+    step.s = text_format.MessageToBytes(step.n)
+    step.ClearField("n")
+
+
+def add_to_step(net, *definition, **arguments):
+    argument(net, "step_net").n.op.append(core.CreateOperator(*definition, **arguments))
+
+
+@pytest.mark.parametrize("stored", [lambda net: None, as_text], ids=["message", "text"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda net: argument(net, "link_offset").ints.pop(),
+        lambda net: add_to_step(net, "RoIAlign", "timestep", "out"),
+        lambda net: add_to_step(net, "Save", "timestep", [], db="db", db_type="minidb"),
+        lambda net: net.external_output.append("unheard_of"),
+    ],
+    ids=["links", "operator", "place", "output"],
+)
+def test_check_refuses_the_recurrent_nets_that_creation_refuses(stored, damage):
+    net = Stack(forward_only=True).net.Proto()
+    damage(net)
+    stored(net)
+    assert assert_check_agrees_with_creation(net)
+
+
+@pytest.mark.parametrize("engine", ["STEPWISE", "LAYERWISE"])
+def test_check_needs_neither_the_gpu_nor_the_blobs_of_a_recurrent_net(engine):
+    with core.DeviceScope(core.DeviceOption(caffe2_pb2.CUDA, 99)):
+        net = Stack(use_cudnn=True).net.Proto()
+    for op in net.op:
+        op.engine = engine if op.type.startswith("RecurrentNetwork") else op.engine
+    if engine == "STEPWISE":
+        add_to_step(net, "Copy", "only_in_the_workspace", "out")
+    found = survey(net)
+    assert (found.problems, found.warnings, len(found.dropouts)) == ({}, [], 2)
+
+
+def test_check_warns_once_of_an_operator_in_a_step_net():
+    add_to_step(net := Stack().net.Proto(), "Scale", "timestep", "out", scael=2.0)
+    assert len(survey(net).warnings) == 1
+
+
+def test_check_touches_no_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = core.Net("files")
+    for kind, inputs, outputs in (("CreateDB", [], "reader"), ("Load", [], "x"), ("Save", "x", [])):
+        getattr(net, kind)(inputs, outputs, db="db", db_type="minidb")
+    net.Print("x", [], to_file=1)
+    assert (survey(net.Proto()).problems, list(tmp_path.iterdir())) == ({}, [])
 
 
 def test_check_of_a_missing_file(tmp_path, capsys):

@@ -38,7 +38,7 @@ def test_another_copy_of_the_proto_can_load_beside_ours_and_its_messages_are_acc
 
 
 def test_other_things_are_refused():
-    with pytest.raises(ValueError, match="not a serialized NetDef"):
-        workspace.RunNetOnce(b"\xff\xff\xff")
+    with pytest.raises(ValueError, match="not a serialized OperatorDef"):
+        workspace.RunOperatorOnce(b"\xff\xff\xff")
     with pytest.raises(TypeError, match="expected a NetDef, got OperatorDef"):
         workspace.RunNetOnce(caffe2_pb2.OperatorDef())

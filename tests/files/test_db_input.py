@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 
-from c2dropout import core, workspace
+from c2dropout import core, model_helper, workspace
 from c2dropout.files import minidb
 from c2dropout.proto import caffe2_pb2
 from tests.files.support import RECORDED, RESULTS, cases, damaged, load, run, save
@@ -44,6 +44,22 @@ def test_a_truncated_lmdb(lmdb_copy, kept):
     os.truncate("lmdb/data.mdb", int(os.path.getsize("lmdb/data.mdb") * kept))
     with pytest.raises(core.OperatorError, match="truncated"):
         run("CreateDB", [], "reader", db=lmdb_copy, db_type="lmdb")
+
+
+def test_an_lmdb_that_its_writer_left_open(lmdb_copy):
+    lmdb = pytest.importorskip("lmdb", minversion="3")  # Some older releases open a folder twice.
+    with lmdb.open(lmdb_copy), pytest.raises(core.OperatorError, match=r'still has "lmdb" open; call env.close\(\)'):
+        run("CreateDB", [], "reader", db=lmdb_copy, db_type="lmdb")
+    assert cases.batches(lmdb_copy, "batch", "lmdb") == RESULTS["batch"]
+
+
+def test_the_models_method_takes_no_reader():
+    model = model_helper.ModelHelper()
+    with pytest.raises(ValueError, match=r"give yours to model\.net\.TensorProtosDBInput"):
+        model.TensorProtosDBInput([model.CreateDB("reader", Path("db"), "minidb")], ["x"], batch_size=2)
+    with pytest.raises(TypeError, match="needs db and db_type"):
+        model.TensorProtosDBInput([], ["x"], batch_size=2, db="db")
+    assert not model.Proto().op
 
 
 def test_without_the_package_lmdb_names_the_extra(monkeypatch):

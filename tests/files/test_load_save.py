@@ -83,6 +83,22 @@ def test_names_and_several_files():
         load("w", dbs=["one", "./one"])
 
 
+def test_a_blob_that_an_incomplete_file_lacks_is_absent_until_it_is_written():
+    feed(x=1)
+    save("x")
+    net = core.Net("loading")
+    net.Load([], ["x", "late"], db="db", db_type="minidb", allow_incomplete=True)
+    net.Copy("x", "copy")
+    workspace.CreateNet(net)
+    workspace.RunNet(net)
+    assert (dict(workspace.blobs), len(workspace.blobs)) == ({"x": 1, "copy": 1}, 2)
+    with pytest.raises(RuntimeError, match='no blob "late"'):
+        workspace.FetchBlob("late")
+    save(workspace.Blobs(), blob_name_overrides=["x", "late"])
+    workspace.RunNet(net)
+    assert workspace.FetchBlob("late") == 1
+
+
 def test_checkpoints_go_under_the_root_folder():
     workspace.ResetWorkspace("root")
     net = core.Net("train")
@@ -164,6 +180,8 @@ def test_save_keeps_links_and_permissions():
         ([tensor_record(dims=[2**50], float_data=[1], segment={"begin": 0, "end": 1})], "only 1 of its"),
         ([tensor_record(dims=[2], float_data=[1], segment={"begin": 0, "end": 1})] * 2, "stored twice"),
         ([tensor_record(dims=[-1, -1], float_data=[1])], "impossible"),
+        ([tensor_record(dims=[2], data_type="INT16", byte_data=b"abc")], "odd number of bytes"),
+        ([tensor_record(dims=[2], data_type="UINT8", byte_data=b"abc")], "but holds 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -203,6 +221,7 @@ SIZES = st.integers(-1, 3) | st.integers(-(2**63), 2**63 - 1)
         data_format=st.sampled_from([0, 0, 1, 2]),
         int32_data=st.lists(st.integers(-(2**31), 2**31 - 1), max_size=3),
         raw_data=st.binary(max_size=4),
+        byte_data=st.binary(max_size=4),
         segment=st.none() | st.fixed_dictionaries({"begin": SIZES, "end": SIZES}),
     )
 )

@@ -68,13 +68,32 @@ def test_mobile_export(device):
     assert_predicted(*workspace.Predictor(init, predict).run([cases.X]))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "int64", "bool"])
+@pytest.mark.parametrize("dtype", ["float32", "int32", "int64", "bool", "uint8"])
 @pytest.mark.parametrize("shape", [(), (0, 2), (2, 1)])
 def test_an_init_net_holds_the_array(dtype, shape):
     net, array = caffe2_pb2.NetDef(), np.full(shape, 3).astype(dtype)
     mobile_exporter.add_tensor(net, "x", array)
     workspace.RunNetOnce(net)
     np.testing.assert_array_equal(workspace.FetchBlob("x"), array, strict=True)
+
+
+@pytest.mark.parametrize("strings", [[], [[b"a", b""], [b"\xff\0", b"d"]], b"alone"], ids=["none", "matrix", "scalar"])
+def test_an_init_net_holds_strings(strings):
+    workspace.FeedBlob("names", array := np.array(strings, object))
+    (net := core.Net("naming")).Print("names", [])
+    init, _ = mobile_exporter.Export(workspace, net, ["names"])
+    workspace.ResetWorkspace()
+    workspace.RunNetOnce(init.SerializeToString())
+    np.testing.assert_array_equal(workspace.FetchBlob("names"), array, strict=True)
+
+
+def test_use_ideep_must_be_false():
+    m = cases.model()
+    meta = predictor_exporter.PredictorExportMeta(m.net, m.params, ["data"], ["y"], {"data": [1, 3], "y": [1, 2]})
+    with pytest.raises(ValueError, match="use_ideep is not supported"):
+        predictor_exporter.save_to_db("minidb", "db", meta, use_ideep=True)
+    predictor_exporter.save_to_db("minidb", "db", meta, use_ideep=False)
+    assert predictor_py_utils.GetBlobs(predictor_exporter.load_from_db("db", "minidb"), meta.inputs_name()) == ["data"]
 
 
 def test_an_init_net_refuses_what_it_cannot_hold():

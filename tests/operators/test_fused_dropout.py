@@ -163,3 +163,29 @@ def test_bad_inputs(inputs, arguments, message):
 def test_a_gated_activation_in_place_has_no_gradient():
     with pytest.raises(RuntimeError, match='needs input "x", which the operator overwrites'):
         created(brew.fused_dropout, "x", activation="gelu", is_test=False)
+
+
+@pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 3)},
+        {"x": (2, 3), "bias": (3,)},
+        {"x": (3,), "bias": (2, 3)},
+        {"x": (2, 1), "bias": (1, 3), "residual": (2, 3)},
+        {"x": (2, 3), "residual": (3,)},
+        {"x": (2, 3), "bias": (3,), "residual": (4, 1, 3)},
+    ],
+    ids=str,
+)
+def test_inferred_shapes_are_those_of_a_run(activation, shapes):
+    net, y_shape = core.Net("fused"), np.broadcast_shapes(*shapes.values())
+    flags = {f"has_{name}": name in shapes for name in ("bias", "residual")}
+    flags["broadcast_residual"] = shapes.get("residual", y_shape) != y_shape
+    net.FusedDropout(list(shapes), ["y", "mask"], is_test=0, activation=activation, **flags)
+    net.AddGradientOperators({"y": "dy"})
+    feed(dy=torch.ones(y_shape), **{name: torch.ones(shape) for name, shape in shapes.items()})
+    inferred, _ = workspace.InferShapesAndTypes([net])
+    workspace.RunNetOnce(net)
+    assert inferred == {name: list(value.shape) for name, value in workspace.blobs.items()}

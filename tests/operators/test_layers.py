@@ -151,6 +151,19 @@ def test_running_statistics_leave_a_fed_tensor_alone(device):
     assert (results[1].item(), mean.item()) == (0.25, 0)
 
 
+@pytest.mark.parametrize("shape", [(1, 2), (1, 2, 1, 1), (1, 1, 1), (0, 2, 3), (2, 2, 0), (3, 2, 2)], ids=str)
+@pytest.mark.parametrize("is_test", [0, 1])
+def test_spatial_bn_infers_the_shapes_that_it_gives(shape, is_test):
+    inputs, net = [ones(*shape), *[ones(shape[1])] * 4], core.Net("normalising")
+    for position, value in enumerate([*inputs, inputs[0]]):
+        workspace.FeedBlob(f"in{position}", value)
+    net.SpatialBN([f"in{n}" for n in range(5)], ["y"] if is_test else ["y", "in3", "in4", "m", "s"], is_test=is_test)
+    net.AddGradientOperators({"y": "in5"})
+    inferred, _ = workspace.InferShapesAndTypes([net])
+    workspace.RunNetOnce(net)
+    assert inferred == {name: list(value.shape) for name, value in workspace.blobs.items()}
+
+
 def test_lrn_does_not_overflow_in_float16(device):
     (y,) = run_operator("LRN", [300 * ones(1, 1, 1, 1, dtype=np.float16)], size=1, alpha=1.0, beta=0.5)
     assert y.dtype == np.float16
@@ -176,6 +189,11 @@ BAD = [
     ("Conv", [X, W, ones(3)], {}, r"the bias must have shape \[2\]"),
     ("Conv", [X, W], {"dilation": 2}, r"a window of \[5, 5\] does not fit"),
     ("Conv", [X, W], {"stride": 0}, "stride must be at least 1"),
+    *(
+        (kind, [X, W, ones(2, dtype="i8")], {}, "bias is torch.int64; .* write 0.0")
+        for kind in ("Conv", "ConvTranspose")
+    ),
+    *(("Conv", [X, W], {name: 1.5}, f"{name} must be an integer, got the float 1.5") for name in ("pad", "stride")),
     ("Conv", [X, W], {"pad": -1}, "pad must be at least 0"),
     ("Conv", [X, W], {"pads": [1, 1]}, "pads must have 4 values"),
     ("Conv", [X, W], {"legacy_pad": 4}, "legacy_pad must be"),

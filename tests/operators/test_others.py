@@ -23,6 +23,11 @@ GRADIENTS = {
     "Relu": lambda r, n, m: ([r(n, m)], {}),
     "Tanh": lambda r, n, m: ([r(n, m)], {}),
     "Gelu": lambda r, n, m: ([r(n, m)], {"fast_gelu": n % 2}),
+    "Exp": lambda r, n, m: ([r(n, m)], {}),
+    "Sqrt": lambda r, n, m: ([abs(r(n, m))], {}),
+    "Abs": lambda r, n, m: ([r(n, m)], {}),
+    "Elu": lambda r, n, m: ([r(n, m)], {"alpha": n - 1.0}),
+    "PRelu": lambda r, n, m: ([r(n, m, 2), r(m)], {}),
     "Swish": lambda r, n, m: ([r(n, m)], {}),
     "Sigmoid": lambda r, n, m: ([r(n, m)], {}),
     "Softmax": lambda r, n, m: ([r(n, m, 2)], {}),
@@ -35,7 +40,7 @@ GRADIENTS = {
     "Gather": lambda r, n, m: ([r(n, m), ints(0, n - 1, -1)], {}),
     "SoftmaxWithLoss": lambda r, n, m: ([r(n, m), np.arange(n) % m], {"scale": 0.5}),
 }
-IN_PLACE = {"Relu", "Tanh", "Sigmoid", "Softmax", "Sum", "Add", "Sub", "Div"}
+IN_PLACE = {"Relu", "Tanh", "Sigmoid", "Softmax", "Sum", "Add", "Sub", "Div", "Exp", "Sqrt", "Elu"}
 
 
 @pytest.mark.parametrize("kind", GRADIENTS)
@@ -72,7 +77,9 @@ def test_gradients(device, kind, n, m, in_place):
         ("SoftmaxWithLoss", [ones(2, 3), ints(0)], {}, "one label for each of 2 rows"),
         ("SoftmaxWithLoss", [ones(2, 3), ones(2)], {}, "labels must be int32 or int64"),
         ("LabelCrossEntropy", [ones(2, 3), ints(0, 7)], {}, "got 7"),
-        ("Accuracy", [ones(2, 3), ints(0, 7)], {}, "got 7"),
+        ("Accuracy", [ones(2, 3), ints(0)], {}, "one label for each of 2 rows"),
+        ("Accuracy", [ones(2, 3), ones(2)], {}, "labels must be int32 or int64"),
+        ("Accuracy", [ones(2, 0), ints(0, 0)], {}, "two dimensions and a class"),
         ("Gather", [ones(2, 3), ints(2)], {}, "indices must be between -2 and 1, got 2"),
         ("Gather", [ones(2, 3), ints(0)], {"match_outer": 1}, "not supported"),
         ("SparseToDense", [ints(5), ones(1, 3), ones(2, 3)], {}, "got 5"),
@@ -88,6 +95,20 @@ def test_gradients(device, kind, n, m, in_place):
         ("ConstantFill", [], {"shape": [-1]}, "no negative size"),
         ("GivenTensorFill", [], {"shape": [2], "values": [1.0]}, "needs 2 values, got 1"),
         ("UniformFill", [], {"min": 2.0}, "min must not exceed max"),
+        ("UniformFill", [ones(2), ones(1)], {}, "both as arguments, or both as inputs"),
+        ("UniformFill", [ones(2), ones(1), ones(1)], {"max": 2.0}, "both as arguments, or both as inputs"),
+        ("UniformFill", [ones(2), ones(2), ones(1)], {}, "a bound must have one element"),
+        ("UniformIntFill", [ones(2), ones(1), ones(1)], {}, "a bound must be int32 or int64"),
+        ("ConstantFill", [], {"dtype": core.DataType.STRING, "value": 1.0}, "holds one string"),
+        *((kind, [ints(1)], {}, "must be floating-point") for kind in ("Exp", "Sqrt", "Abs", "Elu")),
+        ("EluGradient", [ones(2), ones(2)], {"alpha": -1.0}, "alpha is negative"),
+        ("AbsGradient", [ones(2), ones(3)], {}, "one shape and type"),
+        ("PRelu", [ones(2, 3), ones(2)], {}, r"one for each channel of \[2, 3\], got 2"),
+        ("PRelu", [ones(2, 3), ints(1)], {}, "must have one type"),
+        ("PRelu", [ones(2, 3), ones(1)], {"order": "HWCN"}, "order must be"),
+        ("ArgMax", [ones(2, 0)], {}, "has no greatest value"),
+        ("ArgMax", [ones(2)], {"axis": 1}, "axis 1 is out of range"),
+        ("FC", [ones(2, 3), ones(4, 3), ones(4, dtype="i8")], {}, "the bias is torch.int64; .* write 0.0"),
         ("LearningRate", [np.array([1])], {"base_lr": 1.0, "policy": "stpe"}, "did you mean step"),
         ("LearningRate", [np.array([1])], {"base_lr": 1.0, "policy": "step"}, "argument stepsize is required"),
     ],
@@ -153,3 +174,34 @@ def test_the_least_integer_over_minus_one_wraps(device, dtype):
 
 def test_iter_without_an_input_starts_from_zero():
     assert [run_operator("Iter", [])[0].tolist() for _ in range(2)] == [[1], [2]]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("UniformFill", np.float32), ("UniformIntFill", np.int32)])
+def test_uniform_bounds_from_blobs_may_change(device, kind, dtype):
+    net = core.Net("bounded")
+    getattr(net, kind)(["shape", "min", "max"], "y", input_as_shape=1)
+    workspace.FeedBlob("shape", ints(50, 40))
+    workspace.CreateNet(net, input_blobs=["min", "max"])
+    for least, most in ((-3, 1), (5, 7)):
+        workspace.FeedBlob("min", np.array(least, dtype))
+        workspace.FeedBlob("max", np.array([most], dtype), option_for("cpu"))
+        workspace.RunNet(net)
+        y = workspace.FetchBlob("y")
+        assert (y.shape, y.dtype) == ((50, 40), dtype)
+        assert least <= y.min() < least + 0.1 and most - 0.1 < y.max() <= most
+    net = core.Net("inferred")
+    getattr(net, kind)(["x", "min", "max"], "y")
+    assert workspace.InferShapesAndTypes([net], {"x": [2, 3], "min": [], "max": [1]})[0]["y"] == [2, 3]
+
+
+@pytest.mark.parametrize("top_k", [1, 3, 9])
+@pytest.mark.parametrize("label", [-1, -(2**40), 3, 2**40])
+def test_a_label_that_names_no_class_is_a_miss(device, label, top_k):
+    scores = np.array([[1, 1, 1], [0, 1, 2]], np.float32)
+    assert run_operator("Accuracy", [scores, np.array([label, 2])], top_k=top_k)[0] == 0.5
+
+
+def test_nan_scores(device):
+    scores = np.array([[1, np.nan, 0]], np.float32)
+    assert [run_operator("Accuracy", [scores, ints(label)])[0] for label in range(3)] == [1, 0, 0]
+    assert run_operator("ArgMax", [scores])[0].tolist() == [[1]]
