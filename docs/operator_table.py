@@ -27,7 +27,8 @@ def _row(name: str) -> str:
     entry = registry.entry(name)
     kinds = {engine: [kind for kind, other in entry.engines if other == engine] for _, engine in entry.engines}
     engines = ", ".join(engine if len(found) > 1 else f"{engine} ({found[0]})" for engine, found in kinds.items())
-    schema, gradient = entry.schema, {None: "no", registry.pass_nothing_back: "stops"}.get(entry.gradient, "yes")
+    schema, rule = entry.schema, entry.gradient
+    gradient = "no" if rule is None else "stops" if rule is registry.pass_nothing_back else "yes"
     cells = name, _count(schema.inputs), _count(schema.outputs), ", ".join(sorted(schema.arguments)), engines, gradient
     return f"| {' | '.join(cells)} |\n"
 
