@@ -21,6 +21,7 @@ from c2dropout.workspace.nets import (
 )
 from c2dropout.workspace.plans import RunPlan
 from c2dropout.workspace.predictor import Predictor
+from c2dropout.workspace.serialization import DeserializeBlob, SerializeBlob
 from c2dropout.workspace.spaces import (
     CurrentWorkspace,
     ResetWorkspace,
@@ -33,13 +34,11 @@ from c2dropout.workspace.timing import BenchmarkNet
 from c2dropout.workspace.values import (
     Blobs,
     CreateBlob,
-    DeserializeBlob,
     FeedBlob,
     FetchBlob,
     FetchBlobs,
     GetBlobSizeBytes,
     HasBlob,
-    SerializeBlob,
     blobs,
     feed_tensor,
     fetch_tensor,

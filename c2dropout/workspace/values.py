@@ -16,7 +16,6 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.graph import is_written_by_a_graph
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.kernels.checks import check_plain
-from c2dropout.operators.saved_blobs import SavedBlob, to_records
 from c2dropout.proto import as_message, caffe2_pb2
 from c2dropout.workspace.spaces import current
 
@@ -35,15 +34,15 @@ def HasBlob(name: BlobLike) -> bool:
 
 def CreateBlob(name: BlobLike) -> bool:
     """Makes a blob with no value, unless it exists, so that a net which reads it can be created."""
-    _created(name).withdrawn = False
+    created_blob(name).withdrawn = False
     return True
 
 
-def _created(name: BlobLike) -> Blob:
+def created_blob(name: BlobLike) -> Blob:
     return current().blobs.setdefault(blob_name(name), Blob(blob_name(name)))
 
 
-def _existing(name: BlobLike) -> Blob:
+def existing_blob(name: BlobLike) -> Blob:
     if not HasBlob(name := blob_name(name)):
         raise RuntimeError(f'there is no blob "{name}" in the workspace{suggestion(name, Blobs())}')
     return current().blobs[name]
@@ -54,16 +53,16 @@ def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | 
     if isinstance(arr, Message):
         arr = arr.SerializeToString()
     if isinstance(arr, str | bytes):
-        Output(_created(name), torch_device(None)).set(_as_bytes(arr))
+        Output(created_blob(name), torch_device(None)).set(_as_bytes(arr))
         return True
     if isinstance(arr, np.ndarray) and arr.dtype.kind in "OSU":
         strings = np.array([_as_bytes(item) for item in arr.flat], dtype=object).reshape(arr.shape)
-        Output(_created(name), torch_device(None)).set(strings)
+        Output(created_blob(name), torch_device(None)).set(strings)
         return True
 
     source = as_tensor(name, arr)
     option = scope.CurrentDeviceScope() if device_option is None else as_message(device_option, caffe2_pb2.DeviceOption)
-    device, blob = torch_device(option), _created(name)
+    device, blob = torch_device(option), created_blob(name)
     if blob in _lent:
         _lent.discard(blob)
         blob.owned = False
@@ -95,7 +94,7 @@ def as_tensor(name: BlobLike, value: object) -> Tensor:
 
 def FetchBlob(name: BlobLike) -> Any:
     """A NumPy copy of a blob. A mask comes as bools, and bfloat16, which NumPy lacks, as float32."""
-    return copy_of_value(_existing(name))
+    return copy_of_value(existing_blob(name))
 
 
 def copy_of_value(blob: Blob) -> Any:
@@ -123,19 +122,19 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f'feed_tensor: blob "{blob_name(name)}" needs a torch.Tensor, got {type(tensor).__name__}')
     shared = as_tensor(name, tensor)
-    if shared.is_cuda and is_written_by_a_graph(shared, _created(name)):
+    if shared.is_cuda and is_written_by_a_graph(shared, created_blob(name)):
         shared = shared.clone()  # A graph's addresses are fixed, so it cannot be told to write elsewhere.
     # If it came from fetch_tensor, the blob that it came from must stop writing into it.
     for lender in list(_lent):
         if isinstance(lender.value, Tensor) and share_memory(lender.value, shared):
             lender.owned = False
-    blob = _created(name)
+    blob = created_blob(name)
     blob.value, blob.owned = shared, False
 
 
 def fetch_tensor(name: BlobLike) -> Tensor:
     """A blob's own tensor, with no copy. It is valid until the next run. A mask is unpacked into a new bool tensor."""
-    blob = _existing(name)
+    blob = existing_blob(name)
     if isinstance(blob.value, Mask):
         return blob.value.to_bool()
     if not isinstance(blob.value, Tensor):
@@ -144,28 +143,9 @@ def fetch_tensor(name: BlobLike) -> Tensor:
     return blob.value.detach()
 
 
-def SerializeBlob(name: BlobLike) -> bytes:
-    """The bytes of one BlobProto that holds the blob, as Save would store it."""
-    blob = _existing(name)
-    if blob.value is None:
-        raise RuntimeError(f'blob "{blob.name}" holds nothing yet')
-    return next(to_records(blob.name, blob.value, None))[1]
-
-
-def DeserializeBlob(name: BlobLike, serialized: bytes) -> None:
-    """Gives a blob the value from SerializeBlob. A tensor goes to the device that it came from."""
-    saved = SavedBlob()
-    try:
-        saved.add(serialized)
-        value = saved.value(None)
-    except ValueError as error:
-        raise ValueError(f'blob "{blob_name(name)}" cannot be deserialized: {error}') from error
-    Output(_created(name), torch_device(None)).set(value)
-
-
 def GetBlobSizeBytes(name: BlobLike) -> int:
     """The bytes of tensor data in a blob. For a mask, that is one bit per element."""
-    value = _existing(name).value
+    value = existing_blob(name).value
     tensor = value.bits if isinstance(value, Mask) else value
     return tensor.nbytes if isinstance(tensor, Tensor) else 0
 
