@@ -55,8 +55,8 @@ def test_a_module_that_we_lack_says_so(statement):
 
 def test_a_missing_name_in_a_module_is_an_import_error():
     compat.install()
-    with pytest.raises(ImportError, match="Plan"):
-        exec("from caffe2.python.core import Plan")
+    with pytest.raises(ImportError, match="RemapEntry"):
+        exec("from caffe2.python.core import RemapEntry")
 
 
 def test_the_alias_is_not_there_until_installed():

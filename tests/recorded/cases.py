@@ -72,7 +72,9 @@ def messages():
         enums = {enum.name: {value.name: value.number for value in enum.values} for enum in message.enum_types}
         return {**fields, **enums, **{nested.name: describe(nested) for nested in message.nested_types}}
 
-    found = {name: describe(message) for name, message in caffe2_pb2.DESCRIPTOR.message_types_by_name.items()}
+    elsewhere = "MetaNetDef", "ModelInfo", "BlobsMap", "NetsMap", "PlansMap", "StringMap"  # In its metanet.proto.
+    types = caffe2_pb2.DESCRIPTOR.message_types_by_name
+    found = {name: describe(message) for name, message in types.items() if name not in elsewhere}
     return {**found, "devices": dict(caffe2_pb2.DeviceTypeProto.items()), "aliases": [caffe2_pb2.CPU, caffe2_pb2.CUDA]}
 
 
