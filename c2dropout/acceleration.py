@@ -9,6 +9,7 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.functional.direct import is_plain, try_usual_dropout
+from c2dropout.functional.distributed import is_dtensor
 from c2dropout.functional.routing import route
 from c2dropout.kernels import torch_private
 from c2dropout.kernels.portable import PortableBackend
@@ -31,16 +32,26 @@ _FORMS = {
 _OPERATORS = [stem + ending for stem in _FORMS for ending in ("", "_")]
 
 
-def _takes(x: Tensor) -> bool:
+def _is_traced() -> bool:
     # A dispatch mode that only watches still gets our masks: a checkpoint may be recomputed outside it.
-    if not torch_private.is_unobserved() and (torch_private.is_transforming() or torch_private.is_tracing()):
-        return False
-    return is_plain(x) and not isinstance(kernels.backend_for(x.device), PortableBackend)
+    return not torch_private.is_unobserved() and (torch_private.is_transforming() or torch_private.is_tracing())
+
+
+def _takes(x: Tensor) -> bool:
+    return not _is_traced() and is_plain(x) and not isinstance(kernels.backend_for(x.device), PortableBackend)
+
+
+def _takes_shards(x: Any) -> bool:
+    return not _is_traced() and _takes(x.to_local())
 
 
 def _override(name: str) -> Callable[..., Tensor]:
     by_channel, alpha, smallest_on_cpu, smallest_on_cuda = _FORMS[name.rstrip("_")]
     original = torch.library.get_kernel(f"aten::{name}", "CPU")  # One composite kernel serves every device.
+
+    def ours(x: Tensor, p: float) -> Tensor:
+        axes = tuple(range(2, x.dim())) if by_channel else ()
+        return route(name, x, p, True, name.endswith("_"), axes, alpha, None, None, "auto")
 
     @torch_private.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
@@ -49,8 +60,9 @@ def _override(name: str) -> Callable[..., Tensor]:
             if name == "dropout" and (y := try_usual_dropout(x, p)) is not None:
                 return y
             if _takes(x) and (not by_channel or x.dim() >= 2):
-                axes = tuple(range(2, x.dim())) if by_channel else ()
-                return route(name, x, p, True, name.endswith("_"), axes, alpha, None, None, "auto")
+                return ours(x, p)
+        elif train and 0 < p < 1 and is_dtensor(x) and _takes_shards(x) and (not by_channel or x.dim() >= 2):
+            return ours(x, p)  # At any size: torch's own masks depend on how the tensor is split.
         return original.call_boxed(dispatch_keys, x, p, train)  # type: ignore[no-any-return]
 
     return kernel

@@ -61,6 +61,14 @@ def views(draw, shape, expanded=True):
     return View(shape, tuple(order), tuple(steps), padding, draw(st.sampled_from([0, 0, 1, 2, 4])))
 
 
+@st.composite
+def shards(draw, shape):
+    """The shape of a larger tensor, and a place in it for one of this shape."""
+    margins = st.sampled_from([0, 0, 0, 1, 3, 8, 64])
+    start = [draw(margins) for _ in shape]
+    return [size + before + draw(margins) for size, before in zip(shape, start, strict=True)], start
+
+
 def shared_axes(shape):
     some = st.sets(st.integers(0, len(shape) - 1)).map(lambda axes: tuple(sorted(axes))) if shape else st.nothing()
     return st.one_of(st.just(()), some)

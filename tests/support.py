@@ -31,6 +31,24 @@ def shared_mask(shape, axes, p, key):
     return reference_mask(sizes, p, key.seed, key.offset)
 
 
+def shard_mask(shape, whole, start, p, key, axes=()):
+    """The reference's mask for a part of a tensor, which it draws a row at a time so that the whole may be huge."""
+    shape, whole, start = (
+        [fill if axis in axes else n for axis, n in enumerate(each)] or [fill]
+        for each, fill in ((shape, 1), (whole, 1), (start, 0))
+    )
+    if 0 < math.prod(whole) < 200_000:
+        part = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+        return reference_mask(whole, p, key.seed, key.offset)[part]
+    kept = torch.empty(shape, dtype=torch.bool)
+    for row in np.ndindex(*shape[:-1]):
+        first = 0
+        for size, position, before in zip(whole, (*row, 0), start, strict=True):
+            first = first * size + position + before
+        kept[row] = reference_mask(shape[-1:], p, key.seed, key.offset, first)
+    return kept
+
+
 def reference_values(x, kept, p, form="plain"):
     real = torch.float64 if x.dtype is torch.float64 else torch.float32
     x, dtype, kept = x.detach().cpu().to(real), x.dtype, torch.as_tensor(kept).cpu()

@@ -1,6 +1,6 @@
 """Checks of the arguments that every function here shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -8,9 +8,13 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from c2dropout.kernels import Key, checks, torch_private
+from c2dropout.kernels.key import integer
 from c2dropout.kernels.layout import Axes, mask_size
+from c2dropout.kernels.shards import Shard, check_shard
 
 Save = Literal["auto", "bits", "key"]
+Placement = tuple[Sequence[int], Sequence[int]]
+"""The shape of a whole tensor, and where in it the input starts."""
 LARGEST_TO_REDRAW = 8192
 
 
@@ -27,6 +31,23 @@ def check_source(name: str, generator: torch.Generator | None, key: Key | None, 
         raise ValueError(f"{name}: a mask comes from a key or from a generator, but both were given")
     if save not in ("auto", "bits", "key"):
         raise ValueError(f'{name}: save must be "auto", "bits" or "key", got {save!r}')
+
+
+def flat_shard(name: str, x: Tensor, shard: Any) -> Shard:
+    """The `shard` of a public function, as operators take it."""
+    if shard is None:
+        return ()
+    parts = list(shard) if isinstance(shard, (tuple, list)) else []
+    if len(parts) != 2 or not all(isinstance(part, (tuple, list)) for part in parts):
+        raise TypeError(f"{name}: shard must be (global_shape, start), each a sequence of ints, got {shard!r}")
+    if len(parts[0]) != x.dim() or len(parts[1]) != x.dim():
+        raise ValueError(f"{name}: shard must have a size and a start for each of {x.dim()} axes, got {shard!r}")
+    flat = [
+        each if type(each) is int or isinstance(each, torch.SymInt) else integer(each, f"{name}: each number in shard")
+        for each in (*parts[0], *parts[1])
+    ]
+    check_shard(x.shape, flat, f"{name}: shard")  # type: ignore[arg-type]
+    return flat  # type: ignore[return-value]
 
 
 def saves_bits(save: Save, x: Tensor, axes: Axes) -> bool:

@@ -11,6 +11,7 @@ from c2dropout.functional import arguments, keys, library
 from c2dropout.kernels import _native, checks, torch_private
 from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.layout import Axes
+from c2dropout.kernels.shards import Shard, runs_for
 
 
 def is_plain(x: Tensor) -> bool:
@@ -28,7 +29,9 @@ class C2Dropout(torch_private.BareFunction):
 
     @staticmethod
     @torch_private.never_compiled_alone
-    def forward(ctx: Any, x: Tensor, made: tuple[Tensor, Tensor | None, tuple[float, AnyKey, Axes, bool]]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, made: tuple[Tensor, Tensor | None, tuple[float, AnyKey, Axes, bool, Shard]]
+    ) -> Tensor:
         y, bits, ctx.call = made
         if bits is not None:
             ctx.save_for_backward(bits)
@@ -39,21 +42,26 @@ class C2Dropout(torch_private.BareFunction):
     @staticmethod
     @torch_private.never_compiled_alone
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        p, key, axes, alpha = ctx.call
-        if not (axes or alpha or is_dynamo_compiling()) and (result := _try_usual_backward(grad, p, key)) is not None:
+        p, key, axes, alpha, shard = ctx.call
+        usual = not (axes or alpha or shard or is_dynamo_compiling())
+        if usual and (result := _try_usual_backward(grad, p, key)) is not None:
             return result, None
         bits: Any = ctx.saved_tensors[0] if key is None else None
         if is_dynamo_compiling() or torch.is_grad_enabled() or not serves(grad):
             saved = bits if key is None else keys.to_tensor(key, grad.device)
-            return library.apply_saved(grad, saved, p, axes, alpha), None
-        return kernels.run(grad, kernels.rule_for(p, "alpha_slope" if alpha else "plain"), key, bits, None, axes), None
+            return library.apply_saved(grad, saved, p, axes, alpha, shard), None
+        rule = kernels.rule_for(p, "alpha_slope" if alpha else "plain")
+        return kernels.run(grad, rule, key, bits, None, axes, runs_for(grad.shape, shard, axes)), None
 
 
-def dropout(x: Tensor, p: float, key: AnyKey, axes: Axes, alpha: bool, inplace: bool, save: arguments.Save) -> Tensor:
+def dropout(
+    x: Tensor, p: float, key: AnyKey, axes: Axes, alpha: bool, inplace: bool, save: arguments.Save, shard: Shard
+) -> Tensor:
     records = x.requires_grad and torch.is_grad_enabled()
     bits = kernels.bits_for(x, axes) if records and arguments.saves_bits(save, x, axes) else None
-    y = kernels.run(x, kernels.rule_for(p, "alpha" if alpha else "plain"), key, bits, x if inplace else None, axes)
-    return C2Dropout.apply(x, (y, bits, (p, key if bits is None else None, axes, alpha))) if records else y
+    rule = kernels.rule_for(p, "alpha" if alpha else "plain")
+    y = kernels.run(x, rule, key, bits, x if inplace else None, axes, runs_for(x.shape, shard, axes))
+    return C2Dropout.apply(x, (y, bits, (p, key if bits is None else None, axes, alpha, shard))) if records else y
 
 
 def _tools_for(index: int) -> tuple[_native.Shortcut | None, torch.Generator | None]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from c2dropout.functional import scripted
-from c2dropout.functional.arguments import Save, hand_over, ratio
+from c2dropout.functional.arguments import Placement, Save, flat_shard, hand_over, ratio
 from c2dropout.functional.direct import try_usual_dropout
 from c2dropout.functional.routing import route
 from c2dropout.kernels import Key
@@ -29,6 +29,7 @@ def dropout(
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
+    shard: Placement | None = None,
 ) -> Tensor:
     """Zeroes each element with probability `p`, and multiplies the others by 1 / (1 - p).
 
@@ -36,15 +37,20 @@ def dropout(
     torch's default generator. For the backward pass, `save="bits"` keeps one bit per element of the mask, `"key"`
     keeps nothing and draws the mask again, and `"auto"` chooses whichever is faster.
 
+    With `shard=(global_shape, start)`, the input is the part of a larger tensor that begins at `start`, and gets that
+    part of its mask. A DTensor needs no `shard`.
+
     If `training` is false or `p` is 0, it returns `input` itself and draws nothing.
     """
-    usual = axes is _NO_AXES and generator is None and key is None and save == "auto" and not inplace
+    usual = axes is _NO_AXES and generator is None and key is None and save == "auto" and not inplace and shard is None
     if usual and training and not is_dynamo_compiling() and (y := try_usual_dropout(input, p)) is not None:
         return y
     if not isinstance(input, Tensor):
-        return hand_over(dropout, input, p, training, inplace, axes=axes, generator=generator, key=key, save=save)
+        options = dict(axes=axes, generator=generator, key=key, save=save, shard=shard)
+        return hand_over(dropout, input, p, training, inplace, **options)
     shared = () if axes is _NO_AXES else canonical_axes(axes, input.dim(), "dropout: axes")
-    return route("dropout", input, p, training, inplace, shared, False, generator, key, save)
+    place = flat_shard("dropout", input, shard)
+    return route("dropout", input, p, training, inplace, shared, False, generator, key, save, place)
 
 
 def _after(count: int, input: Tensor, name: str, active: bool) -> Axes:

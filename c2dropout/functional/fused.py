@@ -1,20 +1,53 @@
 """Dropout in one pass with its neighbours."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from c2dropout.functional import arguments, fused_library, keys, masking, norm_library, registration, scripted
-from c2dropout.functional.arguments import Save, hand_over, is_stand_in
+from c2dropout.functional import (
+    arguments,
+    distributed,
+    fused_library,
+    keys,
+    masking,
+    norm_library,
+    registration,
+    scripted,
+)
+from c2dropout.functional.arguments import Placement, Save, hand_over, is_stand_in
 from c2dropout.functional.forms import dropout
-from c2dropout.functional.routing import can_overwrite
+from c2dropout.functional.routing import can_overwrite, route
 from c2dropout.kernels import Key, activations, torch_private
 from c2dropout.kernels import fused as fused_kernels
 from c2dropout.kernels import norm as norm_kernels
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import GATED
+from c2dropout.kernels.shards import Shard
+
+
+class _Source(NamedTuple):
+    """Where a call's mask comes from."""
+
+    generator: torch.Generator | None
+    key: Key | None
+    save: Save
+    shard: Shard
+
+    def dropout(self, x: Tensor, p: Any) -> Tensor:
+        return route("dropout", x, p, True, False, (), False, self.generator, self.key, self.save, self.shard)
+
+
+def _split(
+    name: str, x: Tensor, p: Any, source: _Source, whole_axes: int = 0
+) -> tuple[distributed.Split, float | Tensor, _Source]:
+    """For a call on DTensors: how it is shared out, and the ratio and the source for this rank's part."""
+    split = distributed.split_of(name, x, source.shard, whole_axes)
+    if source.key is None and (isinstance(p, Tensor) or p > 0):
+        distributed.check_in_step(name, split.mesh, source.generator)
+    ratio = p.full_tensor() if distributed.is_dtensor(p) else p
+    return split, ratio, _Source(source.generator, source.key, source.save, split.shard())
 
 
 def _ratio(name: str, p: Any, training: bool) -> float | Tensor:
@@ -79,6 +112,7 @@ def fused_dropout(
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
+    shard: Placement | None = None,
 ) -> Tensor:
     """dropout(activation(input + bias)) + residual, as one pass forward and one backward. Each part is optional.
 
@@ -91,16 +125,17 @@ def fused_dropout(
     """
     if not isinstance(input, Tensor) or is_stand_in(bias) or is_stand_in(residual):
         options = dict(bias=bias, activation=activation, residual=residual, generator=generator, key=key, save=save)
-        return hand_over(fused_dropout, input, p, training, inplace, **options)  # type: ignore[no-any-return]
+        return hand_over(fused_dropout, input, p, training, inplace, **options, shard=shard)  # type: ignore[no-any-return]
     _check_tensors("fused_dropout", input, bias=bias, residual=residual)
     p = _ratio("fused_dropout", p, training)
     arguments.check_source("fused_dropout", generator, key, save)
     fused_kernels.check_activation(activation, "fused_dropout: activation")
     if bias is None and activation is None and residual is None and not isinstance(p, Tensor):
-        return dropout(input, p, True, inplace, generator=generator, key=key, save=save)
+        return dropout(input, p, True, inplace, generator=generator, key=key, save=save, shard=shard)
     if inplace and activation in GATED and _records(input, bias):
         raise ValueError(f"fused_dropout: the gradient of {activation} needs the input, so it cannot work in place")
-    y = _fused(input, p, inplace, bias, activation, residual, generator, key, save)
+    source = _Source(generator, key, save, arguments.flat_shard("fused_dropout", input, shard))
+    y = _fused(input, p, inplace, bias, activation, residual, source)
     if not inplace or y is input:
         return y
     if y.dtype is not input.dtype:
@@ -120,27 +155,29 @@ def _fused(
     bias: Tensor | None,
     activation: str | None,
     residual: Tensor | None,
-    generator: torch.Generator | None,
-    key: Key | None,
-    save: Save,
+    source: _Source,
 ) -> Tensor:
     """The result, which is written over `x` only if that is asked for and a kernel can do it."""
     name, operands = "fused_dropout", [each for each in (x, bias, residual) if each is not None]
+    if any(map(distributed.is_dtensor, operands)):
+        return _fused_in_shards(x, p, bias, activation, residual, source)
     unfused = _must_be_unfused(name, p, operands)
+    if source.shard and bias is not None and torch.broadcast_shapes(bias.shape, x.shape) != x.shape:
+        raise ValueError(f"{name}: with shard=, the bias must not be larger than the input, got {list(bias.shape)}")
     if not unfused and not x.is_contiguous() and not isinstance(p, Tensor):
         _warn(name, "the input is not contiguous")  # A copy would be slower, and would change the layout.
         unfused = True
     if unfused:
-        y = activations.activate(activation, x if bias is None else x + bias)
-        y = dropout(y, p, generator=generator, key=key, save=save)  # type: ignore[arg-type]
+        y = source.dropout(activations.activate(activation, x if bias is None else x + bias), p)
         return y if residual is None else y + residual
     if bias is not None and not fused_kernels.fits_last_axes(bias, x):
         _warn(name, "the bias does not have the shape of the input's last axes")
-        return _fused(x + bias, p, False, None, activation, residual, generator, key, save)
+        return _fused(x + bias, p, False, None, activation, residual, source)
     if residual is not None and residual.shape != x.shape:
         _warn(name, "the residual does not have the input's shape")
-        return _fused(x, p, False, bias, activation, None, generator, key, save) + residual
+        return _fused(x, p, False, bias, activation, None, source) + residual
 
+    generator, key, save, shard = source
     is_direct = _runs_directly(operands, p, generator)
     p = _settled(p, is_direct)
     if is_direct and not _records(x, bias):
@@ -149,11 +186,28 @@ def _fused(
         save_bits = True
     else:
         save_bits = (isinstance(p, Tensor) or p > 0) and arguments.saves_bits(save, x, ())
-    given = x, bias, residual, activation, save_bits, *masking.arguments(p, key, generator, x, is_direct)
+    given = x, bias, residual, activation, save_bits, *masking.arguments(p, key, generator, x, shard, is_direct)
     if not is_direct:
         return fused_library.FORWARD(*given)[0]  # type: ignore[no-any-return]
     records = _records(*operands)
     return fused_library.run_directly(*given, out=x if inplace and can_overwrite(x, records) else None, records=records)
+
+
+def _fused_in_shards(
+    x: Tensor, p: float | Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None, source: _Source
+) -> Tensor:
+    name = "fused_dropout"
+    if bias is not None and torch.broadcast_shapes(bias.shape, x.shape) != x.shape:
+        _warn(name, "the bias is larger than the input")
+        return _fused(x + bias, p, False, None, activation, residual, source)
+    if residual is not None and residual.shape != x.shape:
+        _warn(name, "the residual does not have the input's shape")
+        return _fused(x, p, False, bias, activation, None, source) + residual
+    if distributed.is_elsewhere(x):
+        return x
+    split, p, source = _split(name, x, p, source)
+    part, bias, residual = [split.local(name, each) for each in (x, bias, residual)]
+    return split.joined(_fused(part, p, False, bias, activation, residual, source), x)  # type: ignore[no-any-return]
 
 
 @scripted.twin(scripted.dropout_add_norm)
@@ -169,6 +223,7 @@ def dropout_add_norm(
     eps: float = 1e-5,
     generator: torch.Generator | None = None,
     key: Key | None = None,
+    shard: Placement | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The norm of dropout(input) + residual, and that sum, as one pass forward and one backward.
 
@@ -176,13 +231,14 @@ def dropout_add_norm(
     sum, whatever that of the parameters. The backward pass keeps the sum, and of the mask only its key.
     """
     if not isinstance(input, Tensor) or is_stand_in(residual) or is_stand_in(weight):
-        options = dict(norm=norm, eps=eps, generator=generator, key=key)
+        options = dict(norm=norm, eps=eps, generator=generator, key=key, shard=shard)
         return hand_over(dropout_add_norm, input, residual, weight, bias, p, training, **options)  # type: ignore[no-any-return]
     _check_tensors("dropout_add_norm", input, residual=residual, weight=weight, bias=bias)
     p = _ratio("dropout_add_norm", p, training)
     arguments.check_source("dropout_add_norm", generator, key, "auto")
     norm_kernels.check_options(norm, eps, "dropout_add_norm")
-    return _normed(input, residual, weight, bias, p, norm, float(eps), generator, key)
+    source = _Source(generator, key, "auto", arguments.flat_shard("dropout_add_norm", input, shard))
+    return _normed(input, residual, weight, bias, p, norm, float(eps), source)
 
 
 @torch_private.never_compiled_alone
@@ -194,19 +250,28 @@ def _normed(
     p: float | Tensor,
     norm: str,
     eps: float,
-    generator: torch.Generator | None,
-    key: Key | None,
+    source: _Source,
 ) -> tuple[Tensor, Tensor]:
     operands = [each for each in (x, residual, weight, bias) if each is not None]
     norm_kernels.check_shapes(x, residual, weight, bias)
-    if _must_be_unfused("dropout_add_norm", p, operands):
-        total = dropout(x, p, generator=generator, key=key)  # type: ignore[arg-type]
+    name, (generator, key, _, shard) = "dropout_add_norm", source
+    if any(map(distributed.is_dtensor, operands)):
+        if distributed.is_elsewhere(x):
+            return x, x
+        split, p, source = _split(name, x, p, source, weight.dim())
+        parts = [split.local(name, each) for each in (x, residual, weight, bias)]
+        y, total = _normed(parts[0], parts[1], parts[2], parts[3], p, norm, eps, source)
+        return split.joined(y, x), split.joined(total, x)
+    if shard and list(shard[x.dim() - weight.dim() : x.dim()]) != list(weight.shape):
+        raise ValueError(f"{name}: a norm needs whole rows, but shard= cuts them from {list(shard[: x.dim()])}")
+    if _must_be_unfused(name, p, operands):
+        total = source.dropout(x, p)
         total = total.clone() if residual is None else total + residual
         return norm_library.normalise(total, weight, bias, norm, eps), total
     is_direct = _runs_directly(operands, p, generator)
-    source = masking.arguments(_settled(p, is_direct), key, generator, x, is_direct)
+    given = masking.arguments(_settled(p, is_direct), key, generator, x, shard, is_direct)
     results = (norm_library.run_directly if is_direct else norm_library.FORWARD)(
-        x, residual, weight, bias, norm, eps, *source
+        x, residual, weight, bias, norm, eps, *given
     )
     return results[0], results[1]
 

@@ -9,6 +9,7 @@ from c2dropout import kernels
 from c2dropout.functional import library, masking, registration
 from c2dropout.kernels import activations, fused, torch_private
 from c2dropout.kernels.jobs import GATED, real_type
+from c2dropout.kernels.shards import Shard
 
 
 def _forward(
@@ -35,13 +36,14 @@ def _backward(
     ratio: Tensor | None,
     dtype: torch.dtype,
     width: int | None,
+    shard: Shard = (),
 ) -> tuple[Tensor, Tensor]:
-    dx, sums = fused.backward(grad, masking.recall(grad, saved, p, ratio), dtype, width, activation, x, bias)
+    dx, sums = fused.backward(grad, masking.recall(grad, saved, p, ratio, shard), dtype, width, activation, x, bias)
     return dx, grad.new_empty(0, dtype=real_type(grad.dtype)) if sums is None else sums
 
 
 def _fake_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *_, dtype, width = arguments
+    dtype, width = arguments[6:8]
     return grad.new_empty(grad.shape, dtype=dtype), grad.new_empty(
         0 if width is None else width, dtype=real_type(grad.dtype)
     )
@@ -53,7 +55,7 @@ class C2FusedDropout(torch_private.BareFunction):
     @staticmethod
     @torch_private.never_compiled_alone
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, made: tuple[Any, ...]) -> Any:
-        y, saved, ctx.activation, ctx.p, ratio = made
+        y, saved, ctx.activation, ctx.p, ratio, ctx.shard = made
         ctx.dtype, ctx.bias_shape = x.dtype, None if bias is None else bias.shape
         needs_input = ctx.activation in GATED and any(ctx.needs_input_grad[:2])
         masking.save(ctx, saved, ratio, *((x, bias) if needs_input else (None, None)))
@@ -70,13 +72,13 @@ class C2FusedDropout(torch_private.BareFunction):
             raise RuntimeError("fused_forward was called with ReLU but without save_bits, so it has no gradient")
         grad, dx, dbias = grad if grad.layout is torch.strided else grad.to_dense(), None, None
         if (needs_x or needs_bias) and masking.backward_is_watched():
-            dx = masking.apply_saved(grad, saved, ctx.p, ratio)
+            dx = masking.apply_saved(grad, saved, ctx.p, ratio, ctx.shard)
             if x is not None:
                 dx = activations.times_slope(ctx.activation, (x if bias is None else x + bias).to(dx.dtype), dx)
             dbias = dx.sum_to_size(ctx.bias_shape) if needs_bias else None
         elif needs_x or needs_bias:
             width = ctx.bias_shape.numel() if needs_bias else None
-            rest = x, bias, ctx.activation, ctx.p, ratio, ctx.dtype, width
+            rest = x, bias, ctx.activation, ctx.p, ratio, ctx.dtype, width, ctx.shard
             if masking.are_direct(grad, x, bias, ratio):
                 dx, sums = _backward(grad, saved, *rest)
             else:
@@ -95,7 +97,7 @@ def _attach(
     *source: Any,
 ) -> tuple[Tensor, Tensor]:
     masking.check_draw_happens_once(*source)
-    return C2FusedDropout.apply(x, bias, residual, (*results, activation, *source[:2])), results[1]
+    return C2FusedDropout.apply(x, bias, residual, (*results, activation, *masking.recipe(source))), results[1]
 
 
 def run_directly(
@@ -114,7 +116,7 @@ def run_directly(
     if not records:
         return y
     saved = mask.key if bits is None else library.padded(bits)
-    return C2FusedDropout.apply(x, bias, residual, (y, saved, activation, *source[:2]))  # type: ignore[no-any-return]
+    return C2FusedDropout.apply(x, bias, residual, (y, saved, activation, *masking.recipe(source)))  # type: ignore[no-any-return]
 
 
 # The second result is the packed mask, less the elements that ReLU zeroes, or else the key.
@@ -129,7 +131,7 @@ FORWARD = registration.define(
 # The gradients of an input of type `dtype` and, if `width` is given, of a bias of that size, flat and unrounded.
 BACKWARD = registration.define(
     "fused_backward(Tensor grad, Tensor saved, Tensor? input, Tensor? bias, str? activation, float p, Tensor? ratio, "
-    "ScalarType dtype, SymInt? width) -> (Tensor, Tensor)",
+    "ScalarType dtype, SymInt? width, SymInt[] shard=[]) -> (Tensor, Tensor)",
     run=_backward,
     fake=_fake_backward,
     attach=registration.without_derivatives,

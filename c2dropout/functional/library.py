@@ -15,6 +15,7 @@ from c2dropout.kernels import torch_private
 from c2dropout.kernels.key import from_words
 from c2dropout.kernels.layout import canonical_axes, mask_size
 from c2dropout.kernels.packing import packed_size
+from c2dropout.kernels.shards import Shard, has_elements, runs_for
 
 _FEWEST_BYTES = 2  # Tracers treat sizes 0 and 1 apart, so a smaller mask would split a dynamic batch size at 8.
 
@@ -28,13 +29,15 @@ def _forward(
     words: list[int],
     _token: Tensor | None,
     generator: torch.Generator | None = None,
+    shard: Shard = (),
 ) -> tuple[Tensor, Tensor]:
     shared, rule = canonical_axes(axes, x.dim()) if axes else (), kernels.rule_for(p, "alpha" if alpha else "plain")
-    key = from_words(words) if words else keys.next_key(x, generator) if x.numel() else kernels.Key(0)
+    runs, draws = runs_for(x.shape, shard, shared), has_elements(x.shape, shard)
+    key = from_words(words) if words else keys.next_key(x, generator) if draws else kernels.Key(0)
     if not save_bits:
-        return kernels.run(x, rule, key, None, None, shared), keys.to_tensor(key, x.device)
+        return kernels.run(x, rule, key, None, None, shared, runs), keys.to_tensor(key, x.device)
     bits = kernels.bits_for(x, shared)
-    return kernels.run(x, rule, key, bits, None, shared), padded(bits)
+    return kernels.run(x, rule, key, bits, None, shared, runs), padded(bits)
 
 
 def padded(bits: Tensor) -> Tensor:
@@ -46,11 +49,11 @@ def unpadded(saved: Tensor, count: int) -> Tensor:
     return saved[: packed_size(count)] if saved.shape == (_FEWEST_BYTES,) else saved
 
 
-def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool) -> Tensor:
+def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool, shard: Shard = ()) -> Tensor:
     shared = canonical_axes(axes, grad.dim()) if axes else ()
     rule = kernels.rule_for(p, "alpha_slope" if alpha else "plain")
     if saved.dtype is not torch.uint8:
-        return kernels.run(grad, rule, keys.from_tensor(saved), None, None, shared)
+        return kernels.run(grad, rule, keys.from_tensor(saved), None, None, shared, runs_for(grad.shape, shard, shared))
     return kernels.run(grad, rule, None, unpadded(saved, mask_size(grad.shape, shared)), None, shared)
 
 
@@ -71,7 +74,7 @@ class C2DropoutOperator(torch_private.BareFunction):
     """The derivatives of either operator: the mask's own linear map, in whichever direction."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple[Tensor, Tensor, float, list[int], bool]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, call: tuple[Tensor, Tensor, float, list[int], bool, Shard]) -> Tensor:
         y, saved, *ctx.options = call
         # A key stays out of the saved tensors, as in direct.py: a checkpoint may run once each way, and counts them.
         ctx.key = None if saved.dtype is torch.uint8 else saved
@@ -94,11 +97,12 @@ def _masked(ctx: Any, x: Tensor) -> Any:
     return apply_saved(x, ctx.saved_tensors[0] if ctx.key is None else ctx.key, *ctx.options)
 
 
-def apply_saved(grad: Tensor, saved: Tensor, p: float, axes: Sequence[int], alpha: bool) -> Any:
+def apply_saved(grad: Tensor, saved: Tensor, p: float, axes: Sequence[int], alpha: bool, shard: Shard = ()) -> Any:
     """The backward operator, for a gradient of any layout. An embedding can give a sparse one, which stays so."""
     if grad.layout is torch.strided:
-        return BACKWARD(grad, saved, p, axes, alpha)
-    return grad * BACKWARD(torch.ones(grad.shape, dtype=grad.dtype, device=grad.device), saved, p, axes, alpha)
+        return BACKWARD(grad, saved, p, axes, alpha, shard)
+    ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad * BACKWARD(ones, saved, p, axes, alpha, shard)
 
 
 def _attach_forward(
@@ -109,11 +113,13 @@ def _attach_forward(
     alpha: bool,
     _: bool,
     words: list[int],
-    *__: Any,
+    _token: Tensor | None,
+    _generator: torch.Generator | None = None,
+    shard: Shard = (),
 ) -> tuple[Tensor, Tensor]:
     if not words:
         registration.check_draw_happens_once()
-    return C2DropoutOperator.apply(x, (*results, p, axes, alpha)), results[1]
+    return C2DropoutOperator.apply(x, (*results, p, axes, alpha, shard)), results[1]
 
 
 def _attach_backward(result: Tensor, grad: Tensor, *arguments: Any) -> Any:
@@ -127,6 +133,11 @@ def _batched(x: Tensor, dim: int | None, size: int, axes: Sequence[int], own_mas
     return x, moved if own_masks else [0, *moved]
 
 
+def _batched_shard(shard: Shard, size: int) -> list[int]:
+    rank = len(shard) // 2
+    return [size, *shard[:rank], 0, *shard[rank:]] if shard else []
+
+
 def _vmap_forward(
     info: Any, dims: Sequence[int | None], x: Tensor, p: float, axes: list[int], *rest: Any
 ) -> tuple[tuple[Tensor, Tensor], tuple[int, int | None]]:
@@ -136,23 +147,32 @@ def _vmap_forward(
         raise RuntimeError('vmap: dropout is random, so it needs randomness="same" or "different"')
     own_masks = not words and info.randomness == "different"
     x, axes = _batched(x, dims[0], info.batch_size, axes, own_masks)
-    y, saved = FORWARD(x, p, axes, *rest)
+    y, saved = FORWARD(x, p, axes, *rest[:5], *(_batched_shard(shard, info.batch_size) for shard in rest[5:]))
     return ((y, saved.expand(info.batch_size, *saved.shape)), (0, 0)) if own_masks else ((y, saved), (0, None))
 
 
 def _vmap_backward(
-    info: Any, dims: Sequence[int | None], grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool
+    info: Any,
+    dims: Sequence[int | None],
+    grad: Tensor,
+    saved: Tensor,
+    p: float,
+    axes: list[int],
+    alpha: bool,
+    shard: Shard = (),
 ) -> tuple[Tensor, int]:
     grad, axes = _batched(grad, dims[0], info.batch_size, axes, own_masks=dims[1] is not None)
     if info.batch_size == 0:
         return grad.clone(), 0
-    return BACKWARD(grad, saved if dims[1] is None else saved.select(dims[1], 0), p, axes, alpha), 0
+    saved = saved if dims[1] is None else saved.select(dims[1], 0)
+    return BACKWARD(grad, saved, p, axes, alpha, _batched_shard(shard, info.batch_size)), 0
 
 
-# `key` is as key.to_words gives it, or empty for a new one. The second result is the packed mask, or else the key.
+# `key` is as key.to_words gives it, or empty for a new one, and `shard` is as in shards.py. The second result is
+# the packed mask, or else the key.
 FORWARD = registration.define(
     "dropout_forward(Tensor input, float p, int[] axes, bool alpha, bool save_bits, SymInt[] key, Tensor? token, "
-    "Generator? generator=None) -> (Tensor, Tensor)",
+    "Generator? generator=None, SymInt[] shard=[]) -> (Tensor, Tensor)",
     run=_forward,
     fake=_fake_forward,
     attach=_attach_forward,
@@ -160,7 +180,7 @@ FORWARD = registration.define(
     tags=[torch.Tag.nondeterministic_seeded],
 )
 BACKWARD = registration.define(
-    "dropout_backward(Tensor grad, Tensor saved, float p, int[] axes, bool alpha) -> Tensor",
+    "dropout_backward(Tensor grad, Tensor saved, float p, int[] axes, bool alpha, SymInt[] shard=[]) -> Tensor",
     run=_backward,
     fake=lambda grad, *_: torch.empty_like(grad),
     attach=_attach_backward,

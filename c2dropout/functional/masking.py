@@ -1,6 +1,7 @@
 """Where a fused operator's mask comes from, and how its backward pass finds that mask again."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,21 +13,27 @@ from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import Masking
 from c2dropout.kernels.key import from_words, to_words
+from c2dropout.kernels.shards import Shard, has_elements, runs_for
 
 Saved = Tensor | AnyKey | None
 """An operator saves packed bits or a key in a tensor. A direct call keeps its key as it is, or None if it has none."""
-SCHEMA = "float p, Tensor? ratio, SymInt[] key, Tensor? token, Generator? generator=None"
-"""The last arguments of a forward operator. `ratio` replaces `p`. `key` is as for `dropout_forward`."""
+SCHEMA = "float p, Tensor? ratio, SymInt[] key, Tensor? token, Generator? generator=None, SymInt[] shard=[]"
+"""The last arguments of a forward operator. `ratio` replaces `p`. `key` and `shard` are as for `dropout_forward`."""
 
 
 def arguments(
-    p: float | Tensor, key: kernels.Key | None, generator: torch.Generator | None, x: Tensor, is_direct: bool
-) -> tuple[float, Tensor | None, list[int], Tensor | None, torch.Generator | None]:
+    p: float | Tensor,
+    key: kernels.Key | None,
+    generator: torch.Generator | None,
+    x: Tensor,
+    shard: Shard,
+    is_direct: bool,
+) -> tuple[float, Tensor | None, list[int], Tensor | None, torch.Generator | None, list[int]]:
     """Those of SCHEMA. A direct call bypasses the dispatcher."""
     number, ratio = (0.0, p) if isinstance(p, Tensor) else (p, None)
     draws = key is None and (ratio is not None or number > 0)
     token = registration.fresh_token(x.device) if draws and not is_direct else None
-    return number, ratio, [] if key is None else to_words(key), token, generator
+    return number, ratio, [] if key is None else to_words(key), token, generator, list(shard)
 
 
 def _ratio_for(x: Tensor, p: float, ratio: Tensor | None) -> float | Tensor:
@@ -45,11 +52,25 @@ def draw(
     words: list[int],
     _token: Tensor | None,
     generator: torch.Generator | None = None,
+    shard: Shard = (),
 ) -> Masking:
     chance = _ratio_for(x, p, ratio)
-    if not x.numel() or (not isinstance(chance, Tensor) and chance == 0):
+    if not has_elements(x.shape, shard) or (not isinstance(chance, Tensor) and chance == 0):
         return Masking()
-    return Masking(chance, from_words(words) if words else keys.next_key(x, generator))
+    return Masking(chance, from_words(words) if words else keys.next_key(x, generator), None, runs_for(x.shape, shard))
+
+
+class Recipe(NamedTuple):
+    """What the backward pass needs of the arguments in SCHEMA."""
+
+    p: float
+    ratio: Tensor | None
+    shard: Shard
+
+
+def recipe(source: Sequence[Any]) -> Recipe:
+    """The dispatcher leaves out the last arguments if they have their default values."""
+    return Recipe(source[0], source[1], source[5] if len(source) > 5 else ())
 
 
 def room_for_key(x: Tensor) -> Tensor:
@@ -74,13 +95,14 @@ def as_tensor(saved: Saved, device: torch.device) -> Tensor:
     return saved if isinstance(saved, Tensor) else keys.to_tensor(saved or kernels.Key(0), device)
 
 
-def recall(grad: Tensor, saved: Saved, p: float, ratio: Tensor | None) -> Masking:
+def recall(grad: Tensor, saved: Saved, p: float, ratio: Tensor | None, shard: Shard) -> Masking:
     chance = _ratio_for(grad, p, ratio)
     if isinstance(saved, Tensor) and saved.dtype is torch.uint8:
         return Masking(chance, None, library.unpadded(saved, grad.numel()))
     if not isinstance(chance, Tensor) and chance == 0:
         return Masking()
-    return Masking(chance, keys.from_tensor(saved) if isinstance(saved, Tensor) else saved)
+    key = keys.from_tensor(saved) if isinstance(saved, Tensor) else saved
+    return Masking(chance, key, None, runs_for(grad.shape, shard))
 
 
 def are_direct(*tensors: Tensor | None) -> bool:
@@ -103,8 +125,8 @@ def backward_is_watched() -> bool:
     return watched
 
 
-def apply_saved(grad: Tensor, saved: Saved, p: float, ratio: Tensor | None) -> Tensor:
+def apply_saved(grad: Tensor, saved: Saved, p: float, ratio: Tensor | None, shard: Shard) -> Tensor:
     """grad * factor, differentiably."""
     p = operands.read_ratio(p if ratio is None else ratio)
-    masked: Tensor = library.BACKWARD(grad, as_tensor(saved, grad.device), p, [], False)
+    masked: Tensor = library.BACKWARD(grad, as_tensor(saved, grad.device), p, [], False, shard)
     return masked

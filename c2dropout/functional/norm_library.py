@@ -10,6 +10,7 @@ from c2dropout.functional import library, masking, registration
 from c2dropout.kernels import norm, torch_private
 from c2dropout.kernels.fused import result_type
 from c2dropout.kernels.jobs import real_type
+from c2dropout.kernels.shards import Shard
 
 
 def normalise(total: Tensor, weight: Tensor, bias: Tensor | None, kind: str, eps: float) -> Tensor:
@@ -44,17 +45,19 @@ def _backward(
     p: float,
     ratio: Tensor | None,
     dtype: torch.dtype,
+    shard: Shard = (),
 ) -> tuple[Tensor, ...]:
     if isinstance(key, Tensor) and key.dtype is not torch.int64:
         raise TypeError(f"the key must be two int64s, got {key.dtype}")
-    return norm.backward(grad, masking.recall(grad, key, p, ratio), total_grad, total, statistics, weight, kind, dtype)
+    mask = masking.recall(grad, key, p, ratio, shard)
+    return norm.backward(grad, mask, total_grad, total, statistics, weight, kind, dtype)
 
 
 def _fake_backward(
     _: Tensor, __: Any, total: Tensor, statistics: Tensor, ___: Tensor, weight: Tensor, *rest: Any
 ) -> Any:
     return (
-        total.new_empty(total.shape, dtype=rest[-1]),
+        total.new_empty(total.shape, dtype=rest[3]),
         total.new_empty(total.shape),
         statistics.new_empty(2, weight.numel()),
     )
@@ -66,7 +69,7 @@ class C2DropoutAddNorm(torch_private.BareFunction):
     @staticmethod
     @torch_private.never_compiled_alone
     def forward(ctx: Any, x: Tensor, _: Tensor | None, weight: Tensor, __: Tensor | None, made: tuple[Any, ...]) -> Any:
-        y, total, statistics, key, ctx.kind, ctx.eps, ctx.p, ratio = made
+        y, total, statistics, key, ctx.kind, ctx.eps, ctx.p, ratio, ctx.shard = made
         ctx.dtype = x.dtype
         masking.save(ctx, key, ratio, total, statistics, weight)
         ctx.set_materialize_grads(False)
@@ -83,9 +86,12 @@ class C2DropoutAddNorm(torch_private.BareFunction):
             pull_back = torch.func.vjp(without_bias, total, weight)[1]
             dresidual, dweight = pull_back(grad)
             dresidual = dresidual if total_grad is None else dresidual + total_grad
-            dx, dbias = masking.apply_saved(dresidual, key, ctx.p, ratio), grad.sum_to_size(weight.shape)
+            dx, dbias = masking.apply_saved(dresidual, key, ctx.p, ratio, ctx.shard), grad.sum_to_size(weight.shape)
         else:
-            tensors, rest = (grad, total_grad, total, statistics), (weight, ctx.kind, ctx.p, ratio, ctx.dtype)
+            tensors, rest = (
+                (grad, total_grad, total, statistics),
+                (weight, ctx.kind, ctx.p, ratio, ctx.dtype, ctx.shard),
+            )
             if masking.are_direct(*tensors, weight, ratio):
                 dx, dresidual, parameters = _backward(*tensors, key, *rest)
             else:
@@ -97,7 +103,9 @@ class C2DropoutAddNorm(torch_private.BareFunction):
 
 def _attach(results: tuple[Tensor, ...], *arguments: Any) -> tuple[Tensor, ...]:
     masking.check_draw_happens_once(*arguments[6:])
-    return *C2DropoutAddNorm.apply(*arguments[:4], (*results, *arguments[4:8])), *results[2:]
+    return *C2DropoutAddNorm.apply(
+        *arguments[:4], (*results, *arguments[4:6], *masking.recipe(arguments[6:]))
+    ), *results[2:]
 
 
 def run_directly(
@@ -106,7 +114,7 @@ def run_directly(
     """The first two results of FORWARD, without the dispatcher."""
     mask = masking.draw(x, *source)
     results = norm.forward(x, mask, residual, weight, bias, kind, eps)
-    return C2DropoutAddNorm.apply(x, residual, weight, bias, (*results, mask.key, kind, eps, *source[:2]))
+    return C2DropoutAddNorm.apply(x, residual, weight, bias, (*results, mask.key, kind, eps, *masking.recipe(source)))
 
 
 # The results are the normalised sum, the sum, three statistics for each row, and the key.
@@ -121,7 +129,7 @@ FORWARD = registration.define(
 # The gradients of an input of type `dtype`, of the residual, and of the weight and the bias as two unrounded rows.
 BACKWARD = registration.define(
     "norm_backward(Tensor grad, Tensor? sum_grad, Tensor sum, Tensor statistics, Tensor key, Tensor weight, str norm, "
-    "float p, Tensor? ratio, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
+    "float p, Tensor? ratio, ScalarType dtype, SymInt[] shard=[]) -> (Tensor, Tensor, Tensor)",
     run=_backward,
     fake=_fake_backward,
     attach=registration.without_derivatives,

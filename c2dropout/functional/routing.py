@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from c2dropout.functional import arguments, direct, keys, library, registration
+from c2dropout.functional import arguments, direct, distributed, keys, library, registration
 from c2dropout.functional.arguments import Save
 from c2dropout.kernels import Key, checks, torch_private
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.key import to_words
 from c2dropout.kernels.layout import Axes
+from c2dropout.kernels.shards import Shard, has_elements
 
 
 def can_overwrite(x: Tensor, records: bool) -> bool:
@@ -31,6 +32,7 @@ def route(
     generator: torch.Generator | None,
     key: Key | None,
     save: Save,
+    shard: Shard = (),
 ) -> Tensor:
     """`name` is the caller's, which is also that of its counterpart in torch.nn.functional."""
     if type(p) is not float or not 0 <= p <= 1:
@@ -41,23 +43,32 @@ def route(
         return x
 
     if not is_dynamo_compiling():
-        if not torch_private.has_symbolic_sizes(x) and not x.numel():
+        if not torch_private.has_symbolic_sizes(x) and not x.numel() and not has_elements(x.shape, shard):
             return x
         if generator is not None:
             keys.check_generator(generator, x)
         if direct.serves(x) and (not inplace or can_overwrite(x, x.requires_grad and torch.is_grad_enabled())):
-            return direct.dropout(x, p, key or keys.next_key(x, generator), axes, alpha, inplace, save)
+            return direct.dropout(x, p, key or keys.next_key(x, generator), axes, alpha, inplace, save, shard)
+
+    if distributed.is_elsewhere(x):
+        return x
+    if distributed.is_dtensor(x):
+        split = distributed.split_of(name, x, shard)
+        if key is None:
+            distributed.check_in_step(name, split.mesh, generator)
+        local = route(name, split.local(name, x), p, True, False, axes, alpha, generator, key, save, split.shard())
+        joined: Tensor = split.joined(local, x)
+        return x.copy_(joined) if inplace else joined
 
     if (kind := arguments.unsupported(x)) is not None:
-        if generator is not None or key is not None or (axes and name == "dropout"):
-            raise TypeError(f"{name}: axes, key and generator need a dense floating-point tensor, got {kind}")
+        if generator is not None or key is not None or shard or (axes and name == "dropout"):
+            raise TypeError(f"{name}: axes, key, generator and shard need a dense floating-point tensor, got {kind}")
         theirs: Tensor = getattr(torch.nn.functional, name)(x, p, True, inplace)
         if not torch.compiler.is_compiling():
             warn_once(f"{name}: c2dropout has no kernel for {kind}, so torch's own dropout runs")
         return theirs
 
     words, token = ([], registration.fresh_token(x.device)) if key is None else (to_words(key), None)
-    y: Tensor = library.FORWARD(x, p, list(axes), alpha, arguments.saves_bits(save, x, axes), words, token, generator)[
-        0
-    ]
+    save_bits = arguments.saves_bits(save, x, axes)
+    y: Tensor = library.FORWARD(x, p, list(axes), alpha, save_bits, words, token, generator, list(shard))[0]
     return x.copy_(y) if inplace else y

@@ -5,6 +5,7 @@ from torch import Generator, Tensor
 
 from c2dropout.kernels.key import Key
 from c2dropout.kernels.rules import Rule
+from c2dropout.kernels.shards import Runs
 
 PIECE_WIDTH: int
 PIECE_HEIGHT: int
@@ -18,7 +19,7 @@ def run(
     size: int,
     rule: Rule,
     bits: int,
-    draws: tuple[bool, int, int, int],
+    draws: tuple[bool, int, int, Runs],
     /,
 ) -> None: ...
 def run_strided(
@@ -34,7 +35,7 @@ class FusedJob:
         size: int,
         rule: Rule,
         bits: int,
-        draws: tuple[bool, int, int, int],
+        draws: tuple[bool, int, int, Runs],
         narrow: int,
         backward: bool,
         activation: int,

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from c2dropout.kernels import checks, cpu, cuda, stream
+from c2dropout.kernels import checks, cpu, cuda
 from c2dropout.kernels.backend import Backend
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.key import Key
 from c2dropout.kernels.layout import Axes, layout_for, mask_size
 from c2dropout.kernels.portable import PortableBackend
 from c2dropout.kernels.rules import Rule, rule_for
+from c2dropout.kernels.shards import WHOLE, Runs
 
 
 @functools.cache
@@ -37,20 +38,20 @@ def run(
     bits: Tensor | None = None,
     out: Tensor | None = None,
     axes: Axes = (),
-    start: int = 0,
+    runs: Runs = WHOLE,
     backend: Backend | None = None,
 ) -> Tensor:
     """Applies `rule` to `x`, with a mask that is shared along `axes`. `out` may be `x`.
 
-    With a key, it draws the mask from the stream's index `start` on, and packs it into `bits` if given. Without one,
-    it reads the mask from `bits`.
+    With a key, it draws the mask from the stream's `runs`, and packs it into `bits` if given. Without one, it reads
+    the mask from `bits`.
     """
     if not isinstance(x, Tensor):
         checks.check_input(x)
     backend = backend or backend_for(x.device)
-    shortcut = None if axes or start != 0 else backend.shortcut
+    shortcut = None if axes or runs is not WHOLE else backend.shortcut
     if shortcut is None or (y := shortcut.run(x, rule, key, bits, out)) is None:
-        y = _run_in_python(x, rule, key, bits, out, axes, start, backend)
+        y = _run_in_python(x, rule, key, bits, out, axes, runs, backend)
     if out is not None:
         increment_version(out)  # Autograd cannot see a write through a pointer.
     return y
@@ -63,13 +64,13 @@ def _run_in_python(
     bits: Tensor | None,
     out: Tensor | None,
     axes: Axes,
-    start: int,
+    runs: Runs,
     backend: Backend,
 ) -> Tensor:
     checks.check_input(x)
-    if type(start) is not int or not 0 <= start <= stream.INDEX_LIMIT - x.numel():
-        raise ValueError(f"start must be an int that keeps every index between 0 and 2**63 - 1, got {start!r}")
-    if key is not None:
+    if key is None:
+        runs = WHOLE
+    else:
         check_key(key, x, backend)
     if out is not None:
         checks.check_output(out, x)
@@ -82,9 +83,9 @@ def _run_in_python(
         if key is not None and bits is not None:
             bits.zero_()  # A shared mask has elements even so.
     elif (layout := layout_for(x.shape, x.stride(), y.stride(), axes)).flat:
-        backend.run(x, y, rule, key, bits, start)
+        backend.run(x, y, rule, key, bits, runs)
     else:
-        backend.run_strided(x, y, layout, rule, key, bits, start)
+        backend.run_strided(x, y, layout, rule, key, bits, runs)
     return y
 
 

@@ -116,11 +116,11 @@ def backward(
         if bias is not None and width not in (None, bias.numel()):
             raise ValueError(f"the bias has {bias.numel()} elements, not {width}")
 
-    ratio, key, bits = masking
+    ratio, key, bits, runs = masking
     masks = (key is not None or bits is not None) and not isinstance(ratio, Tensor)
     if masks and x is None and width is None and dtype is dy.dtype:  # That kernel takes any layout.
         out = dy.new_empty(dy.shape) if out is None and not dy.is_contiguous() else out
-        return dropout.run(dy, rule_for(ratio), key, bits, out, backend=backend), None
+        return dropout.run(dy, rule_for(ratio), key, bits, out, (), runs, backend), None
 
     source = operands.dense(dy, dy.dtype, "the gradient")
     target = operands.target_for(out, source, narrow, x)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from c2dropout.kernels.key import Key, to_words
+from c2dropout.kernels.shards import WHOLE, Runs
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 GATED = ACTIVATIONS[2:]
@@ -34,6 +35,7 @@ class Masking(NamedTuple):
     """Only the CUDA back end gets a tensor: one float32 or float64, which its kernel reads."""
     key: Any = None
     bits: Tensor | None = None
+    runs: Runs = WHOLE
 
 
 class FusedJob(NamedTuple):

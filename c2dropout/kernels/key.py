@@ -11,7 +11,7 @@ from c2dropout.kernels import stream
 _SIGN, _WRAP = 2**63, 2**64
 
 
-def _integer(value: Any, name: str) -> int:
+def integer(value: Any, name: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     return operator.index(value)
@@ -33,7 +33,7 @@ class Key:
 
     def __init__(self, seed: int, offset: int = 0) -> None:
         if type(seed) is not int or type(offset) is not int:
-            seed, offset = _integer(seed, "Key: seed"), _integer(offset, "Key: offset")
+            seed, offset = integer(seed, "Key: seed"), integer(offset, "Key: offset")
         if not 0 <= seed < _WRAP:
             raise ValueError(f"Key: seed must be between 0 and 2**64 - 1, got {seed}")
         if not 0 <= offset < _WRAP or offset % 4:
@@ -54,7 +54,7 @@ class Key:
     def fold_in(self, n: int) -> "Key":
         """A key that is independent of this one, and of the one for any other `n`, such as a step or a layer."""
         if type(n) is not int:
-            n = _integer(n, "Key.fold_in: n")
+            n = integer(n, "Key.fold_in: n")
         if not 0 <= n < stream.INDEX_LIMIT:
             raise ValueError(f"Key.fold_in: n must be between 0 and 2**63 - 1, got {n}")
         if not torch.compiler.is_dynamo_compiling():

@@ -71,7 +71,7 @@ def forward(
     source = operands.dense(x, operands.narrow_type(x.dtype, dtype), "the input")
     target, total = operands.fresh(x, dtype), operands.fresh(x, dtype)
     statistics = statistics_for(total, weight)
-    masking = operands.checked_masking(Masking(*masking[:2]), source, target, backend, None, saved_key)
+    masking = operands.checked_masking(masking._replace(bits=None), source, target, backend, None, saved_key)
     if x.numel():
         centred = norm == "layer"
         backend.run_norm(
@@ -110,7 +110,7 @@ def backward(
     weight, total = _parameter(weight, total, "the weight"), operands.dense(total, wide, "the sum")
     source = operands.dense(dy, wide, "the gradient")
     dx, residual_grad = operands.fresh(total, operands.narrow_type(dtype, wide)), operands.fresh(total, wide)
-    masking = operands.checked_masking(Masking(*masking[:2]), source, dx, backend)
+    masking = operands.checked_masking(masking._replace(bits=None), source, dx, backend)
     job = NormJob(
         source, dx, masking, total_grad, total, statistics, weight, norm == "layer", residual_grad=residual_grad
     )

@@ -9,6 +9,7 @@ from c2dropout.kernels import checks, cpu, cuda, dropout, torch_private
 from c2dropout.kernels.backend import Backend
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import Masking
+from c2dropout.kernels.shards import WHOLE
 
 _checked_ratios: "weakref.WeakKeyDictionary[torch.UntypedStorage, object]" = weakref.WeakKeyDictionary()
 
@@ -73,8 +74,10 @@ def checked_masking(
     saved_bits: Tensor | None = None,
     saved_key: Tensor | None = None,
 ) -> Masking:
-    ratio, key, bits = masking
-    if key is not None:
+    ratio, key, bits, runs = masking
+    if key is None:
+        runs = WHOLE
+    else:
         dropout.check_key(key, source, backend)
         bits = None
     for each in (bits, saved_bits):
@@ -83,8 +86,8 @@ def checked_masking(
     if saved_key is not None:
         checks.check_key_tensor(saved_key, source.device)
     if isinstance(ratio, Tensor) and ratio.device == source.device and isinstance(backend, cuda.CudaBackend):
-        return Masking(_ratio_on_device(ratio), key, bits)
-    return Masking(read_ratio(ratio), key, bits)
+        return Masking(_ratio_on_device(ratio), key, bits, runs)
+    return Masking(read_ratio(ratio), key, bits, runs)
 
 
 def read_ratio(ratio: float | Tensor, name: str = "p") -> float:

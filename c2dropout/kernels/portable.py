@@ -10,6 +10,7 @@ from c2dropout.kernels.jobs import FusedJob, Masking, NormJob, real_type, save_k
 from c2dropout.kernels.key import Key
 from c2dropout.kernels.layout import Layout
 from c2dropout.kernels.rules import Rule, rule_for
+from c2dropout.kernels.shards import Runs
 
 _CHUNK = 1 << 22  # Elements at a time, which bounds the int64 scratch. A multiple of 8.
 _WORD = 0xFFFFFFFF
@@ -19,15 +20,15 @@ class PortableBackend:
     name = "portable"
     shortcut = None
 
-    def run(self, x: Tensor, y: Tensor, rule: Rule, key: Key | None, bits: Tensor | None, start: int) -> None:
+    def run(self, x: Tensor, y: Tensor, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs) -> None:
         source, target = (each.detach().as_strided([x.numel()], [1]) for each in (x, y))
-        for elements, kept in _masks(x.numel(), x.device, rule, key, bits, start):
+        for elements, kept in _masks(x.numel(), x.device, rule, key, bits, runs):
             target[elements] = _masked(source[elements], kept, rule)
 
     def run_strided(
-        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Key | None, bits: Tensor | None, start: int
+        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs
     ) -> None:
-        kept = torch.cat([part for _, part in _masks(layout.mask_size, x.device, rule, key, bits, start)])
+        kept = torch.cat([part for _, part in _masks(layout.mask_size, x.device, rule, key, bits, runs)])
         sizes, *strides = zip(layout.along, layout.across, *layout.outer, strict=True)
         source, target, kept = (
             each.detach().as_strided(sizes, steps) for each, steps in zip((x, y, kept), strides, strict=True)
@@ -81,16 +82,16 @@ class PortableBackend:
 
 
 def _whole_mask(masking: Masking, like: Tensor, saved_key: Tensor | None) -> tuple[Tensor, Rule]:
-    ratio, key, bits = masking
+    ratio, key, bits, runs = masking
     save_key(key, saved_key)
     if key is None and bits is None:
         return torch.ones_like(like, dtype=torch.bool), rule_for(0.0)
     rule = rule_for(ratio)
-    return torch.cat([part for _, part in _masks(like.numel(), like.device, rule, key, bits, 0)]).view_as(like), rule
+    return torch.cat([part for _, part in _masks(like.numel(), like.device, rule, key, bits, runs)]).view_as(like), rule
 
 
 def _masks(
-    count: int, device: torch.device, rule: Rule, key: Key | None, bits: Tensor | None, start: int
+    count: int, device: torch.device, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs
 ) -> Iterator[tuple[slice, Tensor]]:
     for begin in range(0, count, _CHUNK):
         end = min(begin + _CHUNK, count)
@@ -99,7 +100,7 @@ def _masks(
             assert packed is not None
             kept = packing.unpack(packed, [end - begin])
         else:
-            kept = _keep(start + begin, start + end, rule.threshold, key, device)
+            kept = _draws(begin, end, key, runs, device) >= rule.threshold
             if packed is not None:
                 packed.copy_(packing.pack(kept))
         yield slice(begin, end), kept
@@ -111,10 +112,19 @@ def _masked(x: Tensor, kept: Tensor, rule: Rule) -> Tensor:
     return y + torch.where(kept, y.new_full((), rule.kept_shift), rule.dropped_shift) if rule.shifted else y
 
 
-def _keep(begin: int, end: int, threshold: int, key: Key, device: torch.device) -> Tensor:
-    blocks = torch.arange(begin // 8, (end + 7) // 8, dtype=torch.int64, device=device)
-    draws = _halves(key.seed, key.offset // 4, blocks) << 16 | _halves(key.seed, key.offset // 4 + 1, blocks)
-    return draws[begin % 8 :][: end - begin] >= threshold
+def _draws(begin: int, end: int, key: Key, runs: Runs, device: torch.device) -> Tensor:
+    if not runs.leaps:
+        first = runs.start + begin
+        blocks = torch.arange(first // 8, (runs.start + end + 7) // 8, dtype=torch.int64, device=device)
+        return _whole_blocks(key, blocks)[first % 8 :][: end - begin]
+    positions = torch.arange(begin, end, dtype=torch.int64, device=device)
+    indices = sum((positions // period * gap for period, gap in runs.leaps), positions + runs.start)
+    blocks, which = torch.unique_consecutive(indices // 8, return_inverse=True)
+    return _whole_blocks(key, blocks).take(8 * which + indices % 8)
+
+
+def _whole_blocks(key: Key, blocks: Tensor) -> Tensor:
+    return _halves(key.seed, key.offset // 4, blocks) << 16 | _halves(key.seed, key.offset // 4 + 1, blocks)
 
 
 def _halves(seed: int, counter: int, blocks: Tensor) -> Tensor:

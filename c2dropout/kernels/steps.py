@@ -9,6 +9,7 @@ from c2dropout.kernels.backend import Backend
 from c2dropout.kernels.dropout import backend_for, check_key
 from c2dropout.kernels.key import Key
 from c2dropout.kernels.rules import rule_for
+from c2dropout.kernels.shards import WHOLE
 
 
 def draw_steps(
@@ -35,11 +36,11 @@ def draw_steps(
 
     def in_whole_bytes(x: Tensor, y: Tensor, bits: Tensor) -> None:
         if isinstance(chosen, cuda.CudaBackend):
-            chosen.run(x, y, rule, key, bits, 0, (x.shape[1] // 8, offset_step // 4))
+            chosen.run(x, y, rule, key, bits, WHOLE, (x.shape[1] // 8, offset_step // 4))
             return
         assert isinstance(key, Key)
         for step, (source, target, packed) in enumerate(zip(x, y, bits.view(len(x), -1), strict=True)):
-            chosen.run(source, target, rule, Key(key.seed, key.offset + step * offset_step), packed, 0)
+            chosen.run(source, target, rule, Key(key.seed, key.offset + step * offset_step), packed, WHOLE)
 
     rows = x.detach().resolve_neg().reshape(len(x), -1)
     width = rows.shape[1]

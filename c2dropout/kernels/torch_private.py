@@ -20,6 +20,7 @@ from torch._C import (
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -157,6 +158,19 @@ def never_compiled_alone(function: _Function) -> _Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def runs_while_compiling(function: _Function) -> _Function:
+    """Has torch.compile call this once as it traces. torch.compiler.assume_constant_result imports the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@contextlib.contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """Operations here run for real, unseen by tracers, checkpoints and fake tensors."""
+    with _disable_current_modes():
+        yield
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -4,6 +4,7 @@ import torch
 from c2dropout import kernels
 from c2dropout.kernels import cpu
 from c2dropout.kernels.portable import PortableBackend
+from c2dropout.kernels.shards import Runs
 from tests.spec import mask_stream
 from tests.support import assert_same_bits, reference_mask, reference_values
 
@@ -33,9 +34,9 @@ class Subject:
         """All three forms of the kernel."""
         kept = reference_mask(x.shape, p, key.seed, key.offset, start)
         expected, bits = reference_values(x, kept, p), kernels.empty_bits(x.numel(), self.device).fill_(0xAA)
-        assert_same_bits(self.draw(x, p, key, bits=bits, start=start), expected)
+        assert_same_bits(self.draw(x, p, key, bits=bits, runs=Runs(start)), expected)
         assert bits.cpu().numpy().tobytes() == mask_stream.packed(kept.numpy().ravel())
-        assert_same_bits(self.draw(x, p, key, start=start), expected)
+        assert_same_bits(self.draw(x, p, key, runs=Runs(start)), expected)
         assert_same_bits(self.apply(x, p, bits), expected)
 
 

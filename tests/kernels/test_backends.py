@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from c2dropout import kernels
 from c2dropout.kernels import Key
+from c2dropout.kernels.shards import Runs
 from tests.kernels.test_stream import MASK_VECTORS
 from tests.spec import mask_stream
 from tests.strategies import keys, ratios
@@ -20,7 +21,7 @@ starts = st.one_of(st.just(0), st.integers(0, 1000), st.integers(2**35 - 3000, 2
 def test_vectors(subject):
     for vector in MASK_VECTORS:
         x, bits = subject.random(vector["n"]), kernels.empty_bits(vector["n"], subject.device)
-        subject.draw(x, vector["p"], Key(vector["seed"], vector["offset"]), bits=bits, start=vector["start"])
+        subject.draw(x, vector["p"], Key(vector["seed"], vector["offset"]), bits=bits, runs=Runs(vector["start"]))
         assert bits.cpu().numpy().tobytes().hex() == vector["bits"]
 
 

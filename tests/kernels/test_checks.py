@@ -30,8 +30,6 @@ def bits(size):
         (lambda x: kernels.draw(x, float("nan"), KEY), "got nan"),
         (lambda x: kernels.draw(x, "0.5", KEY), "p must be a number"),
         (lambda x: kernels.draw(x, 0.5, 7), "key must be a Key"),
-        (lambda x: kernels.draw(x, 0.5, KEY, start=-1), "start must be"),
-        (lambda x: kernels.draw(x, 0.5, KEY, start=2**63 - 5), "start must be"),
         (lambda x: kernels.draw(x.numpy(), 0.5, KEY), "plain torch.Tensor, got ndarray"),
         (lambda x: kernels.draw(x.long(), 0.5, KEY), "got torch.int64"),
         (lambda x: kernels.draw(x.to_sparse(), 0.5, KEY), "dense tensor"),

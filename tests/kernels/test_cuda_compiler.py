@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 
-from c2dropout.kernels.cuda import compiler, fused, norm, strided, variants
+from c2dropout.kernels.cuda import compiler, fused, norm, runs, strided, variants
 from c2dropout.kernels.fallback import PerformanceWarning
 from c2dropout.kernels.jobs import ACTIVATIONS, GATED, real_type
 from tests.fused_reference import TYPE_PAIRS
@@ -67,6 +67,12 @@ def some_of_every_variant():
     masks, biases = ("kAll", "kDraw", "kRead"), get_args(fused.Bias)
     yield from sample(fused_variant, TYPE_PAIRS, BOTH, ACTIVATIONS, biases, BOTH, masks, BOTH, BOTH, BOTH, [2])
     yield from sample(norm_variant, TYPE_PAIRS, BOTH, BOTH, masks[:2], BOTH, BOTH, [(4, 1), (256, 2), (512, 0)], BOTH)
+    wholes = [variants.FlatVariant(DTYPES[n], "kDrawAndSave", True, True, False) for n in (1, 2)]
+    wholes += [variants.MaskVariant(False), strided_variant(DTYPES[0], "ragged", 1, False, 2, False, "kDraw", 0, 0)]
+    wholes.append(fused_variant(TYPE_PAIRS[0], False, "gelu", "kVectors", True, "kDraw", False, True, True, 2))
+    wholes.append(norm_variant(TYPE_PAIRS[0], False, True, "kDraw", True, False, (4, 1), True))
+    forms = [runs.Form(1, False, False, False), runs.Form(3, True, True, False), runs.Form(2, False, True, True)]
+    yield from itertools.starmap(runs.ShardVariant, itertools.product(wholes, forms))
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from c2dropout import kernels
 from c2dropout.kernels import Key, layout
 from c2dropout.kernels.cuda import strided
+from c2dropout.kernels.shards import Runs
 from tests.spec import mask_stream
 from tests.strategies import View, keys, ratios, shapes, shared_axes, views
 from tests.support import DTYPES, assert_same_bits, reference_mask, reference_values
@@ -23,7 +24,7 @@ def check(subject, x, p, key, axes=(), form="plain", start=0, out=None):
     for source, packed, first in [(key, None, start), (key, bits, start), (None, bits, 0)]:
         if out is not None:
             out.copy_(original) if out is x else out.fill_(9)
-        y = kernels.run(x, rule, source, packed, out, axes, first, subject.backend)
+        y = kernels.run(x, rule, source, packed, out, axes, Runs(first), subject.backend)
         assert_same_bits(y, expected)
     assert not x.numel() or bits.cpu().numpy().tobytes() == mask_stream.packed(kept.numpy().ravel())
     return y

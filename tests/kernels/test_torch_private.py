@@ -99,6 +99,24 @@ def test_a_function_is_inlined_but_never_compiled_alone():
     assert torch.compile(lambda x: inner(x) * 1, backend="eager", fullgraph=True)(torch.zeros(())) == 1
 
 
+def test_a_function_runs_once_while_compiling():
+    calls = []
+
+    @private.runs_while_compiling
+    def note():
+        calls.append(torch.ones(()).item())
+
+    compiled = torch.compile(lambda x: note() or x + 1, backend="eager", fullgraph=True)
+    assert [compiled(torch.zeros(())) for _ in range(2)] == [1, 1]
+    assert calls == [1]
+
+
+def test_modes_can_be_left():
+    with FlopCounterMode(display=False) as counter, private.outside_all_modes():
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert counter.get_total_flops() == 0
+
+
 def test_kernels_can_be_watched_and_removed():
     def autograd_kernel(dispatch_keys, x):
         return x + private.goes_straight_to_kernel(dispatch_keys)

@@ -47,7 +47,7 @@ class Eager {
     nb::setattr(key, torch->_words, on_cpu ? nb::make_tuple(draw_seed_(), 0) : reserve<int64_t>(tools.generator));
     nb::object y = tools.shortcut->run(x, *source, rule_for(p), key, nb::none(), nb::none());
     if (!records || y.is_none()) return y;
-    return attach_(x, nb::make_tuple(y, nb::none(), nb::make_tuple(p, key, nb::tuple(), false)));
+    return attach_(x, nb::make_tuple(y, nb::none(), nb::make_tuple(p, key, nb::tuple(), false, nb::tuple())));
   }
 
   nb::object backward(nb::handle grad, nb::handle p, nb::handle key) {

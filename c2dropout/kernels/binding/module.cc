@@ -1,6 +1,8 @@
 // The Python binding. Only the back ends call what takes addresses, and only with tensors that have been checked.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstring>
 
@@ -17,12 +19,30 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-using Draws = std::tuple<bool, uint64_t, uint64_t, uint64_t>;
+using Leaps = std::vector<std::pair<uint64_t, uint64_t>>;
+using Draws = std::tuple<bool, uint64_t, uint64_t, std::pair<uint64_t, Leaps>>;
+
+std::vector<Leap> to_leaps(const Draws& draws) {
+  std::vector<Leap> leaps;
+  for (const auto& [period, gap] : std::get<3>(draws).second) {
+    if (!period) throw nb::value_error("a run must have elements");
+    leaps.push_back({period, gap});
+  }
+  return leaps;
+}
+
+// A job that Python holds, with the leaps that it points to.
+struct HeldJob {
+  std::vector<Leap> leaps;
+  FusedJob job;
+};
 
 Job to_job(int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule, uintptr_t bits,
-           const Draws& draws) {
-  const auto [draw, seed, counter, start] = draws;
-  return {DType{dtype}, at(x), at(y), size, to_rule(rule), at<uint8_t>(bits), draw, seed, counter, start};
+           const Draws& draws, const std::vector<Leap>& leaps) {
+  const auto& [draw, seed, counter, runs] = draws;
+  Job job{DType{dtype}, at(x), at(y), size, to_rule(rule), at<uint8_t>(bits), draw, seed, counter, runs.first};
+  job.leaps = leaps.data(), job.leap_count = static_cast<int>(leaps.size());
+  return job;
 }
 
 template <typename... Arguments>
@@ -34,24 +54,25 @@ void run_unlocked(size_t isa, const Arguments&... arguments) {
 
 void run_job(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
              uintptr_t bits, const Draws& draws) {
-  run_unlocked(isa, to_job(dtype, x, y, size, rule, bits, draws), threads);
+  run_unlocked(isa, to_job(dtype, x, y, size, rule, bits, draws, to_leaps(draws)), threads);
 }
 
-void make_fused_job(FusedJob* job, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
+void make_fused_job(HeldJob* held, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
                     uintptr_t bits, const Draws& draws, int narrow, bool backward, int activation, uintptr_t second,
                     uintptr_t bias, uintptr_t saved_bits, int64_t width) {
-  const Job mask = to_job(dtype, x, y, size, rule, bits, draws);
-  new (job) FusedJob{mask, DType{narrow}, backward, activation, at(second), at(bias), at<uint8_t>(saved_bits), width};
+  new (held) HeldJob{to_leaps(draws), {}};
+  const Job mask = to_job(dtype, x, y, size, rule, bits, draws, held->leaps);
+  held->job = {mask, DType{narrow}, backward, activation, at(second), at(bias), at<uint8_t>(saved_bits), width};
 }
 
-void run_fused(size_t isa, int threads, const FusedJob& job, uintptr_t sums, int64_t parts) {
-  run_unlocked(isa, job, threads, at(sums), parts);
+void run_fused(size_t isa, int threads, const HeldJob& held, uintptr_t sums, int64_t parts) {
+  run_unlocked(isa, held.job, threads, at(sums), parts);
 }
 
-void run_norm(size_t isa, int threads, const FusedJob& dropout, const std::array<uintptr_t, 7>& addresses,
+void run_norm(size_t isa, int threads, const HeldJob& dropout, const std::array<uintptr_t, 7>& addresses,
               int64_t width, bool centred, double eps, uintptr_t sums, int64_t parts) {
   const NormJob job =
-      std::apply([&](auto... each) { return NormJob{dropout, at(each)..., width, centred, eps}; }, addresses);
+      std::apply([&](auto... each) { return NormJob{dropout.job, at(each)..., width, centred, eps}; }, addresses);
   run_unlocked(isa, job, threads, at(sums), parts);
 }
 
@@ -86,7 +107,7 @@ NB_MODULE(_native, module) {
   module.attr("PIECE_HEIGHT") = kPieceHeight;
   module.def("run", &run_job);
   module.def("run_strided", &run_strided);
-  nb::class_<FusedJob>(module, "FusedJob").def("__init__", &make_fused_job);
+  nb::class_<HeldJob>(module, "FusedJob").def("__init__", &make_fused_job);
   module.def("run_fused", &run_fused);
   module.def("run_norm", &run_norm);
   module.def("run_cell", &run_cell);

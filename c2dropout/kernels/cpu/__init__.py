@@ -12,10 +12,11 @@ from c2dropout.kernels import _native, packing
 from c2dropout.kernels.checks import DTYPES
 from c2dropout.kernels.cpu import fused
 from c2dropout.kernels.fallback import warn_once
-from c2dropout.kernels.jobs import FusedJob, NormJob
+from c2dropout.kernels.jobs import FusedJob, NormJob, address_of
 from c2dropout.kernels.key import Key
 from c2dropout.kernels.layout import Layout
 from c2dropout.kernels.rules import Rule
+from c2dropout.kernels.shards import Runs
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
@@ -37,17 +38,17 @@ class CpuBackend:
         self._index = instruction_sets().index(instruction_set)
         self.shortcut = _native.CpuShortcut(self._index)
 
-    def run(self, x: Tensor, y: Tensor, rule: Rule, key: Key | None, bits: Tensor | None, start: int) -> None:
-        self._run(_DTYPE_CODES[x.dtype], x.data_ptr(), y.data_ptr(), x.numel(), rule, key, bits, start)
+    def run(self, x: Tensor, y: Tensor, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs) -> None:
+        self._run(_DTYPE_CODES[x.dtype], x.data_ptr(), y.data_ptr(), x.numel(), rule, key, bits, runs)
 
     def run_strided(
-        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Key | None, bits: Tensor | None, start: int
+        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs
     ) -> None:
         """Draws the whole mask first. It is a small part of the memory traffic, and drawing is the larger cost."""
         if bits is None:
             bits = x.new_empty(packing.packed_size(layout.mask_size), dtype=torch.uint8)
         if key is not None:
-            self._run(0, 0, 0, layout.mask_size, rule, key, bits, start)
+            self._run(0, 0, 0, layout.mask_size, rule, key, bits, runs)
         tensors = _DTYPE_CODES[x.dtype], x.data_ptr(), y.data_ptr(), x.numel()
         _native.run_strided(
             self._index, torch.get_num_threads(), *tensors, rule, bits.data_ptr(), bits.numel(), _packed_axes(layout)
@@ -64,12 +65,10 @@ class CpuBackend:
         _native.run_cell(self._index, torch.get_num_threads(), fields)
 
     def _run(
-        self, dtype: int, x: int, y: int, size: int, rule: Rule, key: Key | None, bits: Tensor | None, start: int
+        self, dtype: int, x: int, y: int, size: int, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs
     ) -> None:
-        draws = (False, 0, 0, 0) if key is None else (True, key.seed, key.offset // 4, start)
-        _native.run(
-            self._index, torch.get_num_threads(), dtype, x, y, size, rule, 0 if bits is None else bits.data_ptr(), draws
-        )
+        draws = fused.draws_for(key, runs)
+        _native.run(self._index, torch.get_num_threads(), dtype, x, y, size, rule, address_of(bits), draws)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -137,7 +137,7 @@ void C2D_ISA::fused(const FusedJob& job, int64_t begin, int64_t end, void* sums)
     const auto run = [&](const auto& masks) {
       walk<Out>(job, kernel, begin, end, static_cast<Real<Out>*>(sums), masks);
     };
-    job.mask.draw || job.mask.bits ? with_masks(job.mask, begin, run) : run(FullMasks());
+    job.mask.draw || job.mask.bits ? with_masks(job.mask, begin, end, run) : run(FullMasks());
   });
 }
 

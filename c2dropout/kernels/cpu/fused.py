@@ -6,7 +6,9 @@ from torch import Tensor
 from c2dropout.kernels import _native
 from c2dropout.kernels.checks import DTYPES
 from c2dropout.kernels.jobs import ACTIVATIONS, FusedJob, NormJob, address_of, real_type, save_key
+from c2dropout.kernels.key import Key
 from c2dropout.kernels.rules import rule_for
+from c2dropout.kernels.shards import Runs
 
 _MOST_PARTS = 128
 
@@ -16,16 +18,19 @@ def _parts_for(size: int, width: int) -> int:
     return max(1, min(_MOST_PARTS, size // max(16 * width, 16384)))
 
 
+def draws_for(key: Key | None, runs: Runs) -> tuple[bool, int, int, Runs]:
+    return (False, 0, 0, runs) if key is None else (True, key.seed, key.offset // 4, runs)
+
+
 def _describe(job: FusedJob) -> _native.FusedJob:
-    ratio, key, bits = job.masking
+    ratio, key, bits, runs = job.masking
     narrow, wide = (job.target, job.source) if job.backward else (job.source, job.target)
     save_key(key, job.saved_key)
-    draws = (False, 0, 0, 0) if key is None else (True, key.seed, key.offset // 4, 0)
     rule = rule_for(0.0 if key is None and bits is None else ratio)
     tensors = DTYPES.index(wide.dtype), job.source.data_ptr(), job.target.data_ptr(), wide.numel()
     options = DTYPES.index(narrow.dtype), job.backward, ACTIVATIONS.index(job.activation)
     others = address_of(job.second), address_of(job.bias), address_of(job.saved_bits)
-    return _native.FusedJob(*tensors, rule, address_of(bits), draws, *options, *others, job.width)
+    return _native.FusedJob(*tensors, rule, address_of(bits), draws_for(key, runs), *options, *others, job.width)
 
 
 def run_fused(isa: int, job: FusedJob) -> Tensor | None:

@@ -21,6 +21,11 @@ struct Rule {
   double dropped_shift;
 };
 
+// As in shards.py.
+struct Leap {
+  uint64_t period, gap;
+};
+
 // A rule over contiguous elements. y is x, or does not overlap it. If x is null, only the mask is drawn.
 struct Job {
   DType dtype;
@@ -34,7 +39,10 @@ struct Job {
   bool draw;
   uint64_t seed;
   uint64_t counter;  // offset / 4
-  uint64_t start;    // The stream's index for element 0.
+  uint64_t start = 0;  // With the leaps, the mask's place in the stream.
+  const Leap* leaps = nullptr;
+  int leap_count = 0;
+  int64_t first = 0;  // Which element of that mask x starts at.
 };
 
 // Does elements [begin, end) of a job, where begin is a multiple of kTile.

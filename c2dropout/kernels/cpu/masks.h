@@ -2,6 +2,7 @@
 #pragma once
 
 #include "job.h"
+#include "runs.h"
 #include "stream.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "masks are packed through little-endian words");
@@ -26,31 +27,13 @@ class SavedMasks {
 
 class DrawnMasks {
  public:
-  DrawnMasks(const Job& job, int64_t begin) : stream_(job), tile_((job.start + begin) / kTile) {}
+  DrawnMasks(const Job& job, int64_t begin) : stream_(job), tile_((job.start + job.first + begin) / kTile) {}
 
   C2D_INLINE void next(TileMask& mask, int64_t = 0) { stream_.draw(tile_++, mask.bytes); }
 
  private:
   Stream stream_;
   uint64_t tile_;
-};
-
-// For a start inside one of the stream's tiles: each mask is cut from two neighbours.
-class ShiftedMasks {
- public:
-  ShiftedMasks(const Job& job, int64_t begin) : drawn_(job, begin), shift_(job.start % kTile) { drawn_.next(pair_[1]); }
-
-  void next(TileMask& mask, int64_t) {
-    pair_[0] = pair_[1];
-    drawn_.next(pair_[1]);
-    const uint8_t* from = reinterpret_cast<const uint8_t*>(pair_) + shift_ / 8;
-    for (int i = 0; i < kTile / 8; ++i) mask.bytes[i] = (from[i] | from[i + 1] << 8) >> shift_ % 8;
-  }
-
- private:
-  DrawnMasks drawn_;
-  int shift_;
-  TileMask pair_[2];
 };
 
 class FullMasks {
@@ -68,12 +51,12 @@ C2D_INLINE void prefetch_tile(const void* tile, uintptr_t item_size) {
   }
 }
 
-// Calls work(masks) with the source for a job's elements from `begin` on.
+// Calls work(masks) with the source for a job's elements [begin, end).
 template <typename Work>
-C2D_INLINE void with_masks(const Job& job, int64_t begin, const Work& work) {
+C2D_INLINE void with_masks(const Job& job, int64_t begin, int64_t end, const Work& work) {
   if (!job.draw) return work(SavedMasks(job, begin));
-  if (job.start % kTile == 0) return work(DrawnMasks(job, begin));
-  work(ShiftedMasks(job, begin));
+  if (!job.leap_count && (job.start + job.first) % kTile == 0) return work(DrawnMasks(job, begin));
+  work(RunMasks(job, begin, end));
 }
 
 // Stores the first `count` bits of a tile's mask. The rest of the last byte is zero.

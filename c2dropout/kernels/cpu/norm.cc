@@ -124,7 +124,7 @@ void drop(FusedJob job, int64_t begin, int64_t end) {
   job.mask.x = static_cast<const char*>(job.mask.x) + begin * (job.backward ? wide : narrow);
   job.mask.y = static_cast<char*>(job.mask.y) + begin * (job.backward ? narrow : wide);
   if (job.second) job.second = static_cast<const char*>(job.second) + begin * wide;
-  job.mask.start += begin;
+  job.mask.first = begin;
   C2D_ISA::fused(job, 0, end - begin, nullptr);
 }
 

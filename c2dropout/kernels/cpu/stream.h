@@ -58,24 +58,33 @@ class Stream {
         threshold_(job.rule.threshold),
         limit_(threshold_ >> 32 ? 0xFFFF : threshold_ >> 16) {}
 
-  // The mask of the stream's elements tile * kTile and up. High halves decide, unless one ties with the threshold's.
+  // The mask of the stream's elements tile * kTile and up.
   C2D_INLINE void draw(uint64_t tile, uint8_t* mask) const {
     const uint64_t first = tile * kTileBlocks;
     for (int done = 0; done < kTileBlocks; done += kLanes * kInterleave) {
-      Words blocks[kInterleave][4];
-      for (int i = 0; i < kInterleave; ++i) {
-        blocks[i][0] = splat(counter_);
-        blocks[i][1] = splat(counter_ >> 32);
-        blocks[i][2] = count_from(first + done + i * kLanes);
-        blocks[i][3] = splat(first >> 32);
-      }
-      wide_(blocks);
-      Comparer comparer(limit_);
-      for (int i = 0; i < kInterleave; ++i) {
-        const uint64_t bits = comparer.at_least(blocks[i]);
-        std::memcpy(mask + done + i * kLanes, &bits, kLanes);
-      }
-      if (__builtin_expect(comparer.tied(), 0)) draw_exactly(first + done, kLanes * kInterleave, mask + done);
+      draw_vectors(first >> 32, [&](int i) { return uint32_t(first + done + i * kLanes); }, mask + done);
+    }
+  }
+
+  // The masks of kInterleave vectors of blocks, one after another. Vector i starts at the block whose index has the
+  // words `upper` and lower(i), a multiple of kLanes. High halves decide, unless one ties with the threshold's.
+  template <typename Lower>
+  C2D_INLINE void draw_vectors(uint32_t upper, const Lower& lower, uint8_t* mask) const {
+    Words blocks[kInterleave][4];
+    for (int i = 0; i < kInterleave; ++i) {
+      blocks[i][0] = splat(counter_);
+      blocks[i][1] = splat(counter_ >> 32);
+      blocks[i][2] = count_from(lower(i));
+      blocks[i][3] = splat(upper);
+    }
+    wide_(blocks);
+    Comparer comparer(limit_);
+    for (int i = 0; i < kInterleave; ++i) {
+      const uint64_t bits = comparer.at_least(blocks[i]);
+      std::memcpy(mask + i * kLanes, &bits, kLanes);
+    }
+    if (__builtin_expect(comparer.tied(), 0)) {
+      for (int i = 0; i < kInterleave; ++i) draw_exactly(uint64_t{upper} << 32 | lower(i), kLanes, mask + i * kLanes);
     }
   }
 

@@ -12,6 +12,7 @@ from c2dropout.kernels.cuda.variants import VECTOR_BYTES, FlatVariant, MaskVaria
 from c2dropout.kernels.jobs import FusedJob, NormJob
 from c2dropout.kernels.layout import Layout
 from c2dropout.kernels.rules import Rule
+from c2dropout.kernels.shards import WHOLE, Runs
 
 __all__ = ["AnyKey", "CudaBackend", "DeviceKey", "UnavailableError"]
 
@@ -30,30 +31,30 @@ class CudaBackend:
         rule: Rule,
         key: AnyKey | None,
         bits: Tensor | None,
-        start: int,
+        runs: Runs,
         steps: Steps = (0, 0),
     ) -> None:
         source, target, size = x.data_ptr(), y.data_ptr(), x.numel()
-        mask, general, job = job_for(source, target, size, rule, key, bits, start, steps)
+        mask, general, job = job_for(source, target, size, rule, key, bits, runs.start, steps)
         aligned = (source | target) % VECTOR_BYTES == 0
-        self.launcher.launch(FlatVariant(x.dtype, mask, aligned, general, rule.shifted), size, job)
+        self.launcher.launch_drawing(FlatVariant(x.dtype, mask, aligned, general, rule.shifted), size, job, runs, size)
 
     def run_strided(
-        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: AnyKey | None, bits: Tensor | None, start: int
+        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: AnyKey | None, bits: Tensor | None, runs: Runs
     ) -> None:
         source, target, size = x.data_ptr(), y.data_ptr(), layout.mask_size
         plan = strided.plan_for(layout, x.itemsize, source % VECTOR_BYTES, target % VECTOR_BYTES)
         if key is not None and (bits is not None or not plan.draws):
             packed = x.new_empty(packing.packed_size(size), dtype=torch.uint8) if bits is None else bits
-            _, general, job = job_for(0, 0, size, rule, key, packed, start)
-            self.launcher.launch(MaskVariant(general), size, job)
+            _, general, job = job_for(0, 0, size, rule, key, packed, runs.start)
+            self.launcher.launch_drawing(MaskVariant(general), size, job, runs, size)
             if not plan.draws or plan.geometry.walk not in ("across", "ragged"):
-                key, bits, start = None, packed, 0
+                key, bits, runs = None, packed, WHOLE
             else:
                 bits = None  # Drawing a tile's columns again is faster than gathering their bytes.
-        mask, general, job = job_for(source, target, size, rule, key, bits, start)
+        mask, general, job = job_for(source, target, size, rule, key, bits, runs.start)
         variant = strided.StridedVariant(x.dtype, plan.geometry, mask, general, rule.shifted)
-        self.launcher.launch(variant, plan.pieces, (*job, plan.fields))
+        self.launcher.launch_drawing(variant, plan.pieces, (*job, plan.fields), runs, size)
 
     def run_fused(self, job: FusedJob) -> Tensor | None:
         return fused.run(self.launcher, job)

@@ -31,8 +31,14 @@ __device__ __forceinline__ void dropout(const Job& job) {
     u32 bytes[kRounds];
 #pragma unroll
     for (int i = 0; i < kRounds * kLoads; ++i) values[i] = x[i * kWarp];
+#if C2D_LONG
+    job.runs.draw_together(stream_of<kGeneral>(job), job.start, first, lane, bytes);
+#pragma unroll
+    for (int i = 0; i < kRounds && kMask == Mask::kDrawAndSave; ++i) job.bits[first / 8 + i * kWarp + lane] = bytes[i];
+#else
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) bytes[i] = mask_byte<kMask, kGeneral>(job, first / 8 + i * kWarp + lane, 0xFF);
+#endif
 #pragma unroll
     for (int i = 0; i < kRounds * kLoads; ++i) {
       const u32 bits = bits_at<kWidth>(bytes[i / kLoads], (i % kLoads * kWarp + lane) * kWidth);

@@ -71,7 +71,6 @@ def run(launcher: Launcher, job: FusedJob) -> Tensor | None:
         aligned,
         in_flight,
     )
-    launcher.launch(
-        variant, stride, (*fields, *map(address_of, (job.second, job.bias, job.saved_bits, sums)), width, stride)
-    )
+    addresses = map(address_of, (job.second, job.bias, job.saved_bits, sums))
+    launcher.launch_drawing(variant, stride, (*fields, *addresses, width, stride), job.masking.runs, size)
     return sums

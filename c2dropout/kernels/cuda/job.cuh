@@ -2,8 +2,9 @@
 #pragma once
 
 #include "elements.cuh"
-
-constexpr u32 kWarp = 32, kAllLanes = 0xFFFFFFFFu;
+#ifdef C2D_LEAPS
+#include "runs.cuh"
+#endif
 
 // kAll keeps every element, and is for the fused kernels only.
 enum class Mask { kRead, kDraw, kDrawAndSave, kAll };
@@ -14,13 +15,16 @@ struct Rule {
   R scale, kept_shift, dropped_shift;
 };
 
-// job.py packs this.
+// job.py packs this. It comes first in every kernel's argument.
 struct Job {
+#ifdef C2D_LEAPS
+  Runs runs;
+#endif
   const void* x;
   void* y;
   u8* bits;
   u64 size;   // Of the mask.
-  u64 start;  // The stream's index for the mask's element 0.
+  u64 start;  // The stream's index for the mask's element 0. Without runs, a multiple of 8.
   Stream stream;
   // If not null, a seed and an offset to add, so that a CUDA graph can draw new masks at each replay.
   const u64* key;
@@ -39,22 +43,32 @@ __device__ __forceinline__ u32 valid_bits(u64 first, u64 size) {
   return first >= size ? 0 : first + 8 <= size ? 0xFF : (1u << (size - first)) - 1;
 }
 
+// Only with kGeneral may the job have a key or steps.
+template <bool kGeneral>
+__device__ __forceinline__ Stream stream_of(const Job& job) {
+  Stream stream = job.stream;
+  if (kGeneral && job.key) stream.seed = job.key[0], stream.counter += job.key[1] / 4;
+  return stream;
+}
+
 // The mask of elements 8 * byte and up, of which `valid` has the bits that are inside the tensor.
-// Only with kGeneral may the start be inside a Philox block, or the job have a key or steps.
 template <Mask kMask, bool kGeneral>
 __device__ __forceinline__ u32 mask_byte(const Job& job, u64 byte, u32 valid) {
   if (kMask == Mask::kAll) return 0xFF;
   if (kMask == Mask::kRead) return valid ? job.bits[byte] : 0;
-  Stream stream = job.stream;
+  Stream stream = stream_of<kGeneral>(job);
+#ifdef C2D_LEAPS
+  if (C2D_RAGGED && !valid) return 0;
+  const u32 bits = job.runs.draw(stream, job.start, byte);
+#else
   u64 block = job.start / 8 + byte;
-  if (kGeneral && job.key) stream.seed = job.key[0], stream.counter += job.key[1] / 4;
   if (kGeneral && job.step_bytes) {
     const u64 step = byte / job.step_bytes;
     block -= step * job.step_bytes;
     stream.counter += step * job.step_counter;
   }
-  u32 bits = draw_block(stream, block);
-  if (kGeneral && job.start % 8) bits = (bits | draw_block(stream, block + 1) << 8) >> job.start % 8 & 0xFF;
+  const u32 bits = draw_block(stream, block);
+#endif
   if (kMask == Mask::kDrawAndSave && valid) job.bits[byte] = bits & valid;
   return bits;
 }

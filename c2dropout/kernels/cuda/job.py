@@ -45,13 +45,13 @@ def job_for(
         seed, address = (key.seed, 0) if isinstance(key, Key) else (0, key.base.data_ptr())
     threshold, scale, _, kept, dropped = rule
     fields = (x, y, address_of(bits), size, start, seed, counter, threshold, address, *steps)
-    return mask, bool(start % 8 or address or steps[0]), (*fields, scale, kept, dropped, scale, kept, dropped)
+    return mask, bool(address or steps[0]), (*fields, scale, kept, dropped, scale, kept, dropped)
 
 
 def masking_for(x: Tensor, y: Tensor, masking: Masking, saved_key: Tensor | None) -> Fields:
-    ratio, key, bits = masking
+    ratio, key, bits, runs = masking
     addresses = [0, 0, address_of(saved_key)]
     if isinstance(ratio, Tensor):
         addresses[ratio.dtype is torch.float64], ratio = ratio.data_ptr(), 0.0
-    mask, general, fields = job_for(x.data_ptr(), y.data_ptr(), x.numel(), rule_for(ratio), key, bits, 0)
+    mask, general, fields = job_for(x.data_ptr(), y.data_ptr(), x.numel(), rule_for(ratio), key, bits, runs.start)
     return mask, general or any(addresses[:2]), (*fields, *addresses)

@@ -10,7 +10,9 @@ import torch
 from c2dropout.kernels import _native, torch_private
 from c2dropout.kernels.checks import DTYPES
 from c2dropout.kernels.cuda import compiler
+from c2dropout.kernels.cuda.runs import ShardVariant, form_for
 from c2dropout.kernels.cuda.variants import THREADS, FlatVariant, Kernel, Mask, Variant
+from c2dropout.kernels.shards import WHOLE, Runs
 
 _DRIVER_FUNCTIONS = "cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuGetErrorName"
 
@@ -36,6 +38,12 @@ class Launcher:
         function, kernel = self._functions.get(variant) or self._load(variant)
         blocks, stream = -(-size // kernel.block_elements), torch_private.current_raw_stream(self._index)
         self._context.launch(function, blocks, kernel.threads, stream, kernel.argument.pack(*job))
+
+    def launch_drawing(self, variant: Variant, size: int, job: Sequence[object], runs: Runs, elements: int) -> None:
+        """For a kernel that may draw a mask of so many elements. If it does not, `runs` must be WHOLE."""
+        if runs is not WHOLE and (found := form_for(runs, elements)):
+            variant, job = ShardVariant(variant, found[0]), (*found[1], *job)
+        self.launch(variant, size, job)
 
     def shortcut(self) -> _native.CudaShortcut:
         def load(dtype: int, mask: int, aligned: bool, shifted: bool) -> tuple[int, int]:

@@ -57,5 +57,6 @@ def run(launcher: Launcher, job: NormJob) -> Tensor | None:
     aligned = width % 8 == 0 and are_aligned(source, target, *tensors[:5])
     types = (target if backward else source).dtype, job.total.dtype, weight.dtype
     variant = NormVariant(*types, job.centred, mask, general, aligned, team, held, backward)
-    launcher.launch(variant, teams * team, (*fields, *map(address_of, tensors), rows, width, teams, job.eps))
+    fields = *fields, *map(address_of, tensors), rows, width, teams, job.eps
+    launcher.launch_drawing(variant, teams * team, fields, job.masking.runs, source.numel())
     return sums

@@ -90,7 +90,7 @@ __device__ __forceinline__ Job start_masking(const Masking& masking) {
     job.stream.threshold = valid ? u64(p * 0x1p32 + 0.5) : 0;
     job.rule32.scale = job.rule64.scale = !valid ? __uint_as_float(0x7FC00000) : p < 1 ? 1 / (1 - p) : 0;
   }
-  if (kGeneral && job.key) job.stream.seed = job.key[0], job.stream.counter += job.key[1] / 4;
+  job.stream = stream_of<kGeneral>(job);
   if (masking.saved_key && blockIdx.x == 0 && threadIdx.x == 0) {
     masking.saved_key[0] = job.stream.seed, masking.saved_key[1] = 4 * job.stream.counter;
   }

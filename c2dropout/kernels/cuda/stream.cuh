@@ -6,6 +6,11 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+constexpr u32 kWarp = 32, kAllLanes = 0xFFFFFFFFu;
+
+// Divides a number under 2^31 by the one that `divisor` in variants.py was given.
+__device__ __forceinline__ u32 quotient(u32 n, u32 magic, u32 shift) { return (n + __umulhi(n, magic)) >> shift; }
+
 struct Stream {
   u64 seed;
   u64 counter;    // offset / 4

@@ -5,7 +5,7 @@
 
 #include "job.cuh"
 
-// A size, and three strides in elements. n / size is (n + high half of n * magic) >> shift, if n is under 2^31.
+// A size, three strides in elements, and what `quotient` needs to divide by the size.
 template <typename Index>
 struct Axis {
   Index size, x, y, mask, magic, shift;
@@ -21,7 +21,7 @@ struct StridedJob {
   Axis<Index> steps[kRank];
 };
 
-__device__ __forceinline__ u32 divide(u32 n, const Axis<u32>& by) { return (n + __umulhi(n, by.magic)) >> by.shift; }
+__device__ __forceinline__ u32 divide(u32 n, const Axis<u32>& by) { return quotient(n, by.magic, by.shift); }
 __device__ __forceinline__ u64 divide(u64 n, const Axis<u64>& by) { return n / by.size; }
 
 // Where a piece starts, and which step that is in the second axis.

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from c2dropout.kernels.cuda.variants import JOB, VECTOR_BYTES, Kernel, Mask, make_kernel, template
+from c2dropout.kernels.cuda.variants import JOB, VECTOR_BYTES, Kernel, Mask, divisor, make_kernel, template
 from c2dropout.kernels.layout import Axis, Layout
 
 Walk = Literal["along", "shared", "across", "ragged"]
@@ -92,8 +92,5 @@ def plan_for(layout: Layout, itemsize: int, x_address: int, y_address: int) -> P
 
 
 def _with_divisor(axis: Axis, huge: bool) -> tuple[int, ...]:
-    """The fields of `Axis` in strided.cuh, which divides by multiplying as Granlund and Montgomery do."""
-    if huge:
-        return (*axis, 0, 0)
-    shift = (axis.size - 1).bit_length()
-    return (*axis, (2**32 * (2**shift - axis.size)) // axis.size + 1, shift)
+    """The fields of `Axis` in strided.cuh."""
+    return *axis, *((0, 0) if huge else divisor(axis.size))

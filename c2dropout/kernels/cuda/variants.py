@@ -19,10 +19,19 @@ _ROUNDS = {2: 2, 4: 1, 8: 1}  # By element size: on an H200, more rounds or larg
 class Kernel(NamedTuple):
     name: str
     """As profilers show it."""
-    source: str
+    preamble: str
+    call: str
+    kind: str
+    """The type of the argument."""
     argument: struct.Struct
     block_elements: int
     threads: int
+
+    @property
+    def source(self) -> str:
+        entry = f'extern "C" __global__ void __launch_bounds__({self.threads}) {self.name}(const {self.kind} job)'
+        check = f"static_assert(sizeof({self.kind}) == {self.argument.size});"
+        return f"{self.preamble}\n{check}\n{entry} {{ {self.call}(job); }}\n"
 
 
 class Variant(Protocol):
@@ -51,13 +60,13 @@ def make_kernel(
 ) -> Kernel:
     """`argument` is a type, and its format for `struct`. Each thread covers `per_thread` of a launch's size."""
     joined, (kind, packing) = "_".join(["c2dropout", *map(_spelling, name)]).lower(), argument
-    layout = struct.Struct(packing)
-    source = (
-        f'#include "{header}"\n'
-        f"static_assert(sizeof({kind}) == {layout.size});\n"
-        f'extern "C" __global__ void __launch_bounds__({threads}) {joined}(const {kind} job) {{ {call}(job); }}\n'
-    )
-    return Kernel(joined, source, layout, threads * per_thread, threads)
+    return Kernel(joined, f'#include "{header}"', call, kind, struct.Struct(packing), threads * per_thread, threads)
+
+
+def divisor(number: int) -> tuple[int, int]:
+    """What `quotient` in stream.cuh needs. It divides by multiplying, as Granlund and Montgomery do."""
+    shift = (number - 1).bit_length()
+    return (2**32 * (2**shift - number)) // number + 1, shift
 
 
 class FlatVariant(NamedTuple):
@@ -68,7 +77,7 @@ class FlatVariant(NamedTuple):
     aligned: bool
     """Whether both tensors start at a multiple of VECTOR_BYTES."""
     general: bool
-    """Whether the job starts inside a Philox block, has steps, or has its key on the device."""
+    """Whether the job has steps, or has its key on the device."""
     shifted: bool
 
     def kernel(self) -> Kernel:

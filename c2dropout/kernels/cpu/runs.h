@@ -1,0 +1,94 @@
+// The masks of a shard, whose elements lie in the stream in runs that may start and end anywhere. See shards.py.
+#pragma once
+
+#include "job.h"
+#include "stream.h"
+
+namespace c2dropout {
+namespace {
+
+// It lists the vectors of Philox blocks that some runs touch, draws them all at full speed, and then closes the gaps.
+class RunMasks {
+ public:
+  RunMasks(const Job& job, int64_t begin, int64_t end)
+      : stream_(job), job_(job), position_(job.first + begin), end_(job.first + end) {
+    find_run();
+  }
+
+  C2D_INLINE void next(TileMask& mask, int64_t) {
+    if (taken_ == kBatch) fill();
+    std::memcpy(mask.bytes, ready_ + taken_ / 64, sizeof mask);
+    taken_ += kTile;
+  }
+
+ private:
+  static constexpr int kBatch = 32 * kTile, kVector = 8 * kLanes, kMostRuns = 64;
+  static constexpr int kMostVectors = kBatch / kVector + 2 * kMostRuns + kInterleave;
+  static constexpr uint64_t kSpan = uint64_t{8} << 32;  // Elements whose blocks have the same upper word.
+
+  void find_run() {
+    index_ = job_.start + position_;
+    left_ = kSpan;
+    for (int i = 0; i < job_.leap_count; ++i) {
+      const Leap leap = job_.leaps[i];
+      index_ += position_ / leap.period * leap.gap;
+      if (i == 0) left_ = leap.period - position_ % leap.period;
+    }
+    left_ = at_most(left_, kSpan - index_ % kSpan);
+  }
+
+  __attribute__((noinline)) void fill() {
+    const int wanted = at_most(kBatch, end_ - position_);
+    taken_ = 0;
+    for (int filled = 0; filled < wanted;) {
+      uint32_t lower[kMostVectors];
+      int from[kMostRuns], counts[kMostRuns], runs = 0, vectors = 0;
+      const uint64_t upper = index_ / kSpan;
+      for (int listed = filled; listed < wanted && runs < kMostRuns && index_ / kSpan == upper; ++runs) {
+        const int count = counts[runs] = at_most(left_, wanted - listed), skipped = index_ % kVector;
+        const int touched = (skipped + count + kVector - 1) / kVector;
+        const uint32_t block = index_ / kVector * kLanes;
+        from[runs] = vectors * kVector + skipped;
+        for (int i = 0; i < touched; ++i) lower[vectors + i] = block + i * kLanes;
+        vectors += touched, listed += count, position_ += count, index_ += count;
+        if (!(left_ -= count)) find_run();
+      }
+      for (int i = 0; i < kInterleave; ++i) lower[vectors + i] = 0;
+
+      uint8_t drawn[kMostVectors * kLanes + 24];
+      for (int done = 0; done < vectors; done += kInterleave) {
+        stream_.draw_vectors(upper, [&](int i) { return lower[done + i]; }, drawn + done * kLanes);
+      }
+      std::memset(drawn + vectors * kLanes, 0, 24);
+      for (int run = 0; run < runs; filled += counts[run++]) append(drawn, from[run], counts[run], filled);
+    }
+  }
+
+  // Copies so many bits to bit `to` of the batch. What follows them there is junk, until the next run replaces it.
+  C2D_INLINE void append(const uint8_t* drawn, unsigned from, int count, unsigned to) {
+    uint64_t* word = ready_ + to / 64;
+    const unsigned used = to % 64;
+    *word = (*word & ((uint64_t{1} << used) - 1)) | word_at(drawn + from / 8, from % 8) << used;
+    from += 64 - used;
+    const uint8_t* bytes = drawn + from / 8;
+    for (count -= 64 - used; count > 0; count -= 64, bytes += 8) *++word = word_at(bytes, from % 8);
+  }
+
+  C2D_INLINE static uint64_t word_at(const uint8_t* bytes, unsigned shift) {
+    uint64_t low, high;
+    std::memcpy(&low, bytes, 8);
+    std::memcpy(&high, bytes + 1, 8);
+    return low >> shift | high << (8 - shift);
+  }
+
+  Stream stream_;
+  const Job& job_;
+  int64_t position_, end_;
+  uint64_t index_;  // In the stream, of the element at position_.
+  int64_t left_;    // From there to the end of its run.
+  int taken_ = kBatch;
+  uint64_t ready_[kBatch / 64] = {};
+};
+
+}  // namespace
+}  // namespace c2dropout

@@ -1,0 +1,169 @@
+"""What each rank checks of DTensors. Every function compares with the same work on one device."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils.checkpoint import checkpoint
+
+import c2dropout
+from c2dropout import Key, nn
+from c2dropout import functional as F
+from tests.functional.support import generator_state, seeded, traced
+
+SHAPE = (5, 2, 12)  # On four ranks, the first two axes both leave empty shards.
+FORMS = {
+    "bits": lambda x, *_: F.dropout(x, 0.3, save="bits"),
+    "key": lambda x, *_: F.dropout(x, 0.3, key=Key(7), save="key"),
+    "in place": lambda x, *_: F.dropout(x * 1, 0.3, inplace=True),
+    "transposed": lambda x, *_: F.dropout(x.transpose(0, 2), 0.3).transpose(0, 2).contiguous(),
+    "fused": lambda x, other, row: F.fused_dropout(x, 0.3, bias=row, activation="gelu", residual=other),
+    "scheduled": lambda x, _, row: F.fused_dropout(x, torch.tensor(0.3), bias=row, activation="relu"),
+    "norm": lambda x, other, row: torch.mul(*F.dropout_add_norm(x, other, row, row, 0.3)),
+    "modules": lambda x, other, _: nn.FusedDropout()(nn.Dropout1d()(x), nn.DropPath()(nn.AlphaDropout()(other))),
+}
+
+
+@functools.cache  # torch.compile confuses two equal meshes.
+def meshes(device):
+    count = dist.get_world_size()
+    return [init_device_mesh(device, shape) for shape in [(count,), *([(2, 2)] if count == 4 else [])]]
+
+
+def placements(mesh):
+    return itertools.product([Shard(0), Shard(1), Shard(2), Replicate()], repeat=mesh.ndim)
+
+
+def spread(tensor, mesh, placement):
+    return distribute_tensor(tensor.detach(), mesh, placement, src_data_rank=None)
+
+
+def operands(device):
+    random = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=random, dtype=torch.float64).to(device) for shape in (SHAPE, SHAPE, (12,))]
+
+
+def outcome(function, tensors):
+    y = seeded(function, *[each.requires_grad_() for each in tensors])
+    state = generator_state(y.device.type)
+    gradients = torch.autograd.grad(y, tensors, y.detach(), allow_unused=True)
+    found = [each for each in (y, *gradients) if each is not None]
+    return [each.full_tensor() if isinstance(each, DTensor) else each for each in found], state
+
+
+def compare(function, mesh, placement, reference=None):
+    """The other operands are placed otherwise, and must be brought into line."""
+    x, other, row = whole = operands(mesh.device_type)
+    replicas = [Replicate()] * mesh.ndim
+    parts = [spread(x, mesh, placement), spread(other, mesh, placement[::-1]), spread(row, mesh, replicas)]
+    expected, actual = outcome(reference or function, whole), outcome(function, parts)
+    torch.testing.assert_close(actual, expected, msg=lambda text: f"{placement}: {text}")
+
+
+def check_every_placement(device):
+    for mesh in meshes(device):
+        for placement, function in itertools.product(placements(mesh), FORMS.values()):
+            compare(function, mesh, placement)
+
+
+def check_that_placements_are_kept_without_a_collective(device):
+    for mesh in meshes(device):
+        x = operands(device)[0]
+        seeded(F.dropout, spread(x, mesh, [Replicate()] * mesh.ndim))
+        for placement in placements(mesh):
+            part = spread(x, mesh, placement).requires_grad_()
+            with CommDebugMode() as traffic:
+                y = F.fused_dropout(F.dropout(part), residual=part)
+                y.backward(part.detach())
+            assert (y.placements, part.grad.placements, traffic.get_total_counts()) == (placement, placement, 0)
+
+
+def check_that_partial_sums_are_reduced_first(device):
+    mesh, (x, other, row) = meshes(device)[0], operands(device)
+    part = DTensor.from_local(x * (1 + dist.get_rank()), mesh, [Partial()])
+    for function in FORMS.values():
+        expected = seeded(function, x * sum(range(mesh.size() + 1)), other, row)
+        actual = seeded(function, part, *(spread(each, mesh, [Replicate()]) for each in (other, row)))
+        torch.testing.assert_close(actual.full_tensor(), expected)
+
+
+def check_checkpoints(device):
+    for name, reentrant in itertools.product(["bits", "fused", "norm"], [False, True]):
+        mesh, gradients = meshes(device)[-1], []
+        for place in (lambda each: each, lambda each, mesh=mesh: spread(each, mesh, [Shard(0)] * mesh.ndim)):
+            tensors = [place(each).requires_grad_() for each in operands(device)]
+            y = seeded(checkpoint, FORMS[name], *tensors, use_reentrant=reentrant)
+            y.backward(y.detach())
+            gradients.append(tensors[0].grad)
+        torch.testing.assert_close(gradients[1].full_tensor(), gradients[0])
+
+
+def check_accelerate(device):
+    def theirs(x, *_):
+        return torch.nn.functional.dropout1d(torch.nn.Dropout(0.3, inplace=True)(torch.nn.Dropout(0.2)(x)))
+
+    handle = c2dropout.accelerate()
+    for mesh in meshes(device):
+        for placement in placements(mesh):
+            compare(theirs, mesh, placement, lambda x, *_: F.dropout1d(F.dropout(F.dropout(x, 0.2), 0.3)))
+    handle.remove()
+
+
+def check_compiled(device):
+    mesh = meshes(device)[-1]
+    for name in ("bits", "fused", "norm"):
+        compare(traced(FORMS[name]), mesh, (Shard(0), Shard(1))[: mesh.ndim], FORMS[name])
+
+
+def check_that_generators_must_agree(device):
+    if dist.get_world_size() == 1:
+        return
+    for mesh in meshes(device):
+        fresh = DeviceMesh.from_group(dist.new_group(), device) if mesh.ndim == 1 else mesh
+        x, odd_one_out = spread(torch.ones(8, 8), fresh, [Shard(0)] * mesh.ndim), dist.get_rank() == 1
+        for call in (F.dropout, traced(lambda x: F.dropout(x)), nn.FusedDropout(activation="relu")):
+            with pytest.raises(RuntimeError, match=r"generators in different states.*key="):
+                seeded(call, x, seed=odd_one_out)
+        assert torch.equal(F.dropout(x, key=Key(1)).full_tensor().bool(), F.keep_mask((8, 8), 0.5, Key(1)))
+        assert torch.equal(seeded(F.dropout, x).full_tensor(), seeded(F.dropout, torch.ones(8, 8)))
+        with pytest.raises(RuntimeError, match="generators in different states"):
+            F.dropout(x, generator=torch.Generator().manual_seed(int(odd_one_out)))
+
+
+def check_a_mesh_of_some_ranks(device):
+    mesh, (x, _, _) = DeviceMesh(device, list(range(dist.get_world_size()))[:2]), operands(device)
+    y = seeded(F.dropout, spread(x, mesh, [Shard(2)]))
+    if dist.get_rank() < 2:
+        assert torch.equal(y.full_tensor(), seeded(F.dropout, x))
+    else:
+        assert not y.to_local().numel()
+
+
+def check_bad_input(device):
+    mesh, (x, _, row) = meshes(device)[0], operands(device)
+    part = spread(x, mesh, [Shard(2)])
+    with pytest.raises(ValueError, match="takes no shard="):
+        F.dropout(part, shard=(SHAPE, (0, 0, 0)))
+    for tensors in ((part, x), (x, part)):
+        with pytest.raises(TypeError, match="must all be DTensors on one mesh"):
+            F.fused_dropout(tensors[0], residual=tensors[1], key=Key(1))
+    with pytest.warns(c2dropout.PerformanceWarning, match=r"parts of Shard\(dim=2\) here, so it gathers them"):
+        F.dropout_add_norm(part, None, spread(row, mesh, [Replicate()]), key=Key(1))
+
+
+CHECKS = [
+    check_that_generators_must_agree,  # First, while no mesh has been used.
+    check_every_placement,
+    check_that_placements_are_kept_without_a_collective,
+    check_that_partial_sums_are_reduced_first,
+    check_checkpoints,
+    check_accelerate,
+    check_compiled,
+    check_a_mesh_of_some_ranks,
+    check_bad_input,
+]

@@ -1,0 +1,23 @@
+"""One rank under torchrun. Its argument is the kind of device."""
+
+import datetime
+import sys
+import warnings
+
+import torch.distributed as dist
+
+from c2dropout import PerformanceWarning
+from c2dropout.kernels import fallback
+from tests.meshes import dtensor_checks, training_checks
+
+CHECKS = [*dtensor_checks.CHECKS, *training_checks.CHECKS]
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", PerformanceWarning)
+    dist.init_process_group("nccl" if sys.argv[1] == "cuda" else "gloo", timeout=datetime.timedelta(seconds=120))
+    for check in CHECKS:
+        fallback.warn_once.cache_clear()
+        check(sys.argv[1])
+        sys.stdout.write(f"{check.__name__} passed\n")
+    dist.barrier()
+    dist.destroy_process_group()

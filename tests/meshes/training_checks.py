@@ -1,0 +1,66 @@
+"""What each rank checks of DDP, FSDP2 and tensor parallelism."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from c2dropout import nn
+from tests.functional.support import seeded
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(6, 24), nn.Linear(24, 6)
+        self.drop = nn.Sequential(nn.FusedDropout(0.2, activation="gelu"), nn.Dropout(0.2))
+        self.norm = nn.DropoutAddNorm(6, 0.2)
+
+    def forward(self, x):
+        return self.norm(self.down(self.drop(self.up(x))), x)[0]
+
+
+def trained(model, ranks, device):
+    """The parameters after three steps, each on the batches and with the seeds of these ranks."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        for rank in ranks:
+            x = seeded(torch.randn, 5, 6, dtype=torch.float64, device=device, seed=10 * step + rank)
+            ((model(x) - x).square().mean() / len(ranks)).backward()
+        optimizer.step()
+    return [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
+
+
+def compare(wrap, device, shares_batches=False):
+    model = seeded(Block).to(device, torch.float64)
+    own, every = ([0], [0]) if shares_batches else ([dist.get_rank()], range(dist.get_world_size()))
+    expected = trained(copy.deepcopy(model), every, device)
+    torch.testing.assert_close(trained(wrap(model), own, device), expected)
+
+
+def check_ddp(device):
+    compare(DistributedDataParallel, device)
+
+
+def check_fsdp2(device):
+    def wrap(model):
+        fully_shard(model.norm, mesh=mesh, reshard_after_forward=True)
+        return fully_shard(model, mesh=mesh)
+
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    compare(wrap, device)
+
+
+def check_tensor_parallelism(device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
+    compare(lambda model: parallelize_module(model, mesh, plan), device, shares_batches=True)
+
+
+CHECKS = [check_ddp, check_fsdp2, check_tensor_parallelism]
