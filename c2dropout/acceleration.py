@@ -11,7 +11,7 @@ from c2dropout import kernels
 from c2dropout.functional.direct import is_plain, try_usual_dropout
 from c2dropout.functional.distributed import is_dtensor
 from c2dropout.functional.routing import route
-from c2dropout.kernels import torch_private
+from c2dropout.kernels import checks, torch_private
 from c2dropout.kernels.portable import PortableBackend
 
 
@@ -38,7 +38,8 @@ def _is_traced() -> bool:
 
 
 def _takes(x: Tensor) -> bool:
-    return not _is_traced() and is_plain(x) and not isinstance(kernels.backend_for(x.device), PortableBackend)
+    fits = is_plain(x) or (torch_private.is_in_flight(x) and x.dtype in checks.DTYPES)
+    return fits and not _is_traced() and not isinstance(kernels.backend_for(x.device), PortableBackend)
 
 
 def _takes_shards(x: Any) -> bool:
@@ -55,8 +56,8 @@ def _override(name: str) -> Callable[..., Tensor]:
 
     @torch_private.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
-        drops = train and (type(x) is Tensor or type(x) is torch.nn.Parameter) and 0 < p < 1
-        if drops and x.numel() >= (smallest_on_cuda if x.is_cuda else smallest_on_cpu):
+        local = type(x) is Tensor or type(x) is torch.nn.Parameter or torch_private.is_in_flight(x)
+        if train and local and 0 < p < 1 and x.numel() >= (smallest_on_cuda if x.is_cuda else smallest_on_cpu):
             if name == "dropout" and (y := try_usual_dropout(x, p)) is not None:
                 return y
             if _takes(x) and (not by_channel or x.dim() >= 2):

@@ -62,7 +62,7 @@ def unsupported(x: Tensor) -> str | None:
     """What `x` is, if neither our kernels nor our operators can take it."""
     kind = type(x)
     known = kind is Tensor or kind is torch.nn.Parameter or isinstance(x, torch_private.TRACING_TENSORS)
-    if not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch_private.is_in_flight(x):
         return f"a {kind.__name__}"
     if x.is_nested:
         return "a nested tensor"

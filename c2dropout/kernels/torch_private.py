@@ -53,6 +53,12 @@ def is_ordinary(tensor: Tensor) -> bool:
     return not _dispatch_keys(tensor).raw_repr() & _UNUSUAL
 
 
+def is_in_flight(tensor: Tensor) -> bool:
+    """Whether it is the result of a collective. Any operator waits for it, and then gets a plain tensor."""
+    kind = type(tensor)
+    return kind.__name__ == "AsyncCollectiveTensor" and kind.__module__ == "torch.distributed._functional_collectives"
+
+
 def goes_straight_to_kernel(dispatch_keys: Any) -> bool:
     """Whether an operator's autograd kernel, called with these keys, has nothing to record and nobody below it."""
     return not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or dispatch_keys.raw_repr() & _UNUSUAL)

@@ -9,10 +9,14 @@ import subprocess
 import pytest
 import torch
 
-from c2dropout.kernels import checks, rule_for
+from c2dropout.kernels import Key, checks, rule_for
+from c2dropout.kernels.jobs import ACTIVATIONS
+from c2dropout.kernels.shards import Runs, runs_for
+from tests.fused_reference import assert_near, exact_fused, factors_for
+from tests.kernels.test_shards import PARTS
 from tests.kernels.test_stream import MASK_VECTORS
 from tests.spec import mask_stream
-from tests.support import DTYPES, ROOT, assert_same_bits, reference_mask, reference_values
+from tests.support import DTYPES, ROOT, assert_same_bits, reference_mask, reference_values, shard_mask
 
 TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64", "cmake")
 
@@ -29,7 +33,14 @@ def runner(tmp_path_factory):
     return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", build / "runner"]
 
 
-def jobs():
+def packed_job(x, rule, key, runs, threads, bits=None, activation=None):
+    numbers = checks.DTYPES.index(x.dtype), ACTIVATIONS.index(activation), len(x), bits is None, key.seed
+    numbers += key.offset // 4, runs.start, len(runs.leaps), threads, *rule, *sum(runs.leaps, ())
+    header = struct.pack(f"<10QdQ2d{2 * len(runs.leaps)}Q", *numbers)
+    return header + x.view(torch.uint8).numpy().tobytes() + (bits or b"")
+
+
+def single_runs():
     for vector in MASK_VECTORS:
         yield torch.randn(vector["n"]), vector["p"], vector["seed"], vector["offset"], vector["start"], 1
     for dtype in DTYPES:
@@ -41,19 +52,35 @@ def jobs():
         yield torch.randn(2**18), p, 5, 0, 0, 2
 
 
+def jobs():
+    for x, p, seed, offset, start, threads in single_runs():
+        yield x, p, seed, offset, Runs(start), threads, reference_mask(x.shape, p, seed, offset, start)
+    for shape, whole, start in PARTS.values():
+        kept = shard_mask(shape, whole, start, 0.3, Key(5, 8)).flatten()
+        yield torch.randn(len(kept)), 0.3, 5, 8, runs_for(shape, [*whole, *start]), 2, kept
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", ["neon", "baseline"])
 def test_arm_equals_the_reference(runner, isa):
     request, expected = b"", []
-    for x, p, seed, offset, start, threads in jobs():
-        kept = reference_mask(x.shape, p, seed, offset, start)
+    for x, p, seed, offset, runs, threads, kept in jobs():
         bits = mask_stream.packed(kept.numpy())
         for draw, form in [(1, "plain"), (0, "plain"), (0, "alpha")]:
-            numbers = checks.DTYPES.index(x.dtype), len(x), draw, seed, offset // 4, start, threads
-            request += struct.pack("<8QdQ2d", *numbers, *rule_for(p, form)) + x.view(torch.uint8).numpy().tobytes()
-            request += b"" if draw else bits
+            request += packed_job(x, rule_for(p, form), Key(seed, offset), runs, threads, None if draw else bits)
             expected.append((reference_values(x, kept, p, form), bits))
     answers = io.BytesIO(subprocess.run([*runner, isa], input=request, capture_output=True, check=True).stdout)
     for y, bits in expected:
         assert_same_bits(torch.frombuffer(bytearray(answers.read(y.nbytes)), dtype=y.dtype), y)
         assert answers.read(len(bits)) == bits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+def test_the_fused_kernel_on_neon(runner, activation):
+    for dtype in DTYPES:
+        x = torch.linspace(-9, 9, 1003).to(dtype)
+        request = packed_job(x, rule_for(0.3), Key(4), Runs(), 1, activation=activation)
+        answer = subprocess.run([*runner, "neon"], input=request, capture_output=True, check=True).stdout
+        expected = exact_fused(x, None, None, activation, factors_for(x.shape, 0.3, Key(4)))
+        assert_near(torch.frombuffer(bytearray(answer[: x.nbytes]), dtype=dtype), expected, dtype)

@@ -111,6 +111,13 @@ def test_a_function_runs_once_while_compiling():
     assert calls == [1]
 
 
+def test_the_result_of_a_collective_is_in_flight_until_an_operator_takes_it():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    x = AsyncCollectiveTensor(torch.ones(2))
+    assert [private.is_in_flight(each) for each in (x, x.view(1, 2), x + 1)] == [True, True, False]
+
+
 def test_modes_can_be_left():
     with FlopCounterMode(display=False) as counter, private.outside_all_modes():
         torch.ones(2, 2) @ torch.ones(2, 2)

@@ -92,6 +92,20 @@ def check_that_partial_sums_are_reduced_first(device):
         torch.testing.assert_close(actual.full_tensor(), expected)
 
 
+def check_results_of_collectives_that_are_still_in_flight(device):
+    mesh, whole = meshes(device)[0], operands(device)
+
+    def gathered(tensor):
+        return spread(tensor, mesh, [Shard(0)]).redistribute(mesh, [Replicate()], async_op=True)
+
+    for function, place in itertools.product(FORMS.values(), [gathered, lambda each: gathered(each).to_local()]):
+        torch.testing.assert_close(outcome(function, [*map(place, whole)]), outcome(function, whole))
+    large, handle = torch.ones(2**11, 2**11, device=device), c2dropout.accelerate()
+    actual = seeded(torch.nn.functional.dropout, gathered(large).to_local())
+    handle.remove()
+    assert torch.equal(actual, seeded(F.dropout, large))
+
+
 def check_checkpoints(device):
     for name, reentrant in itertools.product(["bits", "fused", "norm"], [False, True]):
         mesh, gradients = meshes(device)[-1], []
@@ -126,7 +140,7 @@ def check_that_generators_must_agree(device):
     for mesh in meshes(device):
         fresh = DeviceMesh.from_group(dist.new_group(), device) if mesh.ndim == 1 else mesh
         x, odd_one_out = spread(torch.ones(8, 8), fresh, [Shard(0)] * mesh.ndim), dist.get_rank() == 1
-        for call in (F.dropout, traced(lambda x: F.dropout(x)), nn.FusedDropout(activation="relu")):
+        for call in (F.dropout, traced(lambda x: F.dropout(x, 0.3)), nn.FusedDropout(activation="relu")):
             with pytest.raises(RuntimeError, match=r"generators in different states.*key="):
                 seeded(call, x, seed=odd_one_out)
         assert torch.equal(F.dropout(x, key=Key(1)).full_tensor().bool(), F.keep_mask((8, 8), 0.5, Key(1)))
@@ -161,6 +175,7 @@ CHECKS = [
     check_every_placement,
     check_that_placements_are_kept_without_a_collective,
     check_that_partial_sums_are_reduced_first,
+    check_results_of_collectives_that_are_still_in_flight,
     check_checkpoints,
     check_accelerate,
     check_compiled,

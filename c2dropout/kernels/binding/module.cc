@@ -69,8 +69,8 @@ void run_fused(size_t isa, int threads, const HeldJob& held, uintptr_t sums, int
   run_unlocked(isa, held.job, threads, at(sums), parts);
 }
 
-void run_norm(size_t isa, int threads, const HeldJob& dropout, const std::array<uintptr_t, 7>& addresses,
-              int64_t width, bool centred, double eps, uintptr_t sums, int64_t parts) {
+void run_norm(size_t isa, int threads, const HeldJob& dropout, const std::array<uintptr_t, 7>& addresses, int64_t width,
+              bool centred, double eps, uintptr_t sums, int64_t parts) {
   const NormJob job =
       std::apply([&](auto... each) { return NormJob{dropout.job, at(each)..., width, centred, eps}; }, addresses);
   run_unlocked(isa, job, threads, at(sums), parts);

@@ -38,7 +38,7 @@ struct Job {
   // If false the mask is read from `bits`.
   bool draw;
   uint64_t seed;
-  uint64_t counter;  // offset / 4
+  uint64_t counter;    // offset / 4
   uint64_t start = 0;  // With the leaps, the mask's place in the stream.
   const Leap* leaps = nullptr;
   int leap_count = 0;

@@ -48,11 +48,12 @@ class Comparer {
   uint16x8_t tied_ = vdupq_n_u16(0);
 };
 
-using Floats = float32x4_t;
+// Arithmetic on float32x4_t gives this type, and to GCC's templates the two differ.
+using Floats = float __attribute__((vector_size(16)));
 
-C2D_INLINE float32x4_t load(const float* x) { return vld1q_f32(x); }
-C2D_INLINE float32x4_t load(const Half* x) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&x->bits))); }
-C2D_INLINE float32x4_t load(const BFloat* x) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&x->bits), 16)); }
+C2D_INLINE Floats load(const float* x) { return vld1q_f32(x); }
+C2D_INLINE Floats load(const Half* x) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&x->bits))); }
+C2D_INLINE Floats load(const BFloat* x) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&x->bits), 16)); }
 
 C2D_INLINE void store(float* y, float32x4_t values) { vst1q_f32(y, values); }
 C2D_INLINE void store(Half* y, float32x4_t values) { vst1_u16(&y->bits, vreinterpret_u16_f16(vcvt_f16_f32(values))); }
@@ -61,7 +62,7 @@ C2D_INLINE void store(BFloat* y, float32x4_t values) {
   vst1_u16(&y->bits, vaddhn_u32(bits, vaddq_u32(vandq_u32(vshrq_n_u32(bits, 16), splat(1)), splat(0x7FFF))));
 }
 
-C2D_INLINE float32x4_t multiply_add(float32x4_t a, float32x4_t b, float32x4_t c) { return vfmaq_f32(c, a, b); }
+C2D_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 C2D_INLINE uint32_t above_zero(float32x4_t values) {
   return vaddvq_u32(vbicq_u32(Words{1, 2, 4, 8}, vclezq_f32(values)));
 }
