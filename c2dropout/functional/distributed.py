@@ -67,12 +67,17 @@ class Split(NamedTuple):
                 start[axis], sizes[axis] = start[axis] + before, min(step, sizes[axis] - before)
         return [*self.shape, *start]
 
-    def joined(self, local: Tensor, like: Tensor) -> Any:
-        """The DTensor that has this part here. If the part is not contiguous, it is laid out as `like` is."""
-        stride = torch.empty(self.shape, device="meta").stride() if local.is_contiguous() else like.stride()
+    def joined(self, local: Tensor, like: Tensor | None = None) -> Any:
+        """The DTensor that has this part here, laid out as `like` is, or else contiguous.
+
+        The part's own strides are no guide: those of a small one fit several layouts, and the ranks must agree.
+        """
+        layout = torch.empty(self.shape, device="meta")
+        if like is not None and not like.is_contiguous():
+            layout = torch.empty_like(layout.new_empty_strided(self.shape, like.stride()))
         placements = self.placements(self.shape, _replica)
         return torch.distributed.tensor.DTensor.from_local(
-            local, self.mesh, placements, shape=self.shape, stride=stride
+            local, self.mesh, placements, shape=self.shape, stride=layout.stride()
         )
 
 

@@ -207,7 +207,8 @@ def _fused_in_shards(
         return x
     split, p, source = _split(name, x, p, source)
     part, bias, residual = [split.local(name, each) for each in (x, bias, residual)]
-    return split.joined(_fused(part, p, False, bias, activation, residual, source), x)  # type: ignore[no-any-return]
+    y = _fused(part, p, False, bias, activation, residual, source)
+    return split.joined(y.contiguous()) if isinstance(p, Tensor) else split.joined(y, x)  # type: ignore[no-any-return]
 
 
 @scripted.twin(scripted.dropout_add_norm)
@@ -261,7 +262,7 @@ def _normed(
         split, p, source = _split(name, x, p, source, weight.dim())
         parts = [split.local(name, each) for each in (x, residual, weight, bias)]
         y, total = _normed(parts[0], parts[1], parts[2], parts[3], p, norm, eps, source)
-        return split.joined(y, x), split.joined(total, x)
+        return split.joined(y.contiguous()), split.joined(total.contiguous())
     if shard and list(shard[x.dim() - weight.dim() : x.dim()]) != list(weight.shape):
         raise ValueError(f"{name}: a norm needs whole rows, but shard= cuts them from {list(shard[: x.dim()])}")
     if _must_be_unfused(name, p, operands):

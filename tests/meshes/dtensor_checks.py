@@ -79,8 +79,21 @@ def check_that_placements_are_kept_without_a_collective(device):
             part = spread(x, mesh, placement).requires_grad_()
             with CommDebugMode() as traffic:
                 y = F.fused_dropout(F.dropout(part), residual=part)
-                y.backward(part.detach())
-            assert (y.placements, part.grad.placements, traffic.get_total_counts()) == (placement, placement, 0)
+                (gradient,) = torch.autograd.grad(y, part, part.detach())
+            assert (y.placements, gradient.placements, traffic.get_total_counts()) == (placement, placement, 0)
+
+
+def check_that_ranks_agree_on_the_layout(device):
+    """Even those whose part is so small that any layout describes it."""
+    x, _, row = operands(device)
+    mesh = meshes(device)[0]
+    part, row = spread(x, mesh, [Shard(0)]).transpose(0, 1), spread(row, mesh, [Replicate()])
+    for y in (F.dropout(part, key=Key(1)), F.fused_dropout(part, bias=row, key=Key(1))):
+        assert y.stride() == part.stride()
+        assert y.to_local().transpose(0, 1).is_contiguous()
+    for y in (F.dropout_add_norm(part, None, row, key=Key(1))[0], F.fused_dropout(part, torch.tensor(0.5), key=Key(1))):
+        assert y.is_contiguous()
+        assert y.to_local().is_contiguous()
 
 
 def check_that_partial_sums_are_reduced_first(device):
@@ -174,6 +187,7 @@ CHECKS = [
     check_that_generators_must_agree,  # First, while no mesh has been used.
     check_every_placement,
     check_that_placements_are_kept_without_a_collective,
+    check_that_ranks_agree_on_the_layout,
     check_that_partial_sums_are_reduced_first,
     check_results_of_collectives_that_are_still_in_flight,
     check_checkpoints,
