@@ -6,6 +6,10 @@
 
 #include "job.cuh"
 
+#ifndef C2D_SPARE
+#define C2D_SPARE 0
+#endif
+
 constexpr u32 kRound = 8 * kWarp;
 
 // The bits for the elements at `position` and up within a round.
@@ -20,21 +24,29 @@ __device__ __forceinline__ void dropout(const Job& job) {
   using Wide = Vector<T, kWidth>;
   using Single = Vector<T, 1>;
   constexpr int kLoads = 8 / kWidth;
+  constexpr u32 kSpan = kRounds * kRound - C2D_SPARE;
   const u32 lane = threadIdx.x % kWarp;
-  const u64 first = (u64(blockIdx.x) * (blockDim.x / kWarp) + threadIdx.x / kWarp) * (kRounds * kRound);
+  const auto is_own = [=](int i, u32 width) {
+    return (i + 1) * kWarp * width <= kSpan || (i * kWarp + lane) * width < kSpan;
+  };
+  const u64 first = (u64(blockIdx.x) * (blockDim.x / kWarp) + threadIdx.x / kWarp) * kSpan;
 
-  if (first + kRounds * kRound <= job.size) {
+  if (first + kSpan <= job.size) {
     const Wide* x = static_cast<const Wide*>(job.x) + first / kWidth + lane;
     Wide* y = static_cast<Wide*>(job.y) + first / kWidth + lane;
     // Every load is in flight before the first mask is drawn.
     Wide values[kRounds * kLoads];
     u32 bytes[kRounds];
 #pragma unroll
-    for (int i = 0; i < kRounds * kLoads; ++i) values[i] = x[i * kWarp];
+    for (int i = 0; i < kRounds * kLoads; ++i) {
+      if (is_own(i, kWidth)) values[i] = x[i * kWarp];
+    }
 #if C2D_LONG
     job.runs.draw_together(stream_of<kGeneral>(job), job.start, first, lane, bytes);
 #pragma unroll
-    for (int i = 0; i < kRounds && kMask == Mask::kDrawAndSave; ++i) job.bits[first / 8 + i * kWarp + lane] = bytes[i];
+    for (int i = 0; i < kRounds && kMask == Mask::kDrawAndSave; ++i) {
+      if (is_own(i, 8)) job.bits[first / 8 + i * kWarp + lane] = bytes[i];
+    }
 #else
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) bytes[i] = mask_byte<kMask, kGeneral>(job, first / 8 + i * kWarp + lane, 0xFF);
@@ -42,7 +54,7 @@ __device__ __forceinline__ void dropout(const Job& job) {
 #pragma unroll
     for (int i = 0; i < kRounds * kLoads; ++i) {
       const u32 bits = bits_at<kWidth>(bytes[i / kLoads], (i % kLoads * kWarp + lane) * kWidth);
-      y[i * kWarp] = masked<kShifted>(job, values[i], Bits{bits});
+      if (is_own(i, kWidth)) y[i * kWarp] = masked<kShifted>(job, values[i], Bits{bits});
     }
     return;
   }

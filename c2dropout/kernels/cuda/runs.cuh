@@ -5,6 +5,7 @@
 //   C2D_INDEX   u32 if the shard has few enough elements, or else u64.
 //   C2D_RAGGED  Whether some run starts inside a Philox block. If none does, leaps count blocks and not elements.
 //   C2D_LONG    Whether the runs are ragged, and of 512 elements or more.
+//   C2D_SPARE   So many elements fewer than usual go to each warp of dropout.cuh.
 #pragma once
 
 #include "stream.cuh"
@@ -50,19 +51,19 @@ struct Runs {
   }
 
   // The same for a whole warp, where lane n gets bytes n, n + 32 and so on from element `first`. Those elements lie in
-  // two runs at most. The warp draws the blocks of one and then of the other, in a single round more than an aligned
-  // shard would take, and each lane cuts its bytes from four neighbouring blocks.
+  // two runs at most. The warp draws the blocks of one and then of the other, and each lane cuts its bytes from four
+  // neighbouring blocks. That takes up to three blocks more than an aligned shard: spare lanes, or else another round.
   template <int kRounds>
   __device__ __forceinline__ void draw_together(const Stream& stream, u64 start, Position first, u32 lane,
                                                 u32 (&bytes)[kRounds]) const {
     static_assert(kRounds <= 2);
-    const u32 in_front = rest(first, 8 * kWarp * kRounds);
+    const u32 in_front = rest(first, 8 * kWarp * kRounds - C2D_SPARE);
     const u64 front = start + distance(first), back = start + distance(first + in_front);
     const u32 front_shift = front % 8, front_blocks = (front_shift + in_front + 7) / 8;
     const u32 back_shift = 8 * front_blocks + back % 8 - in_front;
     u32 drawn[4] = {};
 #pragma unroll
-    for (int i = 0; i <= kRounds; ++i) {
+    for (int i = 0; i < kRounds + !C2D_SPARE; ++i) {
       const u32 n = i * kWarp + lane;
       drawn[0] |= draw_block(stream, (n < front_blocks ? front / 8 : back / 8 - front_blocks) + n) << 8 * i;
     }

@@ -4,11 +4,12 @@ import functools
 import struct
 from typing import NamedTuple
 
-from c2dropout.kernels.cuda.variants import Kernel, Variant, divisor
+from c2dropout.kernels.cuda.variants import FlatVariant, Kernel, Variant, divisor
 from c2dropout.kernels.shards import Runs
 
 _SMALL = 2**30  # Leaves room for the elements that a kernel counts past the end.
 _LONG = 512
+_SPARE = {2: 32, 4: 0, 8: 0}  # By element size. Narrow elements leave no time for another round of Philox.
 
 
 class Form(NamedTuple):
@@ -25,7 +26,9 @@ class ShardVariant(NamedTuple):
     def kernel(self) -> Kernel:
         kernel, (leaps, huge, ragged, long) = self.whole.kernel(), self.form
         macros = {"LEAPS": leaps, "INDEX": "u64" if huge else "u32", "RAGGED": int(ragged), "LONG": int(long)}
+        spare = macros["SPARE"] = _SPARE[self.whole.dtype.itemsize] if long and type(self.whole) is FlatVariant else 0
         return kernel._replace(
+            block_elements=kernel.block_elements - spare * kernel.threads // 32,
             name=f"{kernel.name}_shard",
             preamble="".join(f"#define C2D_{name} {value}\n" for name, value in macros.items()) + kernel.preamble,
             argument=struct.Struct(f"={'2Q2I' * leaps}{kernel.argument.format[1:]}"),
