@@ -46,9 +46,10 @@ def _takes_shards(x: Any) -> bool:
     return not _is_traced() and _takes(x.to_local())
 
 
-def _override(name: str) -> Callable[..., Tensor]:
+def _override(name: str, only_dtensors: bool = False) -> Callable[..., Tensor]:
     by_channel, alpha, smallest_on_cpu, smallest_on_cuda = _FORMS[name.rstrip("_")]
-    original = torch.library.get_kernel(f"aten::{name}", "CPU")  # One composite kernel serves every device.
+    # The CPU's is a composite kernel, which serves every device.
+    original = torch.library.get_kernel(f"aten::{name}", "Python" if only_dtensors else "CPU")
 
     def ours(x: Tensor, p: float) -> Tensor:
         axes = tuple(range(2, x.dim())) if by_channel else ()
@@ -57,12 +58,13 @@ def _override(name: str) -> Callable[..., Tensor]:
     @torch_private.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
         local = type(x) is Tensor or type(x) is torch.nn.Parameter or torch_private.is_in_flight(x)
-        if train and local and 0 < p < 1 and x.numel() >= (smallest_on_cuda if x.is_cuda else smallest_on_cpu):
+        drops = train and 0 < p < 1
+        if drops and local and not only_dtensors and x.numel() >= (smallest_on_cuda if x.is_cuda else smallest_on_cpu):
             if name == "dropout" and (y := try_usual_dropout(x, p)) is not None:
                 return y
             if _takes(x) and (not by_channel or x.dim() >= 2):
                 return ours(x, p)
-        elif train and 0 < p < 1 and is_dtensor(x) and _takes_shards(x) and (not by_channel or x.dim() >= 2):
+        elif drops and is_dtensor(x) and _takes_shards(x) and (not by_channel or x.dim() >= 2):
             return ours(x, p)  # At any size: torch's own masks depend on how the tensor is split.
         return original.call_boxed(dispatch_keys, x, p, train)  # type: ignore[no-any-return]
 
@@ -77,6 +79,8 @@ def _install() -> torch.library.Library:
         # which is registered for it in Python, still comes first in traced code.
         for key in ("CPU", "CUDA", "Autograd"):
             library.impl(name, kernel, key, with_keyset=True)
+        # There a DTensor would take the call apart before it reached a device's key.
+        library.impl(name, _override(name, only_dtensors=True), "Python", with_keyset=True)
     _tell_tracers()
     return library
 

@@ -39,7 +39,7 @@ def flat_shard(name: str, x: Tensor, shard: Any) -> Shard:
         return ()
     parts = list(shard) if isinstance(shard, (tuple, list)) else []
     if len(parts) != 2 or not all(isinstance(part, (tuple, list)) for part in parts):
-        raise TypeError(f"{name}: shard must be (global_shape, start), each a sequence of ints, got {shard!r}")
+        raise TypeError(f"{name}: shard must be (global_shape, start), each a tuple or list of ints, got {shard!r}")
     if len(parts[0]) != x.dim() or len(parts[1]) != x.dim():
         raise ValueError(f"{name}: shard must have a size and a start for each of {x.dim()} axes, got {shard!r}")
     flat = [
@@ -63,7 +63,7 @@ def unsupported(x: Tensor) -> str | None:
     kind = type(x)
     known = kind is Tensor or kind is torch.nn.Parameter or isinstance(x, torch_private.TRACING_TENSORS)
     if not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch_private.is_in_flight(x):
-        return f"a {kind.__name__}"
+        return f"a {kind.__name__}" if x.dtype in checks.DTYPES else f"a {x.dtype} {kind.__name__}"
     if x.is_nested:
         return "a nested tensor"
     if x.layout is not torch.strided:

@@ -28,6 +28,11 @@ def is_elsewhere(x: Any) -> bool:
     return is_dtensor(x) and x.device_mesh.get_coordinate() is None
 
 
+def nothing_of(x: Any) -> tuple[Tensor, list[int]]:
+    """An empty part, and its shard, with which a rank outside the mesh of `x` takes a key as those inside do."""
+    return x.to_local().detach().flatten(), [x.numel(), 0]
+
+
 class Split(NamedTuple):
     """How a tensor is spread over a mesh."""
 
@@ -46,16 +51,21 @@ class Split(NamedTuple):
             for axis in self.axes
         ]
 
-    def local(self, name: str, operand: Any) -> Any:
-        """This rank's part of an operand. Where the operand is whole but the input is not, the gradients add up."""
+    def matched(self, name: str, role: str, operand: Any) -> Any:
+        """An operand, redistributed to match this split."""
         if operand is None:
             return None
         if not is_dtensor(operand) or operand.device_mesh != self.mesh:
-            raise TypeError(f"{name}: the tensors must all be DTensors on one mesh, or else none of them")
+            raise _mixed(name, role)
         wanted = self.placements(operand.shape, _replica)
-        if list(operand.placements) != wanted:
-            operand = operand.redistribute(self.mesh, wanted)
-        return operand.to_local(grad_placements=self.placements(operand.shape, _addend))
+        return operand if list(operand.placements) == wanted else operand.redistribute(self.mesh, wanted)
+
+    def local(self, operand: Any) -> Any:
+        """This rank's part of a matched operand. Where that is whole but the input is not, the gradients add up."""
+        if operand is None:
+            return None
+        placements = self.placements(operand.shape, _addend)
+        return operand.to_local(grad_placements=placements) if is_compiling() else _Part.apply(operand, placements)
 
     def shard(self) -> list[int]:
         """As shards.py has it. A DTensor is cut as torch.chunk would cut it, and the last parts may be empty."""
@@ -68,17 +78,66 @@ class Split(NamedTuple):
         return [*self.shape, *start]
 
     def joined(self, local: Tensor, like: Tensor | None = None) -> Any:
-        """The DTensor that has this part here, laid out as `like` is, or else contiguous.
+        """The DTensor that has this part here, laid out as `like` is, or else contiguous."""
+        stride = None if like is None or like.is_contiguous() else like.stride()
+        return _from_local(local, self.mesh, self.placements(self.shape, _replica), self.shape, stride)
 
-        The part's own strides are no guide: those of a small one fit several layouts, and the ranks must agree.
-        """
-        layout = torch.empty(self.shape, device="meta")
-        if like is not None and not like.is_contiguous():
-            layout = torch.empty_like(layout.new_empty_strided(self.shape, like.stride()))
-        placements = self.placements(self.shape, _replica)
-        return torch.distributed.tensor.DTensor.from_local(
-            local, self.mesh, placements, shape=self.shape, stride=layout.stride()
-        )
+
+def _from_local(local: Tensor, mesh: Any, placements: list[Any], shape: torch.Size, like: Sequence[int] | None) -> Any:
+    """A dense DTensor, with its axes in the order of the strides `like`.
+
+    The part's own strides are no guide: those of a small one fit several layouts, and the ranks must agree.
+    """
+    layout = torch.empty(shape, device="meta")
+    if like is None:
+        local = local.contiguous()
+    else:
+        layout = torch.empty_like(layout.new_empty_strided(shape, like))
+        order = list(layout.dim_order())
+        local = local.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+    return torch.distributed.tensor.DTensor.from_local(local, mesh, placements, shape=shape, stride=layout.stride())
+
+
+class _Part(torch_private.BareFunction):
+    """`to_local`, whose own gradient has wrong strides if shards are uneven, and in torch 2.11 has no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Any, placements: list[Any]) -> Any:
+        ctx.whole = whole.device_mesh, placements, whole.shape, None if whole.is_contiguous() else whole.stride()
+        return whole.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, None]:
+        return _from_local(grad, *ctx.whole), None
+
+
+class _Watched(torch_private.BareFunction):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, wholes: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(*wholes)
+        return local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        _ = ctx.saved_tensors
+        return grad, None
+
+
+def watched(local: Tensor, *wholes: Tensor | None) -> Tensor:
+    """Makes the backward pass of `local` raise if one of these DTensors, whose parts it has saved, is overwritten.
+
+    Autograd would not notice, since a write to a DTensor leaves the version of its part as it was.
+    """
+    if is_compiling() or not local.requires_grad:
+        return local
+    return _Watched.apply(local, [each.detach() for each in wholes if each is not None])  # type: ignore[no-any-return]
+
+
+def _mixed(name: str, role: str) -> TypeError:
+    return TypeError(
+        f"{name}: the tensors must all be DTensors on one mesh, or else none of them, but the {role} is not. "
+        "Use torch.distributed.tensor.distribute_tensor, or distribute_module for a module's parameters"
+    )
 
 
 def _replica(_: int | None) -> Any:
@@ -94,7 +153,7 @@ def split_of(name: str, x: Any, shard: Sequence[int], whole_axes: int = 0) -> Sp
     if shard:
         raise ValueError(f"{name}: a DTensor knows its own place, so it takes no shard=")
     if not is_dtensor(x):
-        raise TypeError(f"{name}: the tensors must all be DTensors on one mesh, or else none of them")
+        raise _mixed(name, "input")
     axes: list[int | None] = []
     for placement in x.placements:
         plain = type(placement) is torch.distributed.tensor.Shard

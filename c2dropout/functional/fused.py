@@ -38,6 +38,10 @@ class _Source(NamedTuple):
     def dropout(self, x: Tensor, p: Any) -> Tensor:
         return route("dropout", x, p, True, False, (), False, self.generator, self.key, self.save, self.shard)
 
+    def pass_by(self, x: Tensor, p: Any) -> Tensor:
+        """On a rank outside the mesh of `x`, only takes the key that the others do."""
+        return self.dropout(x, 0.5 if distributed.is_dtensor(p) else p)
+
 
 def _split(
     name: str, x: Tensor, p: Any, source: _Source, whole_axes: int = 0
@@ -204,11 +208,14 @@ def _fused_in_shards(
         _warn(name, "the residual does not have the input's shape")
         return _fused(x, p, False, bias, activation, None, source) + residual
     if distributed.is_elsewhere(x):
-        return x
+        return source.pass_by(x, p)
     split, p, source = _split(name, x, p, source)
-    part, bias, residual = [split.local(name, each) for each in (x, bias, residual)]
-    y = _fused(part, p, False, bias, activation, residual, source)
-    return split.joined(y.contiguous()) if isinstance(p, Tensor) else split.joined(y, x)  # type: ignore[no-any-return]
+    x, bias = split.matched(name, "input", x), split.matched(name, "bias", bias)
+    parts = [split.local(each) for each in (x, bias, split.matched(name, "residual", residual))]
+    y = _fused(parts[0], p, False, parts[1], activation, parts[2], source)
+    if activation in GATED and _records(x, bias):
+        y = distributed.watched(y, x, bias)
+    return split.joined(y, None if isinstance(p, Tensor) else x)  # type: ignore[no-any-return]
 
 
 @scripted.twin(scripted.dropout_add_norm)
@@ -258,11 +265,14 @@ def _normed(
     name, (generator, key, _, shard) = "dropout_add_norm", source
     if any(map(distributed.is_dtensor, operands)):
         if distributed.is_elsewhere(x):
-            return x, x
+            return source.pass_by(x, p), x
         split, p, source = _split(name, x, p, source, weight.dim())
-        parts = [split.local(name, each) for each in (x, residual, weight, bias)]
+        roles = {"input": x, "residual": residual, "weight": weight, "bias": bias}
+        wholes = [split.matched(name, role, each) for role, each in roles.items()]
+        parts = [split.local(each) for each in wholes]
         y, total = _normed(parts[0], parts[1], parts[2], parts[3], p, norm, eps, source)
-        return split.joined(y.contiguous()), split.joined(total.contiguous())
+        total = split.joined(total)
+        return split.joined(distributed.watched(y, total, wholes[2])), total
     if shard and list(shard[x.dim() - weight.dim() : x.dim()]) != list(weight.shape):
         raise ValueError(f"{name}: a norm needs whole rows, but shard= cuts them from {list(shard[: x.dim()])}")
     if _must_be_unfused(name, p, operands):

@@ -50,13 +50,16 @@ def route(
         if direct.serves(x) and (not inplace or can_overwrite(x, x.requires_grad and torch.is_grad_enabled())):
             return direct.dropout(x, p, key or keys.next_key(x, generator), axes, alpha, inplace, save, shard)
 
-    if distributed.is_elsewhere(x):
-        return x
-    if distributed.is_dtensor(x):
+    if distributed.is_dtensor(x) and x.dtype in checks.DTYPES:
+        if distributed.is_elsewhere(x):
+            nothing, shard = distributed.nothing_of(x)
+            route(name, nothing, p, True, False, (), False, generator, key, save, shard)
+            return x
         split = distributed.split_of(name, x, shard)
         if key is None:
             distributed.check_in_step(name, split.mesh, generator)
-        local = route(name, split.local(name, x), p, True, False, axes, alpha, generator, key, save, split.shard())
+        part = split.local(split.matched(name, "input", x))
+        local = route(name, part, p, True, False, axes, alpha, generator, key, save, split.shard())
         joined: Tensor = split.joined(local, x)
         return x.copy_(joined) if inplace else joined
 

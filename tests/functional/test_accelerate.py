@@ -6,6 +6,7 @@ import statistics
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
@@ -124,7 +125,7 @@ def compiled_graph(x):
 
     graphs = []
     torch.compiler.reset()
-    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=keep)
+    backend = aot_autograd(fw_compiler=keep)
     torch.compile(lambda x: T.dropout1d(T.dropout(x)), backend=backend, fullgraph=True)(x)
     return graphs
 

@@ -92,6 +92,21 @@ def test_differentiated_twice(device, form):
     check_parts(slope, slope, CUTS["two axes"], device)
 
 
+@pytest.mark.cuda
+def test_in_a_cuda_graph():
+    x, part = torch.ones(40, 1203, device="cuda"), torch.ones(40, 601, device="cuda")
+    graph, whole = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = F.dropout(part, shard=(x.shape, (0, 602)))
+    with torch.cuda.graph(whole):
+        expected = F.dropout(x)
+    for seed in (1, 2):
+        seeded(graph.replay, seed=seed)
+        seeded(whole.replay, seed=seed)
+        assert torch.equal(y, expected[:, 602:])
+        assert 0.9 < y.mean() < 1.1
+
+
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_under_vmap(device, randomness):
     def slopes(x, **options):

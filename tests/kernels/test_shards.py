@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from c2dropout import kernels
 from c2dropout.kernels import Key, fused, norm
 from c2dropout.kernels.cuda import runs as cuda_runs
+from c2dropout.kernels.cuda import strided
 from c2dropout.kernels.jobs import Masking
 from c2dropout.kernels.shards import runs_for
 from tests.spec import mask_stream
@@ -61,6 +62,15 @@ def test_each_kind_of_run(subject, index_width, restore_threads, name):
     torch.set_num_threads(3)
     for dtype in (torch.bfloat16, torch.float32):
         check(subject, subject.random(shape, dtype), whole, start, 0.3, Key(5, 8))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["whole blocks", "three cuts"])
+def test_a_shared_mask_that_is_drawn_first(subject, monkeypatch, name):
+    monkeypatch.setattr(strided, "_WORTH_TWO_LAUNCHES", 0)
+    monkeypatch.setattr(strided, "plan_for", strided.plan_for.__wrapped__)
+    shape, whole, start = PARTS[name]
+    check(subject, subject.random((40, *shape)), (50, *whole), (3, *start), 0.3, Key(5, 8), (0,))
 
 
 @pytest.mark.sanitize

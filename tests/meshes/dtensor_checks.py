@@ -94,6 +94,32 @@ def check_that_ranks_agree_on_the_layout(device):
     for y in (F.dropout_add_norm(part, None, row, key=Key(1))[0], F.fused_dropout(part, torch.tensor(0.5), key=Key(1))):
         assert y.is_contiguous()
         assert y.to_local().is_contiguous()
+    for each in (part.detach().requires_grad_(), part.contiguous().detach().requires_grad_()):
+        (gradient,) = torch.autograd.grad(F.dropout(each, key=Key(1)), each, part)
+        assert gradient.stride() == each.stride()
+        assert torch.equal(gradient.full_tensor(), F.dropout(x.transpose(0, 1), key=Key(1)))
+
+
+def check_that_overwriting_what_was_saved_is_noticed(device):
+    for form, index in [("norm", 0), ("norm", 1), ("gelu", 0), ("gelu", 1)]:
+        x, _, row = (spread(each, meshes(device)[0], [Replicate()]).requires_grad_() * 1 for each in operands(device))
+        if form == "norm":
+            y, x = F.dropout_add_norm(x, None, row, key=Key(1))
+        else:
+            y = F.fused_dropout(x, bias=row, activation=form, key=Key(1))
+        y.add_(1).sum().backward(retain_graph=True)
+        (x, row)[index].add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def check_second_derivatives(device):
+    def penalised(function, x, *others):
+        y = function(x, *others)
+        return y + torch.autograd.grad(y, x, y, create_graph=True)[0].square()
+
+    for name in ("bits", "fused", "norm"):
+        compare(functools.partial(penalised, FORMS[name]), meshes(device)[0], (Shard(0),))
 
 
 def check_that_partial_sums_are_reduced_first(device):
@@ -134,10 +160,16 @@ def check_accelerate(device):
     def theirs(x, *_):
         return torch.nn.functional.dropout1d(torch.nn.Dropout(0.3, inplace=True)(torch.nn.Dropout(0.2)(x)))
 
+    def ours(x, *_):
+        return F.dropout1d(F.dropout(F.dropout(x, 0.2), 0.3))
+
     handle = c2dropout.accelerate()
     for mesh in meshes(device):
         for placement in placements(mesh):
-            compare(theirs, mesh, placement, lambda x, *_: F.dropout1d(F.dropout(F.dropout(x, 0.2), 0.3)))
+            compare(theirs, mesh, placement, ours)
+        with torch.inference_mode():
+            x = operands(device)[0]
+            assert torch.equal(seeded(theirs, spread(x, mesh, [Shard(0)] * mesh.ndim)).full_tensor(), seeded(ours, x))
     handle.remove()
 
 
@@ -169,6 +201,13 @@ def check_a_mesh_of_some_ranks(device):
         assert torch.equal(y.full_tensor(), seeded(F.dropout, x))
     else:
         assert not y.to_local().numel()
+    whole, row = (x, x, x[0, 0]), spread(x[0, 0], mesh, [Replicate()])
+    for name in ("bits", "fused", "norm"):
+        states = []
+        for tensors in (whole, (spread(x, mesh, [Shard(0)]),) * 2 + (row,)):
+            seeded(FORMS[name], *tensors)
+            states.append(generator_state(device))
+        assert torch.equal(*states), "ranks outside the mesh stay in step too"
 
 
 def check_bad_input(device):
@@ -176,9 +215,11 @@ def check_bad_input(device):
     part = spread(x, mesh, [Shard(2)])
     with pytest.raises(ValueError, match="takes no shard="):
         F.dropout(part, shard=(SHAPE, (0, 0, 0)))
-    for tensors in ((part, x), (x, part)):
-        with pytest.raises(TypeError, match="must all be DTensors on one mesh"):
+    for role, tensors in {"residual": (part, x), "input": (x, part)}.items():
+        with pytest.raises(TypeError, match=f"must all be DTensors on one mesh.*the {role} is not"):
             F.fused_dropout(tensors[0], residual=tensors[1], key=Key(1))
+    with pytest.warns(c2dropout.PerformanceWarning, match="no kernel for a torch.int64 DTensor"):
+        assert not F.dropout(part.long(), 1.0).full_tensor().any()
     with pytest.warns(c2dropout.PerformanceWarning, match=r"parts of Shard\(dim=2\) here, so it gathers them"):
         F.dropout_add_norm(part, None, spread(row, mesh, [Replicate()]), key=Key(1))
 
@@ -190,6 +231,8 @@ CHECKS = [
     check_that_ranks_agree_on_the_layout,
     check_that_partial_sums_are_reduced_first,
     check_results_of_collectives_that_are_still_in_flight,
+    check_that_overwriting_what_was_saved_is_noticed,
+    check_second_derivatives,
     check_checkpoints,
     check_accelerate,
     check_compiled,

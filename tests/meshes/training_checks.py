@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from c2dropout import nn
@@ -63,4 +63,14 @@ def check_tensor_parallelism(device):
     compare(lambda model: parallelize_module(model, mesh, plan), device, shares_batches=True)
 
 
-CHECKS = [check_ddp, check_fsdp2, check_tensor_parallelism]
+def check_sequence_parallelism(device):
+    mesh, module = init_device_mesh(device, (dist.get_world_size(),)), nn.DropoutAddNorm(6, 0.2, device=device)
+    x, residual = seeded(torch.randn, 2, 3, 12, 6, device=device)
+    expected = seeded(module, x, residual)
+    parallelize_module(module, mesh, SequenceParallel())
+    own = x.chunk(mesh.size(), 1)[dist.get_rank()]
+    actual = seeded(module, own, residual=distribute_tensor(residual, mesh, [Shard(1)]))
+    torch.testing.assert_close([each.full_tensor() for each in actual], list(expected))
+
+
+CHECKS = [check_ddp, check_fsdp2, check_tensor_parallelism, check_sequence_parallelism]
