@@ -7,6 +7,7 @@ from c2dropout.operators import (  # noqa: F401
     axis_reductions,
     batch_norm,
     casts,
+    collectives,
     convolution,
     copies,
     db_input,

@@ -61,7 +61,8 @@ def dropout_cudnn(op: Operator) -> Run | None:
 
 
 def _has_cudnn(op: Operator) -> bool:
-    return op.device.type == "cuda" and cudnn.is_usable(op.device)
+    # No checkpoint that one process writes could hold the cuDNN states of the other processes' replicas.
+    return op.device.type == "cuda" and op.randomness.replica is None and cudnn.is_usable(op.device)
 
 
 class _Forward:

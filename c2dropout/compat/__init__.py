@@ -22,6 +22,8 @@ _ALIASES = {
     "caffe2.proto.metanet_pb2": "c2dropout.proto.caffe2_pb2",
     "caffe2.python.predictor_constants": "c2dropout.predictor.constants",
     **{f"caffe2.python.predictor.{name}": f"c2dropout.predictor.{name}" for name in _PREDICTOR},
+    "caffe2.python.data_parallel_model": "c2dropout.data_parallel_model",
+    "caffe2.python.timeout_guard": "c2dropout.compat.timeout_guard",
     "caffe2.python.scope": "c2dropout.core.scope",
     **{
         f"caffe2.python.{name}": f"c2dropout.{name}"

@@ -45,6 +45,8 @@ class GraphedNet(BoundNet):
             self._give_up(f"it runs on {len(gpus)} GPUs")
         elif randomness.all_twisters:
             self._give_up("the MT19937 engine draws its masks on the CPU")
+        elif any(op.definition.type == "_SeekMasks" for op in self.operators):
+            self._give_up("it is a data-parallel net, which keeps its masks' position in a blob")
         elif not isinstance(kernels.backend_for(device := gpus.pop()), CudaBackend):
             self._give_up("the CUDA kernels are not available")
         else:

@@ -50,7 +50,7 @@ class Operator:
         self.option = option
         self.device = device or torch_device(option)
         self.random_seed: int | None = option.random_seed if option.HasField("random_seed") else None
-        self.randomness = randomness
+        self.randomness = randomness.within(option.extra_info)
         self.clock = clock
         self.inner_operators: list[Operator] = []
         self.engine = registry.DEFAULT

@@ -1,6 +1,7 @@
 """Where a net's random numbers come from, and how its position is saved."""
 
 import collections
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from c2dropout.kernels import Key, cudnn, stream, torch_private
 from c2dropout.kernels.cuda import AnyKey, DeviceKey
 
 STATE_VERSION = 1
+REPLICA_MARK = "replica:"
+"""In a device option's `extra_info`, this precedes the index of the operator's replica, counted over all hosts."""
 
 
 @dataclass
@@ -24,6 +27,7 @@ class MaskStream:
     seed: int
     device: torch.device
     offset: int = 0
+    replica: int | None = None
     uploaded: DeviceKey | None = None
     """Where DeviceKeys has put this stream's seed and offset, and that offset."""
 
@@ -66,23 +70,36 @@ class Randomness:
 
     def __init__(self, one_off: bool) -> None:
         self._one_off = one_off
-        self._drawn_seed: int | None = None
-        self._occurrences: collections.Counter[str] = collections.Counter()
+        self._drawn_seed: list[int] = []
+        self._occurrences: collections.Counter[tuple[int, str]] = collections.Counter()
+        self.replica: int | None = None
+        self.was_set = False
+        """Whether `set_state` has been called since a data-parallel net last looked."""
         self.streams: list[MaskStream] = []
         self.cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
         self.all_twisters: list[Twisters] = []
 
-    def _occurrence(self, name: str) -> int:
-        name = stream.without_device_scope(name)
-        self._occurrences[name] += 1
-        return self._occurrences[name] - 1
+    def within(self, extra_info: Sequence[str]) -> "Randomness":
+        """This, as the operators of the replica that `extra_info` names see it. All replicas share its lists."""
+        marks = [each.removeprefix(REPLICA_MARK) for each in extra_info if each.startswith(REPLICA_MARK)]
+        if not marks or not marks[-1].isdecimal():
+            return self
+        view = copy.copy(self)
+        view.replica = int(marks[-1])
+        return view
+
+    def _next_seed(self, random_seed: int, name: str) -> int:
+        replica = self.replica or 0
+        counted = replica, stream.without_device_scope(name)
+        self._occurrences[counted] += 1
+        return stream.operator_seed(random_seed, name, self._occurrences[counted] - 1, replica)
 
     def mask_stream(self, random_seed: int | None, mask_name: str, device: torch.device) -> MaskStream:
         if random_seed is None:
-            if self._drawn_seed is None:
-                self._drawn_seed = int(torch.randint(2**63 - 1, (), device=HOST))
-            random_seed = self._drawn_seed
-        made = MaskStream(mask_name, stream.operator_seed(random_seed, mask_name, self._occurrence(mask_name)), device)
+            if not self._drawn_seed:
+                self._drawn_seed.append(int(torch.randint(2**63 - 1, (), device=HOST)))
+            random_seed = self._drawn_seed[0]
+        made = MaskStream(mask_name, self._next_seed(random_seed, mask_name), device, replica=self.replica)
         self.streams.append(made)
         return made
 
@@ -90,9 +107,7 @@ class Randomness:
         """A CPU generator for a seeded operator's output. Without a seed, torch's default generators serve."""
         if random_seed is None:
             return None
-        return torch.Generator().manual_seed(
-            stream.operator_seed(random_seed, output_name, self._occurrence(output_name))
-        )
+        return torch.Generator().manual_seed(self._next_seed(random_seed, output_name))
 
     def twisters(self, seed: int) -> Twisters:
         self.all_twisters.append(Twisters(seed))
@@ -150,6 +165,7 @@ class Randomness:
             each.seed, each.offset = key.seed, key.offset
         for own, restored in zip(self.all_twisters, twisters, strict=True):
             own.seed, own.generators = restored.seed, restored.generators
+        self.was_set = True
 
 
 class DeviceKeys:

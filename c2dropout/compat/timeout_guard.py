@@ -1,0 +1,45 @@
+"""`caffe2.python.timeout_guard`: ends a process that is stuck."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+_GRACE_SECONDS = 60
+
+
+def _watch(seconds: float) -> threading.Timer:
+    if not seconds > 0:
+        raise ValueError(f"timeout_secs must be positive, got {seconds}")
+
+    def end_process() -> None:
+        # Straight to the descriptor: the stuck thread may hold the lock of a stream or a logger.
+        with contextlib.suppress(OSError):
+            os.write(2, f"timeout_guard: not done after {seconds:g} s, so process {os.getpid()} is ended\n".encode())
+            faulthandler.dump_traceback(2)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(_GRACE_SECONDS)
+        os._exit(1)
+
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), end_process)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+@contextlib.contextmanager
+def CompleteInTimeOrDie(timeout_secs: float) -> Iterator[None]:
+    """If the block overruns, prints every thread's stack and interrupts the process. A minute later it is ended."""
+    timer = _watch(timeout_secs)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def EuthanizeIfNecessary(timeout_secs: float = 120) -> None:
+    """The same for a process that is about to exit, in case it never does."""
+    _watch(timeout_secs)

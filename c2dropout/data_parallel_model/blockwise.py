@@ -1,0 +1,108 @@
+"""Parallelize_BMUF: replicas that train apart for a block of steps, and then move a global model by their average.
+
+BMUF stands for blockwise model-update filtering.
+"""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from c2dropout import core
+from c2dropout.core import BlobReference
+from c2dropout.core.references import BlobLike
+from c2dropout.data_parallel_model import building, checkpoints, sharing
+from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
+from c2dropout.data_parallel_model.nets import AddBlobSync
+from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
+from c2dropout.model_helper import ModelHelper
+
+
+def Parallelize_BMUF(
+    model_helper_obj: ModelHelper,
+    input_builder_fun: Builder,
+    forward_pass_builder_fun: ForwardBuilder,
+    param_update_builder_fun: Builder,
+    block_learning_rate: float = 1.0,
+    block_momentum: float | None = None,
+    devices: Iterable[int] | None = None,
+    rendezvous: Mapping[str, Any] | None = None,
+    net_type: str = "dag",
+    master_device: int | None = None,
+    use_nccl: bool = False,
+    nesterov: bool = False,
+    optimize_gradient_memory: bool = False,
+    reset_momentum_sgd: bool = False,
+    warmup_iterations: int | None = None,
+    max_concurrent_distributed_ops: int = 4,
+    add_blobs_to_sync: Iterable[BlobLike] | None = None,
+    num_threads_per_device: int = 4,
+    cpu_device: bool = False,
+    barrier_net_timeout_sec: float | None = DEFAULT_TIMEOUT,
+) -> None:
+    """As Parallelize, but each call of this module's RunNet is a block, and replicas meet only at its end.
+
+    `block_momentum` is 1 - 1 / replicas unless given. RunWarmup runs `warmup_iterations` steps before the first block.
+    """
+    model = model_helper_obj
+    required = dict(
+        input_builder_fun=input_builder_fun,
+        forward_pass_builder_fun=forward_pass_builder_fun,
+        param_update_builder_fun=param_update_builder_fun,
+    )
+    building.check_functions(required, {})
+    with building.replicating(model, devices, cpu_device, rendezvous, barrier_net_timeout_sec, net_type) as replicas:
+        if master_device not in (None, replicas.options[0].device_id):
+            raise ValueError(f"master_device must be the first of the devices, got {master_device}")
+        losses = building.add_forward_passes(model, replicas, input_builder_fun, forward_pass_builder_fun, True)
+        building.add_gradients(model, replicas, losses)
+        building.for_each_replica(model, replicas, param_update_builder_fun)
+        checkpoints.start_alike(model, replicas)
+
+        groups = building.parameter_groups(replicas, model.params, "is a parameter")
+        homes = sharing.homes_of(model.param_init_net)
+        setup, ending, warmed = (core.Net(f"{model.name}_{part}") for part in ("block_init", "block_end", "warmup_end"))
+        replicas.block_nets = setup, ending
+        if warmup_iterations is not None:
+            replicas.warmup = operator.index(warmup_iterations), warmed
+        momentum = 1 - 1 / replicas.total if block_momentum is None else float(block_momentum)
+
+        warmed.extend_ops(sharing.broadcasts(replicas, groups, homes))
+        sharing.add_sums(ending, replicas, groups, homes)
+        for param in (BlobReference(group[0]) for group in groups):
+            with core.DeviceScope(sharing.home(replicas, homes, str(param))):
+                warmed.Copy(param, param + "_g")
+                ending.Scale(param, param, scale=1 / replicas.total)
+                _add_filter(setup, ending, param, float(block_learning_rate), momentum, nesterov)
+        replicas.state += [name for op in setup.Proto().op for name in op.output]
+        ending.extend_ops(sharing.copies(replicas, groups, homes))
+        AddBlobSync(model, add_blobs_to_sync or [], ending)
+        for op in model.net.Proto().op:
+            if reset_momentum_sgd and op.type == "MomentumSGDUpdate":
+                velocity = BlobReference(op.input[1])
+                ending.ConstantFill(velocity, velocity, value=0.0, device_option=op.device_option)
+        checkpoints.track_masks(model, replicas)
+
+
+def _add_filter(
+    setup: core.Net, ending: core.Net, param: BlobReference, rate: float, momentum: float, nesterov: bool
+) -> None:
+    """Takes `param` from the replicas' average to the new global model."""
+    velocity, shared = setup.ConstantFill(param, param + "_v", value=0.0), setup.Copy(param, param + "_g")
+    step = ending.Scale(ending.Sub([param, shared], param), param, scale=rate)
+    ending.Add([ending.Scale(velocity, velocity, scale=momentum), step], velocity)
+    ending.Add([shared, velocity], shared)
+    if nesterov:
+        before = setup.ConstantFill(param, param + "_prev", value=0.0)
+        ending.Sub([shared, ending.Scale(ending.Sub([velocity, before], param), param, scale=momentum)], shared)
+        ending.Copy(velocity, before)
+    ending.Copy(shared, param)
+
+
+def Parallelize_CPU_BMUF(*args: Any, **kwargs: Any) -> None:
+    """Parallelize_BMUF, with `cpu_device=True`."""
+    Parallelize_BMUF(*args, **{**kwargs, "cpu_device": True})
+
+
+def Parallelize_GPU_BMUF(*args: Any, **kwargs: Any) -> None:
+    """Parallelize_BMUF, with `cpu_device=False`."""
+    Parallelize_BMUF(*args, **{**kwargs, "cpu_device": False})

@@ -1,0 +1,103 @@
+"""What a data-parallel model's state is, and how all replicas come to have the same."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+
+from c2dropout import core, workspace
+from c2dropout.core import BlobReference
+from c2dropout.core.dataflow import inner_nets
+from c2dropout.core.definitions import free_blobs
+from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
+from c2dropout.core.references import BlobLike, as_list, blob_name
+from c2dropout.data_parallel_model.replicas import HOST, Replicas, operator, replicas_of
+from c2dropout.data_parallel_model.sharing import broadcasts, home, homes_of
+from c2dropout.model_helper import ModelHelper
+from c2dropout.proto import caffe2_pb2
+
+
+def _dropouts(net: caffe2_pb2.NetDef) -> Iterator[caffe2_pb2.OperatorDef]:
+    for op in net.op:
+        if op.type.endswith("Dropout") and not is_fixed_in_test_mode(op):
+            yield op
+        for inner in inner_nets(op):
+            yield from _dropouts(inner)
+
+
+def _filled(init_net: core.Net) -> dict[str, None]:
+    """The blobs that an init net fills with numbers. Readers, queues and mutexes stay each replica's own."""
+    operators = init_net.Proto().op
+    others = (op for op in operators if "Create" in op.type or "String" in op.type)
+    excluded = {name for op in others for name in op.output}
+    return {name: None for op in operators for name in op.output if name not in excluded}
+
+
+def find_state(model: ModelHelper, replicas: Replicas) -> None:
+    """Notes the first replica's blobs, and those outside any replica that one step leaves for the next."""
+    net = model.net.Proto()
+    filled, parameters = _filled(model.param_init_net), list(map(str, model.GetAllParams("")))
+    counters = [op.output[0] for op in net.op if op.type in ("Iter", "AtomicIter")]
+    updated = set(free_blobs(net)) & {name for op in net.op for name in op.output}
+    kept = {*parameters, *counters, *updated}
+    replicas.state = [
+        name
+        for name in dict.fromkeys([*filled, *parameters, *counters])
+        if name.startswith(replicas.prefixes[0]) or (name in kept and replicas.owner(name) is None)
+    ]
+
+
+def start_alike(model: ModelHelper, replicas: Replicas) -> None:
+    """Ends the init net by giving every replica the first one's state."""
+    find_state(model, replicas)
+    filled = _filled(model.param_init_net)
+    groups = [[each for each in replicas.counterparts(name) if each in filled] for name in replicas.state]
+    groups = [group for group, name in zip(groups, replicas.state, strict=True) if name in filled]
+    model.param_init_net.extend_ops(broadcasts(replicas, groups, homes_of(model.param_init_net)))
+
+
+def track_masks(model: ModelHelper, replicas: Replicas) -> None:
+    """Has each run start its masks from a blob of the checkpoint, and leave their new position there."""
+    if next(_dropouts(model.net.Proto()), None) is None:
+        return
+    name = replicas.mask_positions = f"{model.name}_dropout_state"
+    empty = operator("ConstantFill", [], [name], HOST, shape=[0, 0, 2], value=0, dtype=core.DataType.INT64)
+    model.param_init_net.extend_ops([empty])
+    model.net.AddExternalInput(name)
+    model.net.Proto().op.insert(0, replicas.collective("_SeekMasks", [name], []))
+    model.net.extend_ops([replicas.collective("_RecordMasks", [], [name])])
+    replicas.state.append(name)
+
+
+def GetCheckpointParams(model: ModelHelper) -> set[BlobReference]:
+    """The blobs to save: the first replica's parameters and optimizer state, counters, and every replica's masks'
+    position. It does not talk to other processes, and nor does saving them, so rank 0 alone may do both."""
+    return set(map(BlobReference, replicas_of(model).state))
+
+
+def FinalizeAfterCheckpoint(
+    model: ModelHelper, blobs: Iterable[BlobLike] | None = None, cpu_mode: bool = False
+) -> None:
+    """Gives every replica the values that rank 0's first one has loaded. Every process must call it.
+
+    `blobs` narrows it down from the whole checkpoint. A blob that was loaded onto the wrong device is moved.
+    """
+    replicas = replicas_of(model)
+    names = list(replicas.state)
+    if blobs is not None:
+        # Sorted, because the order of a set differs from process to process.
+        names = sorted({_in_first_replica(replicas, blob_name(blob)) for blob in as_list(blobs)})
+        names += [replicas.mask_positions] if replicas.mask_positions not in (None, *names) else []
+    if missing := [name for name in names if not workspace.HasBlob(name)]:
+        raise RuntimeError(f'there is no blob "{missing[0]}"; run the init net in every process, and then load')
+    if any("MT19937" in (core.registry.forced_engine() or op.engine) for op in _dropouts(model.net.Proto())):
+        message = "the checkpoint does not hold the MT19937 engine's generators; use workspace.set_dropout_state"
+        warnings.warn(message, stacklevel=2)
+    homes = homes_of(model.param_init_net, model.net)
+    moves = [operator("Copy", [name], [name], home(replicas, homes, name)) for name in names]
+    sharing = broadcasts(replicas, [replicas.counterparts(name) for name in names], homes, resize=True)
+    workspace.RunNetOnce(caffe2_pb2.NetDef(name=f"{model.name}_after_checkpoint", op=[*moves, *sharing]))
+
+
+def _in_first_replica(replicas: Replicas, name: str) -> str:
+    scope, _, rest = name.partition("/")
+    kind, _, number = scope.partition("_")
+    return replicas.prefixes[0] + rest if kind in ("cpu", "gpu") and number.isdecimal() else name

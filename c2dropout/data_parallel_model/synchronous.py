@@ -1,0 +1,124 @@
+"""Parallelize: replicas that add up their gradients at every step."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from c2dropout.core import Arguments
+from c2dropout.data_parallel_model import building, checkpoints, sharing
+from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
+from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
+from c2dropout.data_parallel_model.replicas import Replicas
+from c2dropout.model_helper import ModelHelper
+
+
+def Parallelize(
+    model_helper_obj: ModelHelper,
+    input_builder_fun: Builder,
+    forward_pass_builder_fun: ForwardBuilder,
+    param_update_builder_fun: Builder | None = None,
+    optimizer_builder_fun: Builder | None = None,
+    post_sync_builder_fun: Builder | None = None,
+    pre_grad_net_transformer_fun: Builder | None = None,
+    net_transformer_fun: Callable[[Any, int, str, int], object] | None = None,
+    devices: Iterable[int] | None = None,
+    rendezvous: Mapping[str, Any] | None = None,
+    net_type: str = "dag",
+    broadcast_computed_params: bool = True,
+    optimize_gradient_memory: bool = False,
+    dynamic_memory_management: bool = False,
+    blobs_to_keep: object = None,
+    use_nccl: bool = False,
+    max_concurrent_distributed_ops: int = 16,
+    cpu_device: bool = False,
+    ideep: bool = False,
+    num_threads_per_device: int = 4,
+    shared_model: bool = False,
+    combine_spatial_bn: bool = False,
+    barrier_net_timeout_sec: float | None = DEFAULT_TIMEOUT,
+) -> None:
+    """Builds a replica of the model on each device, under `gpu_N/` or `cpu_N/`.
+
+    With neither `param_update_builder_fun` nor `optimizer_builder_fun`, the model only runs forwards. Without a
+    `rendezvous`, a process that torchrun started joins the others. docs/data-parallel.md describes each argument.
+    """
+    model = model_helper_obj
+    building.check_functions(
+        dict(input_builder_fun=input_builder_fun, forward_pass_builder_fun=forward_pass_builder_fun),
+        dict(
+            param_update_builder_fun=param_update_builder_fun,
+            optimizer_builder_fun=optimizer_builder_fun,
+            post_sync_builder_fun=post_sync_builder_fun,
+            pre_grad_net_transformer_fun=pre_grad_net_transformer_fun,
+            net_transformer_fun=net_transformer_fun,
+        ),
+    )
+    if param_update_builder_fun and optimizer_builder_fun:
+        raise ValueError("give param_update_builder_fun or optimizer_builder_fun, not both")
+    if ideep:
+        raise ValueError("IDEEP devices are not supported; use cpu_device=True")
+    if shared_model and not cpu_device:
+        raise ValueError("shared_model needs cpu_device=True")
+    trains = bool(param_update_builder_fun or optimizer_builder_fun)
+
+    with building.replicating(model, devices, cpu_device, rendezvous, barrier_net_timeout_sec, net_type) as replicas:
+        losses = building.add_forward_passes(model, replicas, input_builder_fun, forward_pass_builder_fun, trains)
+        if combine_spatial_bn:
+            _refuse_joint_statistics(model, replicas)
+        if trains:
+            if pre_grad_net_transformer_fun:
+                pre_grad_net_transformer_fun(model)
+            building.add_gradients(model, replicas, losses)
+        if net_transformer_fun:
+            known = vars(model)
+            net_transformer_fun(model, len(replicas.options), known["_device_prefix"], known["_device_type"])
+        if not trains:
+            checkpoints.find_state(model, replicas)
+            return
+
+        trained = building.parameter_groups(replicas, model.params, "is a parameter")
+        computed = building.parameter_groups(replicas, model.GetComputedParams(""), "is a parameter")
+        homes = sharing.homes_of(model.param_init_net)
+        sharing.share_gradients(model, replicas)
+        if broadcast_computed_params:
+            model.net.extend_ops(sharing.broadcasts(replicas, computed, homes))
+        if shared_model:
+            _keep_first_parameters(model, trained)
+        if param_update_builder_fun:
+            building.for_each_replica(model, replicas, param_update_builder_fun, 1 if shared_model else None)
+        elif optimizer_builder_fun:
+            vars(model)["_optimizer"] = optimizer_builder_fun(model)
+        if shared_model:
+            model.net.extend_ops(sharing.copies(replicas, trained, homes))
+
+        checkpoints.start_alike(model, replicas)
+        if post_sync_builder_fun:
+            building.for_each_replica(model, replicas, post_sync_builder_fun)
+        checkpoints.track_masks(model, replicas)
+
+
+def Parallelize_CPU(*args: Any, **kwargs: Any) -> None:
+    """Parallelize, with `cpu_device=True`."""
+    Parallelize(*args, **{**kwargs, "cpu_device": True})
+
+
+def Parallelize_GPU(*args: Any, **kwargs: Any) -> None:
+    """Parallelize, with `cpu_device=False`."""
+    Parallelize(*args, **{**kwargs, "cpu_device": False})
+
+
+def _refuse_joint_statistics(model: ModelHelper, replicas: Replicas) -> None:
+    """Caffe2 joins the statistics within a process only, so with one device the option changes nothing."""
+    norms = (op for op in model.net.Proto().op if op.type == "SpatialBN")
+    if len(replicas.options) > 1 and any(not Arguments(op.arg).bool("is_test", False) for op in norms):
+        raise ValueError(
+            "combine_spatial_bn is not supported on several devices; one device with the whole batch has the same "
+            "statistics"
+        )
+
+
+def _keep_first_parameters(model: ModelHelper, groups: list[list[str]]) -> None:
+    """Hides the other replicas' parameters from the update."""
+    hidden = {name for group in groups for name in group[1:]}
+    for blobs in (model.params, model.weights, model.biases):
+        blobs[:] = [blob for blob in blobs if str(blob) not in hidden]
+    model.param_to_grad = {param: grad for param, grad in model.param_to_grad.items() if str(param) not in hidden}
