@@ -65,16 +65,25 @@ class Twisters:
         return made
 
 
+@dataclass
+class Notes:
+    """What all replicas of a net know."""
+
+    drawn_seed: int | None = None
+    was_set: bool = False
+    """Whether `set_state` has been called since a data-parallel net last ran."""
+    recorded: list[Any] | None = None
+    """The position that such a net last wrote into its blob."""
+
+
 class Randomness:
     """Hands out seeds to the operators of one net, in the order in which they ask."""
 
     def __init__(self, one_off: bool) -> None:
         self._one_off = one_off
-        self._drawn_seed: list[int] = []
+        self.notes = Notes()
         self._occurrences: collections.Counter[tuple[int, str]] = collections.Counter()
         self.replica: int | None = None
-        self.was_set = False
-        """Whether `set_state` has been called since a data-parallel net last looked."""
         self.streams: list[MaskStream] = []
         self.cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
         self.all_twisters: list[Twisters] = []
@@ -96,9 +105,9 @@ class Randomness:
 
     def mask_stream(self, random_seed: int | None, mask_name: str, device: torch.device) -> MaskStream:
         if random_seed is None:
-            if not self._drawn_seed:
-                self._drawn_seed.append(int(torch.randint(2**63 - 1, (), device=HOST)))
-            random_seed = self._drawn_seed[0]
+            if self.notes.drawn_seed is None:
+                self.notes.drawn_seed = int(torch.randint(2**63 - 1, (), device=HOST))
+            random_seed = self.notes.drawn_seed
         made = MaskStream(mask_name, self._next_seed(random_seed, mask_name), device, replica=self.replica)
         self.streams.append(made)
         return made
@@ -165,7 +174,7 @@ class Randomness:
             each.seed, each.offset = key.seed, key.offset
         for own, restored in zip(self.all_twisters, twisters, strict=True):
             own.seed, own.generators = restored.seed, restored.generators
-        self.was_set = True
+        self.notes.was_set = True
 
 
 class DeviceKeys:

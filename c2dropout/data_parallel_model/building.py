@@ -86,6 +86,7 @@ def add_forward_passes(
 
 
 def add_gradients(model: ModelHelper, replicas: Replicas, losses: list[list[str]]) -> None:
+    replicas.mark(model.net.Proto().op)
     writers = {name: op.device_option for op in model.net.Proto().op for name in op.output}
     starts = {}
     for option, names in zip(replicas.options, losses, strict=True):

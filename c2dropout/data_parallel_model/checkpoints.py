@@ -59,7 +59,7 @@ def track_masks(model: ModelHelper, replicas: Replicas) -> None:
     if next(_dropouts(model.net.Proto()), None) is None:
         return
     name = replicas.mask_positions = f"{model.name}_dropout_state"
-    empty = operator("ConstantFill", [], [name], HOST, shape=[0, 0, 2], value=0, dtype=core.DataType.INT64)
+    empty = operator("ConstantFill", [], [name], HOST, shape=[0, 0, 2], value=0, dtype=caffe2_pb2.TensorProto.INT64)
     model.param_init_net.extend_ops([empty])
     model.net.AddExternalInput(name)
     model.net.Proto().op.insert(0, replicas.collective("_SeekMasks", [name], []))
@@ -68,8 +68,10 @@ def track_masks(model: ModelHelper, replicas: Replicas) -> None:
 
 
 def GetCheckpointParams(model: ModelHelper) -> set[BlobReference]:
-    """The blobs to save: the first replica's parameters and optimizer state, counters, and every replica's masks'
-    position. It does not talk to other processes, and nor does saving them, so rank 0 alone may do both."""
+    """The blobs to save: the first replica's parameters and optimizer state, counters, and the position of all masks.
+
+    Neither this nor saving them talks to other processes, so rank 0 alone may do both.
+    """
     return set(map(BlobReference, replicas_of(model).state))
 
 
@@ -84,16 +86,18 @@ def FinalizeAfterCheckpoint(
     names = list(replicas.state)
     if blobs is not None:
         # Sorted, because the order of a set differs from process to process.
-        names = sorted({_in_first_replica(replicas, blob_name(blob)) for blob in as_list(blobs)})
-        names += [replicas.mask_positions] if replicas.mask_positions not in (None, *names) else []
+        chosen = {_in_first_replica(replicas, blob_name(blob)) for blob in as_list(blobs)}
+        names = sorted(chosen | ({replicas.mask_positions} if replicas.mask_positions else set()))
     if missing := [name for name in names if not workspace.HasBlob(name)]:
         raise RuntimeError(f'there is no blob "{missing[0]}"; run the init net in every process, and then load')
     if any("MT19937" in (core.registry.forced_engine() or op.engine) for op in _dropouts(model.net.Proto())):
         message = "the checkpoint does not hold the MT19937 engine's generators; use workspace.set_dropout_state"
         warnings.warn(message, stacklevel=2)
-    homes = homes_of(model.param_init_net, model.net)
+    homes = homes_of(model.param_init_net, *(replicas.block_nets or ()), model.net)
+    # State that the nets give to the first replica only is of no use to the others.
+    groups = [[each for each in replicas.counterparts(name) if each in homes or name not in homes] for name in names]
     moves = [operator("Copy", [name], [name], home(replicas, homes, name)) for name in names]
-    sharing = broadcasts(replicas, [replicas.counterparts(name) for name in names], homes, resize=True)
+    sharing = broadcasts(replicas, groups, homes, resize=True)
     workspace.RunNetOnce(caffe2_pb2.NetDef(name=f"{model.name}_after_checkpoint", op=[*moves, *sharing]))
 
 

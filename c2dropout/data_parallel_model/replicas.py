@@ -71,13 +71,13 @@ class Replicas:
         return [prefix + name.removeprefix(self.prefixes[0]) for prefix in self.prefixes]
 
     def mark(self, operators: Iterable[caffe2_pb2.OperatorDef], position: int | None = None) -> None:
-        """Gives unmarked operators the random numbers of a replica: the one at `position`, or else their output's."""
+        """Gives unmarked operators a replica's random numbers: those at `position`, their output's, or the first's."""
         first = len(self.options) * (self.processes.shard_id if self.processes else 0)
         for op in operators:
             owner = self.owner(op.output[0]) if position is None and op.output else position
             notes = op.device_option.extra_info
-            if owner is not None and not any(note.startswith(REPLICA_MARK) for note in notes):
-                notes.append(f"{REPLICA_MARK}{first + owner}")
+            if not any(note.startswith(REPLICA_MARK) for note in notes):
+                notes.append(f"{REPLICA_MARK}{first + (owner or 0)}")
 
     def collective(
         self, kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any

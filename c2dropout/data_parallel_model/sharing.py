@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.dataflow import inner_nets
+from c2dropout.core.executor import device_option_of
 from c2dropout.data_parallel_model.building import parameter_groups
 from c2dropout.data_parallel_model.replicas import Replicas, operator
 from c2dropout.model_helper import ModelHelper
@@ -18,13 +19,13 @@ Homes = Mapping[str, caffe2_pb2.DeviceOption]
 def homes_of(*nets: core.Net) -> dict[str, caffe2_pb2.DeviceOption]:
     """The device of each blob that the nets write, going by the first net that does."""
     found: dict[str, caffe2_pb2.DeviceOption] = {}
-    for op in (op for net in nets for op in net.Proto().op):
+    for op, option in ((op, device_option_of(op, net.Proto())) for net in nets for op in net.Proto().op):
         on_host = op.type in ("Iter", "AtomicIter") or (
             core.IsOperator(op.type) and core.registry.entry(op.type).schema.writes_to_host
         )
-        kind = caffe2_pb2.CPU if on_host else op.device_option.device_type
+        kind = caffe2_pb2.CPU if on_host else option.device_type
         for name in op.output:
-            found.setdefault(name, core.DeviceOption(kind, op.device_option.device_id))
+            found.setdefault(name, core.DeviceOption(kind, option.device_id))
     return found
 
 

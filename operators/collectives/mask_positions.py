@@ -26,12 +26,12 @@ def _by_replica(op: Operator, world: World) -> dict[int, list[MaskStream]]:
     "_SeekMasks", inputs=1, outputs=0, arguments=ARGUMENTS, any_device=[0], shapes=unknown_shapes, side_effects=True
 )
 def seek_masks(op: Operator) -> Run:
-    """Starts a run from the blob's position, unless set_dropout_state has just given another."""
-    world, name = World(op), op.definition.input[0]
+    """Starts a run from the blob's position if that is news, unless set_dropout_state has just given another."""
+    world, name, notes = World(op), op.definition.input[0], op.randomness.notes
 
     def run(table: Tensor) -> None:
-        was_set, op.randomness.was_set = op.randomness.was_set, False
-        if was_set or not table.numel():
+        was_set, notes.was_set = notes.was_set, False
+        if was_set or not table.numel() or table.tolist() == notes.recorded:
             return
         replicas = _by_replica(op, world)
         width = max(map(len, replicas.values()))
@@ -74,6 +74,7 @@ def record_masks(op: Operator) -> Run:
             for position, each in enumerate(streams):
                 rows[position] = np.array([each.seed, each.offset], np.uint64)
         world.agree([str(table.shape[1])], ["the number of dropouts"])
-        op.outputs[0].copy(world.gather(torch.from_numpy(table.view(np.int64))).flatten(0, 1), HOST)
+        gathered = world.gather(torch.from_numpy(table.view(np.int64))).flatten(0, 1)
+        op.randomness.notes.recorded = op.outputs[0].copy(gathered, HOST).tolist()
 
     return run

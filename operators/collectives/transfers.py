@@ -47,7 +47,7 @@ def file_store_handler_create(op: Operator) -> Run:
     return run
 
 
-@_register("_StartSum", inputs=(1, 2), outputs=2, opaque=[1], shapes=lambda args, x, *_: [x])
+@_register("_StartSum", inputs=(1, 2), outputs=2, opaque=[1], shapes=lambda args, x, *_: [x, x.new_empty(0)])
 def start_sum(op: Operator) -> Run:
     """X, sums = _StartSum(X[, sums]). Once _FinishSums has run, X is the sum over all processes."""
     world, names = World(op), _quoted(op.definition.input[:1])

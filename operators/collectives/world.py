@@ -34,7 +34,7 @@ class FileStoreHandler:
 
     def open(self, rank: int, size: int) -> Any:
         path = Path(self.folder, f"c2dropout-store-{urllib.parse.quote(self.prefix, safe='')}")
-        store = dist.FileStore(str(path), size)
+        store = dist.FileStore(str(path), size)  # type: ignore[attr-defined]
         if store.add(f"arrivals of rank {rank}", 1) > 1:
             raise ValueError(
                 f'shard {rank} has used "{path}" before: either two processes have this shard_id, or the file is left '
