@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import convnets, functional, fused, models, operators, recurrent, report, training
+from benchmarks import convnets, functional, fused, models, operators, recurrent, report, scaling, training
 from benchmarks.timing import Comparison, Options
 
 SUITES = {
     module.__name__.split(".")[1]: module.run
-    for module in (functional, fused, models, operators, training, convnets, recurrent)
+    for module in (functional, fused, models, operators, training, scaling, convnets, recurrent)
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from c2dropout import core
 from c2dropout.core import BlobReference
+from c2dropout.core.errors import suggestion
 from c2dropout.core.references import as_list, full_name
 from c2dropout.data_parallel_model.processes import find_processes
 from c2dropout.data_parallel_model.replicas import Replicas, checked_devices, operator, scope_name
@@ -89,11 +90,11 @@ def add_gradients(model: ModelHelper, replicas: Replicas, losses: list[list[str]
     replicas.mark(model.net.Proto().op)
     writers = {name: op.device_option for op in model.net.Proto().op for name in op.output}
     starts = {}
-    for option, names in zip(replicas.options, losses, strict=True):
-        for loss in names:
-            starts[loss] = f"{loss}_grad"
-            fill = operator("ConstantFill", [loss], [starts[loss]], writers.get(loss, option), value=1.0)
-            model.net.extend_ops([fill])
+    for loss in (name for names in losses for name in names):
+        if loss not in writers:
+            raise ValueError(f'no operator of net "{model.net}" writes the loss "{loss}"{suggestion(loss, writers)}')
+        starts[loss] = f"{loss}_grad"
+        model.net.extend_ops([operator("ConstantFill", [loss], [starts[loss]], writers[loss], value=1.0)])
     model.AddGradientOperators(starts)
 
 

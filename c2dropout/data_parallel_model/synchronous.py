@@ -64,9 +64,9 @@ def Parallelize(
         losses = building.add_forward_passes(model, replicas, input_builder_fun, forward_pass_builder_fun, trains)
         if combine_spatial_bn:
             _refuse_joint_statistics(model, replicas)
+        if pre_grad_net_transformer_fun:
+            pre_grad_net_transformer_fun(model)
         if trains:
-            if pre_grad_net_transformer_fun:
-                pre_grad_net_transformer_fun(model)
             building.add_gradients(model, replicas, losses)
         if net_transformer_fun:
             known = vars(model)

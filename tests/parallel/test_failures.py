@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,10 @@ def error_of(work, *arguments):
     return str(raised.value), time.monotonic() - start
 
 
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def run_with_checkpoints(rank, run, path, victim=None, while_saving=False):
     """Goes on from the checkpoint if there is one. The victim is killed after the fourth step."""
     torch.manual_seed(100 * os.path.exists(path))  # A resumed run must owe nothing to the seeds that it draws.
@@ -34,14 +39,16 @@ def run_with_checkpoints(rank, run, path, victim=None, while_saving=False):
     first = int(workspace.FetchBlob("optimizer_iteration")[0])
     for step in range(first, STEPS):
         if victim is not None and step == 4:
+            Path(rank.folder, f"{rank.index}.arrived").touch()
             return error_of(models.train, model, [step], rank.index)
         models.train(model, [step], rank.index)
         if (rank.index, step) == (victim, 3):
-            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-            if not while_saving:
-                time.sleep(0.5)  # The others get to the end of this step.
-                os.fsync(None)
-            time.sleep(0.5)
+            while len(list(Path(rank.folder).glob("*.arrived"))) < rank.count - 1:
+                time.sleep(0.01)
+            if while_saving:
+                os.fsync = die
+            else:
+                die()
         if rank.index == 0 and step in (1, 3):
             models.save(model, path)
     return first, models.parameters(model), models.fetch_each(model, "_drop_mask")

@@ -16,7 +16,7 @@ from tests.spec import mask_stream
 from tests.support import ROOT, assert_independent, option_for, reference_mask, run_python
 
 STEPS = 4
-WIDE = 60_000  # Both weights are then large enough to travel alone, and the biases share a bucket.
+WIDE = 45_000  # The first weight is then large enough to travel alone, and the rest share a bucket.
 
 
 def blockwise(device, devices, rendezvous):
@@ -138,7 +138,7 @@ def uneven(rank):
 
     def forward(model, scale):
         model.AddParameter(table := model.param_init_net.ConstantFill([], "table", shape=[4, 2], value=0.0))
-        return [model.net.Gather([table, "rows"], "embedded").SumElements([], "a"), shared.SumElements([], "b")]
+        return [model.net.Gather([table, "rows"], "embedded").SumElements([], "a"), model.SumElements(shared, "b")]
 
     data_parallel_model.Parallelize_CPU(model, lambda model: None, forward, None, lambda m: optimizer.build_sgd(m, 1))
     rows = np.array([[[0, 3], [3, 3]], [], [[1, 3]]][rank.index], np.int64).reshape(-1, 2)
@@ -172,7 +172,7 @@ def many_gradients(rank, sizes):
     def forward(model, scale):
         for position, size in enumerate(sizes):
             model.AddParameter(model.param_init_net.ConstantFill([], f"w{position}", shape=[size], value=0.0))
-        return [each.SumElements().Scale(scale=(rank.index + 1.0) * i) for i, each in enumerate(model.GetParams())]
+        return [model.SumElements(w).Scale(scale=(rank.index + 1.0) * i) for i, w in enumerate(model.GetParams())]
 
     model = model_helper.ModelHelper(name="many")
     data_parallel_model.Parallelize_CPU(model, lambda model: None, forward, lambda model: None)

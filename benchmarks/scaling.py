@@ -1,0 +1,115 @@
+"""A perceptron's training on two single-threaded CPU processes, against one."""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks.timing import OURS, Comparison, Options, Work
+from c2dropout import brew, data_parallel_model, model_helper, optimizer, workspace
+
+BATCH, RANKS = 512, 2
+ROUNDS, STEPS = 21, 8
+
+
+def _our_step(device: int, **options: Any) -> Work:
+    def forward(model: model_helper.ModelHelper, loss_scale: float) -> list[Any]:
+        hidden = brew.relu(model, brew.fc(model, "x", "fc1", 784, 1024), "relu1")
+        hidden = brew.dropout(model, hidden, "drop1", ratio=0.1, is_test=False)
+        scores = brew.fc(model, hidden, "fc2", 1024, 10)
+        return [model.net.SoftmaxWithLoss([scores, "label"], ["prob", "loss"], scale=loss_scale)[1]]
+
+    model = model_helper.ModelHelper(name=f"mlp{device}")
+    data_parallel_model.Parallelize_CPU(
+        model, lambda _: None, forward, None, lambda m: optimizer.build_sgd(m, 0.001), devices=[device], **options
+    )
+    random = np.random.default_rng(dist.get_rank())
+    workspace.FeedBlob(f"cpu_{device}/x", random.normal(size=(BATCH, 784)).astype(np.float32))
+    workspace.FeedBlob(f"cpu_{device}/label", random.integers(10, size=BATCH, dtype=np.int32))
+    data_parallel_model.RunInitNet(model)
+    return lambda: data_parallel_model.RunNet(model, 1)
+
+
+def _torch_step(shared: bool) -> Work:
+    layers = nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Dropout(0.1), nn.Linear(1024, 10))
+    model = nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True) if shared else layers
+    sgd = torch.optim.SGD(model.parameters(), 0.001)
+    # A Caffe2 net always works out its input's gradient.
+    x, labels = torch.randn(BATCH, 784, requires_grad=True), torch.randint(10, [BATCH])
+
+    def step() -> None:
+        sgd.zero_grad()
+        x.grad = None
+        nn.functional.cross_entropy(model(x), labels).backward()
+        sgd.step()
+
+    return step
+
+
+def _measure(rank: int, store: str) -> dict[str, float]:
+    """Median microseconds for each sample. Entrants take turns, and rank 1 sleeps through those of one process."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", Path(store).as_uri(), rank=rank, world_size=RANKS)
+    apart = _our_step(1, rendezvous=dict(shard_id=0, num_shards=1))
+    entrants = {
+        OURS: (RANKS, _our_step(0)),
+        "one process": (1, apart),
+        "two that never talk": (RANKS, apart),
+        "torch DDP": (RANKS, _torch_step(shared=True)),
+        "torch, one process": (1, _torch_step(shared=False)),
+    }
+    samples: dict[str, list[float]] = {name: [] for name in entrants}
+    for _ in range(ROUNDS):
+        for name, (count, step) in entrants.items():
+            if rank < count:
+                step()  # Brings its data back into cache.
+            dist.all_reduce(torch.zeros(1))
+            start = time.perf_counter()
+            for _ in range(STEPS if rank < count else 0):
+                step()
+            dist.all_reduce(torch.zeros(1))
+            samples[name].append((time.perf_counter() - start) * 1e6 / (STEPS * BATCH * count))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def run(options: Options) -> Iterator[Comparison]:
+    if options.device.type != "cpu":
+        return
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, "-m", __name__, str(rank), f"{folder}/store"],
+                stdout=subprocess.PIPE,
+                env=environment,
+                cwd=Path(__file__).parent.parent,
+            )
+            for rank in range(RANKS)
+        ]
+        try:
+            printed = [rank.communicate(timeout=600)[0] for rank in ranks]
+        finally:
+            for rank in ranks:
+                rank.kill()
+    if any(rank.returncode for rank in ranks):
+        raise RuntimeError("a process of the scaling suite failed; its error is above")
+    times = json.loads(printed[0].splitlines()[-1])
+    yield Comparison("784-1024-10 MLP on two processes, for each sample", times, at_least={"one process": 1.6})
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(int(sys.argv[1]), sys.argv[2])))
+    dist.destroy_process_group()
