@@ -21,7 +21,7 @@ from benchmarks.timing import OURS, Comparison, Options, Work
 from c2dropout import brew, data_parallel_model, model_helper, optimizer, workspace
 
 BATCH, RANKS = 512, 2
-ROUNDS, STEPS = 21, 8
+ROUNDS, STEPS = 15, 8
 
 
 def _our_step(device: int, **options: Any) -> Work:

@@ -65,6 +65,6 @@ def find_processes(rendezvous: Mapping[str, Any] | None, barrier_timeout: float 
         rank, size = int(given["shard_id"]), int(given["num_shards"])
     if not 0 <= rank < size:
         raise ValueError(f"a rank or shard_id must be from 0 to one less than their number, got {rank} of {size}")
-    if rendezvous is not None and size == 1 and handler is None:
+    if size == 1 and handler is None:
         return None
     return Processes(rank, size, timeout, None if handler is None else blob_name(handler), given.get("interface"))

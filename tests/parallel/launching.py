@@ -1,5 +1,6 @@
 """Runs a function in several real processes, which find each other through a file and talk over loopback."""
 
+import atexit
 import multiprocessing
 import os
 import pickle
@@ -48,6 +49,7 @@ def _main(function, rank, arguments, path):
         result = Failure(traceback.format_exc())
     path.with_suffix(".part").write_bytes(pickle.dumps(result))
     path.with_suffix(".part").rename(path)
+    atexit._run_exitfuncs()  # A forked child skips them, and a script would not.
 
 
 def launch(function, count, folder, *arguments, lost=(), method="forkserver"):
@@ -79,4 +81,5 @@ def launch(function, count, folder, *arguments, lost=(), method="forkserver"):
     traces = [result.trace for result in results if isinstance(result, Failure)]
     assert not traces, "\n".join(traces)
     assert [index for index, result in enumerate(results) if result is None] == list(lost)
+    assert [index for index, process in enumerate(processes) if process.exitcode] == list(lost)
     return results

@@ -208,11 +208,8 @@ def test_fusing_in_a_transformer_keeps_each_replicas_masks():
         dropped = brew.dropout(model, model.net.Relu("x", "relu"), "drop", is_test=False, use_cudnn=False)
         return [model.net.SumElements(dropped, "loss")]
 
-    def fuse(model):
-        model.net = core.fuse_dropout(model.net)
-
     found = []
-    for transformer in (None, fuse):
+    for transformer in (None, lambda model: core.fuse_dropout(model.net)):
         model = models.seeded(model_helper.ModelHelper(), 4)
         options = dict(devices=[0, 1], pre_grad_net_transformer_fun=transformer)
         data_parallel_model.Parallelize_CPU(model, nothing, forward, nothing, **options)

@@ -109,6 +109,7 @@ def check_everything(results, devices, tolerance):
 @pytest.mark.parametrize(("ranks", "devices"), [(1, [0]), (2, [0]), (2, [1, 3]), (3, [0]), (4, [0])])
 def test_ranks_agree_with_one_process(ranks, devices, tmp_path):
     check_everything(launch(everything, ranks, tmp_path, "cpu", devices), devices, 2e-5)
+    assert list(tmp_path.iterdir()) == []  # The store's file has gone, so the same prefix can be used again.
 
 
 def on_nccl(rank):
