@@ -31,7 +31,8 @@ def seek_masks(op: Operator) -> Run:
 
     def run(table: Tensor) -> None:
         was_set, notes.was_set = notes.was_set, False
-        if was_set or not table.numel() or table.tolist() == notes.recorded:
+        recorded, notes.recorded = notes.recorded, None  # After a run that fails, the blob is news again.
+        if was_set or not table.numel() or table.tolist() == recorded:
             return
         replicas = _by_replica(op, world)
         width = max(map(len, replicas.values()))

@@ -145,6 +145,16 @@ def test_a_checkpoint_serves_more_replicas_but_not_other_dropouts(tmp_path):
         models.train(model, [3])
 
 
+def test_a_step_that_fails_uses_up_no_masks():
+    model = models.start(models.parallel(ratio=models.RATIO))
+    models.train(model, [0])
+    workspace.FeedBlob("cpu_0/label", np.zeros(1, np.int32))
+    with pytest.raises(core.OperatorError, match="SoftmaxWithLoss"):
+        data_parallel_model.RunNet(model, 1)
+    models.train(model, [1])
+    assert workspace.FetchBlob("train_dropout_state")[0, 0, 1] == 16
+
+
 def test_set_dropout_state_outranks_the_blob():
     model = models.start(models.parallel(devices=[0, 1], ratio=models.RATIO))
     models.train(model, [0])
