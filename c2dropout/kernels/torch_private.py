@@ -20,6 +20,7 @@ from torch._C import (
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -50,6 +51,12 @@ _UNUSUAL = _all_but("CPU", "CUDA", "BackendSelect", "ADInplaceOrView", "Autograd
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is dense CPU or CUDA memory, with no wrapper, lazy negation or `__torch_dispatch__` in front."""
     return not _dispatch_keys(tensor).raw_repr() & _UNUSUAL
+
+
+def is_in_flight(tensor: Tensor) -> bool:
+    """Whether it is the result of a collective. Any operator waits for it, and then gets a plain tensor."""
+    kind = type(tensor)
+    return kind.__name__ == "AsyncCollectiveTensor" and kind.__module__ == "torch.distributed._functional_collectives"
 
 
 def goes_straight_to_kernel(dispatch_keys: Any) -> bool:
@@ -157,6 +164,19 @@ def never_compiled_alone(function: _Function) -> _Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def runs_while_compiling(function: _Function) -> _Function:
+    """Has torch.compile call this once as it traces. torch.compiler.assume_constant_result imports the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@contextlib.contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """Operations here run for real, unseen by tracers, checkpoints and fake tensors."""
+    with _disable_current_modes():
+        yield
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -24,28 +24,28 @@ _lent: weakref.WeakSet[Blob] = weakref.WeakSet()
 
 
 def Blobs() -> list[str]:
-    return list(current().blobs)
+    return [name for name, blob in current().blobs.items() if blob.exists]
 
 
 def HasBlob(name: BlobLike) -> bool:
-    return blob_name(name) in current().blobs
+    blob = current().blobs.get(blob_name(name))
+    return blob is not None and blob.exists
 
 
 def CreateBlob(name: BlobLike) -> bool:
     """Makes a blob with no value, unless it exists, so that a net which reads it can be created."""
-    _created(name)
+    created_blob(name).withdrawn = False
     return True
 
 
-def _created(name: BlobLike) -> Blob:
+def created_blob(name: BlobLike) -> Blob:
     return current().blobs.setdefault(blob_name(name), Blob(blob_name(name)))
 
 
-def _existing(name: BlobLike) -> Blob:
-    name, known = blob_name(name), current().blobs
-    if name not in known:
-        raise RuntimeError(f'there is no blob "{name}" in the workspace{suggestion(name, known)}')
-    return known[name]
+def existing_blob(name: BlobLike) -> Blob:
+    if not HasBlob(name := blob_name(name)):
+        raise RuntimeError(f'there is no blob "{name}" in the workspace{suggestion(name, Blobs())}')
+    return current().blobs[name]
 
 
 def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | None = None) -> bool:
@@ -53,16 +53,16 @@ def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | 
     if isinstance(arr, Message):
         arr = arr.SerializeToString()
     if isinstance(arr, str | bytes):
-        Output(_created(name), torch_device(None)).set(_as_bytes(arr))
+        Output(created_blob(name), torch_device(None)).set(_as_bytes(arr))
         return True
     if isinstance(arr, np.ndarray) and arr.dtype.kind in "OSU":
         strings = np.array([_as_bytes(item) for item in arr.flat], dtype=object).reshape(arr.shape)
-        Output(_created(name), torch_device(None)).set(strings)
+        Output(created_blob(name), torch_device(None)).set(strings)
         return True
 
     source = as_tensor(name, arr)
     option = scope.CurrentDeviceScope() if device_option is None else as_message(device_option, caffe2_pb2.DeviceOption)
-    device, blob = torch_device(option), _created(name)
+    device, blob = torch_device(option), created_blob(name)
     if blob in _lent:
         _lent.discard(blob)
         blob.owned = False
@@ -94,7 +94,7 @@ def as_tensor(name: BlobLike, value: object) -> Tensor:
 
 def FetchBlob(name: BlobLike) -> Any:
     """A NumPy copy of a blob. A mask comes as bools, and bfloat16, which NumPy lacks, as float32."""
-    return copy_of_value(_existing(name))
+    return copy_of_value(existing_blob(name))
 
 
 def copy_of_value(blob: Blob) -> Any:
@@ -122,19 +122,19 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f'feed_tensor: blob "{blob_name(name)}" needs a torch.Tensor, got {type(tensor).__name__}')
     shared = as_tensor(name, tensor)
-    if shared.is_cuda and is_written_by_a_graph(shared, _created(name)):
+    if shared.is_cuda and is_written_by_a_graph(shared, created_blob(name)):
         shared = shared.clone()  # A graph's addresses are fixed, so it cannot be told to write elsewhere.
     # If it came from fetch_tensor, the blob that it came from must stop writing into it.
     for lender in list(_lent):
         if isinstance(lender.value, Tensor) and share_memory(lender.value, shared):
             lender.owned = False
-    blob = _created(name)
+    blob = created_blob(name)
     blob.value, blob.owned = shared, False
 
 
 def fetch_tensor(name: BlobLike) -> Tensor:
     """A blob's own tensor, with no copy. It is valid until the next run. A mask is unpacked into a new bool tensor."""
-    blob = _existing(name)
+    blob = existing_blob(name)
     if isinstance(blob.value, Mask):
         return blob.value.to_bool()
     if not isinstance(blob.value, Tensor):
@@ -145,7 +145,7 @@ def fetch_tensor(name: BlobLike) -> Tensor:
 
 def GetBlobSizeBytes(name: BlobLike) -> int:
     """The bytes of tensor data in a blob. For a mask, that is one bit per element."""
-    value = _existing(name).value
+    value = existing_blob(name).value
     tensor = value.bits if isinstance(value, Mask) else value
     return tensor.nbytes if isinstance(tensor, Tensor) else 0
 
@@ -168,7 +168,7 @@ class _BlobMapping(Mapping[BlobLike, Any]):
         return iter(Blobs())
 
     def __len__(self) -> int:
-        return len(current().blobs)
+        return len(Blobs())
 
 
 blobs = _BlobMapping()
