@@ -15,12 +15,12 @@ from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
 
 
-def _dropouts(net: caffe2_pb2.NetDef) -> Iterator[caffe2_pb2.OperatorDef]:
-    for op in net.op:
+def _dropouts(operators: Iterable[caffe2_pb2.OperatorDef]) -> Iterator[caffe2_pb2.OperatorDef]:
+    for op in operators:
         if op.type.endswith("Dropout") and not is_fixed_in_test_mode(op):
             yield op
         for inner in inner_nets(op):
-            yield from _dropouts(inner)
+            yield from _dropouts(inner.op)
 
 
 def _filled(init_net: core.Net) -> dict[str, None]:
@@ -56,14 +56,17 @@ def start_alike(model: ModelHelper, replicas: Replicas) -> None:
 
 def track_masks(model: ModelHelper, replicas: Replicas) -> None:
     """Has each run start its masks from a blob of the checkpoint, and leave their new position there."""
-    if next(_dropouts(model.net.Proto()), None) is None:
+    operators = model.net.Proto().op
+    drawing = [position for position, op in enumerate(operators) if list(_dropouts([op]))]
+    if not drawing:
         return
     name = replicas.mask_positions = f"{model.name}_dropout_state"
     empty = operator("ConstantFill", [], [name], HOST, shape=[0, 0, 2], value=0, dtype=caffe2_pb2.TensorProto.INT64)
     model.param_init_net.extend_ops([empty])
     model.net.AddExternalInput(name)
-    model.net.Proto().op.insert(0, replicas.collective("_SeekMasks", [name], []))
-    model.net.extend_ops([replicas.collective("_RecordMasks", [], [name])])
+    operators.insert(drawing[-1] + 1, replicas.collective("_GatherMasks", [], [f"_{name}_pending"]))
+    operators.insert(0, replicas.collective("_SeekMasks", [name], []))
+    model.net.Proto().op.append(operator("_RecordMasks", [f"_{name}_pending"], [name], HOST))
     replicas.state.append(name)
 
 
@@ -90,7 +93,7 @@ def FinalizeAfterCheckpoint(
         names = sorted(chosen | ({replicas.mask_positions} if replicas.mask_positions else set()))
     if missing := [name for name in names if not workspace.HasBlob(name)]:
         raise RuntimeError(f'there is no blob "{missing[0]}"; run the init net in every process, and then load')
-    if any("MT19937" in (core.registry.forced_engine() or op.engine) for op in _dropouts(model.net.Proto())):
+    if any("MT19937" in (core.registry.forced_engine() or op.engine) for op in _dropouts(model.net.Proto().op)):
         message = "the checkpoint does not hold the MT19937 engine's generators; use workspace.set_dropout_state"
         warnings.warn(message, stacklevel=2)
     homes = homes_of(model.param_init_net, *(replicas.block_nets or ()), model.net)

@@ -4,6 +4,8 @@ The blob is int64, of shape [replicas, dropouts, 2]: the bits of each stream's s
 in the net's order. It is empty until the net has run.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -55,17 +57,9 @@ def seek_masks(op: Operator) -> Run:
     return run
 
 
-@register_operator(
-    "_RecordMasks",
-    inputs=0,
-    outputs=1,
-    arguments=ARGUMENTS,
-    shapes=unknown_shapes,
-    writes_to_host=True,
-    side_effects=True,
-)
-def record_masks(op: Operator) -> Run:
-    """Ends a run. Offsets are gathered, not worked out, since ranks with longer sequences draw more masks."""
+@register_operator("_GatherMasks", inputs=0, outputs=1, arguments=ARGUMENTS, shapes=unknown_shapes, side_effects=True)
+def gather_masks(op: Operator) -> Run:
+    """Follows the last dropout, and does not wait. Offsets must be sent: a rank with longer sequences draws more."""
     world = World(op)
 
     def run() -> None:
@@ -75,7 +69,18 @@ def record_masks(op: Operator) -> Run:
             for position, each in enumerate(streams):
                 rows[position] = np.array([each.seed, each.offset], np.uint64)
         world.agree([str(table.shape[1])], ["the number of dropouts"])
-        gathered = world.gather(torch.from_numpy(table.view(np.int64))).flatten(0, 1)
-        op.randomness.notes.recorded = op.outputs[0].copy(gathered, HOST).tolist()
+        op.outputs[0].set(world.start_gather(torch.from_numpy(table.view(np.int64))))
+
+    return run
+
+
+@register_operator(
+    "_RecordMasks", inputs=1, outputs=1, opaque=[0], shapes=unknown_shapes, writes_to_host=True, side_effects=True
+)
+def record_masks(op: Operator) -> Run:
+    """Ends a run, by writing what _GatherMasks has brought into the blob."""
+
+    def run(wait: Callable[[], Tensor]) -> None:
+        op.randomness.notes.recorded = op.outputs[0].copy(wait().flatten(0, 1), HOST).tolist()
 
     return run

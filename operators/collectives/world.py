@@ -6,7 +6,7 @@ import datetime
 import json
 import os
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -119,15 +119,23 @@ class World:
         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         atexit.register(_disconnect)
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, along a new first axis. All must have one shape."""
-        if self.is_local:
-            return tensor.unsqueeze(0)
+    def start_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """A function that waits for every rank's tensor, and gives them along a new first axis. All have one shape."""
+        if self.is_local or not tensor.numel():
+            return lambda: tensor.expand(self.size, *tensor.shape)
         gathered = tensor.new_empty((self.size, *tensor.shape))
-        if tensor.numel():
+        with self.talking():
+            work = dist.all_gather(list(gathered.unbind()), tensor, self.group(tensor.device), async_op=True)
+
+        def wait() -> Tensor:
             with self.talking():
-                dist.all_gather(list(gathered.unbind()), tensor.contiguous(), self.group(tensor.device))
-        return gathered
+                work.wait()
+            return gathered
+
+        return wait
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return self.start_gather(tensor)()
 
     def gather_rows(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor, where their lengths may differ."""
