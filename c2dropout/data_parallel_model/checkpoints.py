@@ -64,9 +64,10 @@ def track_masks(model: ModelHelper, replicas: Replicas) -> None:
     empty = operator("ConstantFill", [], [name], HOST, shape=[0, 0, 2], value=0, dtype=caffe2_pb2.TensorProto.INT64)
     model.param_init_net.extend_ops([empty])
     model.net.AddExternalInput(name)
-    operators.insert(drawing[-1] + 1, replicas.collective("_GatherMasks", [], [f"_{name}_pending"]))
+    pending = f"_{name}_pending"
+    operators.insert(drawing[-1] + 1, replicas.collective("_GatherMasks", [], [pending]))
     operators.insert(0, replicas.collective("_SeekMasks", [name], []))
-    model.net.Proto().op.append(operator("_RecordMasks", [f"_{name}_pending"], [name], HOST))
+    model.net.Proto().op.append(operator("_RecordMasks", [pending], [name, pending], HOST))
     replicas.state.append(name)
 
 

@@ -75,12 +75,20 @@ def gather_masks(op: Operator) -> Run:
 
 
 @register_operator(
-    "_RecordMasks", inputs=1, outputs=1, opaque=[0], shapes=unknown_shapes, writes_to_host=True, side_effects=True
+    "_RecordMasks",
+    inputs=1,
+    outputs=2,
+    in_place=[(0, 1)],
+    opaque=[0],
+    shapes=unknown_shapes,
+    writes_to_host=True,
+    side_effects=True,
 )
 def record_masks(op: Operator) -> Run:
-    """Ends a run, by writing what _GatherMasks has brought into the blob."""
+    """position, pending = _RecordMasks(pending). Ends a run, with what _GatherMasks has brought."""
 
     def run(wait: Callable[[], Tensor]) -> None:
         op.randomness.notes.recorded = op.outputs[0].copy(wait().flatten(0, 1), HOST).tolist()
+        op.outputs[1].set(b"")  # A finished transfer would keep its connection and its store open.
 
     return run
