@@ -34,12 +34,19 @@ class FileStoreHandler:
 
     def open(self, rank: int, size: int) -> Any:
         path = Path(self.folder, f"c2dropout-store-{urllib.parse.quote(self.prefix, safe='')}")
-        store = dist.FileStore(str(path), size)  # type: ignore[attr-defined]
+        store = dist.FileStore(str(path), -1)  # type: ignore[attr-defined]
         if store.add(f"arrivals of rank {rank}", 1) > 1:
             raise ValueError(
                 f'shard {rank} has used "{path}" before: either two processes have this shard_id, or the file is left '
                 "from a run that did not end well; delete it, or give FileStoreHandlerCreate a new prefix"
             )
+
+        # Torch's own count of departures can miss the last one, so -1 above turns it off.
+        @atexit.register
+        def leave() -> None:
+            if path.exists() and store.add("departures", 1) == size:
+                path.unlink(missing_ok=True)
+
         return store
 
 

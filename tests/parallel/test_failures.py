@@ -97,12 +97,11 @@ def wait_alone(rank):
         model = models.parallel(rendezvous=Rank(0, 2, rank.folder).rendezvous(), barrier_net_timeout_sec=1)
         return error_of(models.start, model)[0]
 
-    stale = torch.distributed.FileStore(f"{rank.folder}/c2dropout-store-run", -1)  # Keeps the file, as a kill would.
-    return attempt(), attempt(), stale.num_keys()
+    return attempt(), attempt()
 
 
 def test_a_rank_that_never_comes_and_a_store_that_is_used_again(tmp_path):
-    ((first, second, _),) = launch(wait_alone, 1, tmp_path)
+    ((first, second),) = launch(wait_alone, 1, tmp_path)
     assert "rank 0 of 2 cannot reach the others" in first
     assert "give FileStoreHandlerCreate a new prefix" in second
 

@@ -80,6 +80,12 @@ def everything(rank, device, devices):
     return found
 
 
+def meet_again(rank):
+    """With the prefix of a run that has ended."""
+    data_parallel_model.Synchronize(models.parallel(rendezvous=rank.rendezvous()), 60)
+    return torch.distributed.get_world_size()
+
+
 def check_everything(results, devices, tolerance):
     assert all(result["connected"] for result in results)
     replicas = len(results) * len(devices)
@@ -109,7 +115,7 @@ def check_everything(results, devices, tolerance):
 @pytest.mark.parametrize(("ranks", "devices"), [(1, [0]), (2, [0]), (2, [1, 3]), (3, [0]), (4, [0])])
 def test_ranks_agree_with_one_process(ranks, devices, tmp_path):
     check_everything(launch(everything, ranks, tmp_path, "cpu", devices), devices, 2e-5)
-    assert list(tmp_path.iterdir()) == []  # The store's file has gone, so the same prefix can be used again.
+    assert launch(meet_again, ranks, tmp_path) == [ranks] * ranks
 
 
 def on_nccl(rank):
