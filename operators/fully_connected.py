@@ -56,6 +56,19 @@ def fc_gradient(op: Operator) -> Run:
     return run
 
 
+@register_operator("_FCInputGradient", inputs=3, outputs=1, arguments=_ARGUMENTS)
+def fc_input_gradient(op: Operator) -> Run:
+    """FCGradient's dX alone, which a data-parallel net works out while dW travels."""
+    (dx,) = op.outputs
+    axis, axis_w = op.args.int("axis", 1), op.args.int("axis_w", 1)
+
+    def run(x: Tensor, w: Tensor, dy: Tensor) -> None:
+        rows, weights = _matrices(x, w, axis, axis_w)
+        torch.mm(dy.reshape(rows.shape[0], weights.shape[0]), weights, out=dx.like(x).view(rows.shape))
+
+    return run
+
+
 @register_gradient("FC")
 def fc_rule(g: Gradient) -> None:
     g.emit("FCGradient", [*g.inputs[:2], g.output_grad()], [g.input_grad(1), g.input_grad(2), g.input_grad(0)])

@@ -55,6 +55,8 @@ def add_sums(net: core.Net, replicas: Replicas, groups: Sequence[Sequence[str]],
     A sum starts after the last operator that uses its terms, so that it travels while the net goes on.
     """
     operators, pending = [copy_of(op) for op in net.Proto().op], f"_{net.Name()}_sums"
+    if replicas.processes:
+        _postpone_input_gradient(operators, {name for group in groups for name in group})
     last_use = {name: position for position, op in enumerate(operators) for name in _named_by(op)}
     ready = collections.defaultdict(list)
     for group in groups:
@@ -68,13 +70,25 @@ def add_sums(net: core.Net, replicas: Replicas, groups: Sequence[Sequence[str]],
             result += _local_sum(first, others, home(replicas, homes, first))
             if replicas.processes:
                 inputs = [first, pending] if started else [first]
-                result.append(replicas.collective("_StartSum", inputs, [first, pending]))
+                is_last = len(started) == len(groups) - 1
+                result.append(replicas.collective("_StartSum", inputs, [first, pending], last=is_last))
                 result[-1].device_option.CopyFrom(home(replicas, homes, first))
                 started.append(first)
     if started:
         result.append(replicas.collective("_FinishSums", [pending, *started], started))
     del net.Proto().op[:]
     net.extend_ops(result)
+
+
+def _postpone_input_gradient(operators: Operators, summed: set[str]) -> None:
+    """Splits an FCGradient that gives the last sum its terms, so that this sum too has work to hide behind."""
+    users = [position for position, op in enumerate(operators) if summed.intersection(_named_by(op))]
+    if not users or (op := operators[users[-1]]).type != "FCGradient" or len(op.output) != 3:
+        return
+    rest = copy_of(op)
+    rest.type = "_FCInputGradient"
+    del rest.output[:2], op.output[2:]
+    operators.insert(users[-1] + 1, rest)
 
 
 def _named_by(op: caffe2_pb2.OperatorDef) -> list[str]:

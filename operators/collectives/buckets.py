@@ -45,10 +45,14 @@ class Buckets:
             work = self._collective(whole, group=self._world.group(whole.device), async_op=True)
         self._started.append((work, whole, parts))
 
-    def finish(self) -> None:
-        """On a GPU it is the current stream that waits, and not the host."""
+    def flush(self) -> None:
+        """Starts the buckets that are not full."""
         for kind in list(self._filling):
             self._send(kind)
+
+    def finish(self) -> None:
+        """On a GPU it is the current stream that waits, and not the host."""
+        self.flush()
         started, self._started = self._started, []
         for work, whole, parts in started:
             with self._world.talking():

@@ -47,15 +47,25 @@ def file_store_handler_create(op: Operator) -> Run:
     return run
 
 
-@_register("_StartSum", inputs=(1, 2), outputs=2, opaque=[1], shapes=lambda args, x, *_: [x, x.new_empty(0)])
+@_register(
+    "_StartSum",
+    inputs=(1, 2),
+    outputs=2,
+    arguments=(*ARGUMENTS, "last"),
+    opaque=[1],
+    shapes=lambda args, x, *_: [x, x.new_empty(0)],
+)
 def start_sum(op: Operator) -> Run:
     """X, sums = _StartSum(X[, sums]). Once _FinishSums has run, X is the sum over all processes."""
     world, names = World(op), _quoted(op.definition.input[:1])
+    is_last = op.args.bool("last", False)
 
     def run(x: Tensor, sums: Buckets | None = None) -> None:
         world.agree([_describe(x)], names)
         sums = sums or Buckets(world, dist.all_reduce)
         sums.add(op.outputs[0].copy(x, x.device))
+        if is_last:
+            sums.flush()
         op.outputs[1].set(sums)
 
     return run

@@ -236,7 +236,14 @@ def test_shapes_are_inferred_through_the_sums_without_other_processes():
     model = models.parallel(rendezvous=dict(shard_id=0, num_shards=2), param_update_builder_fun=nothing, ratio=0.5)
     given = {"cpu_0/rows": [8], "cpu_0/label": [8]}
     shapes, _ = workspace.InferShapesAndTypes([model.param_init_net, model.net], given)
-    assert shapes["cpu_0/fc1_w_grad"] == [models.WIDTH, 6]
+    assert (shapes["cpu_0/fc1_w_grad"], shapes["cpu_0/embedded_grad"]) == ([models.WIDTH, 6], [8, 6])
+
+
+def test_the_last_sum_starts_before_the_first_layers_input_gradient():
+    kinds = [op.type for op in models.parallel(rendezvous=dict(shard_id=0, num_shards=2)).net.Proto().op]
+    position = kinds.index("_FCInputGradient")
+    assert "_StartSum" not in kinds[position:]
+    assert "_FinishSums" in kinds[position:]
 
 
 @pytest.mark.cuda
