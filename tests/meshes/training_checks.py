@@ -27,7 +27,7 @@ class Block(nn.Module):
 
 def trained(model, ranks, device):
     """The parameters after three steps, each on the batches and with the seeds of these ranks."""
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)  # Only some parameters are DTensors.
     for step in range(3):
         optimizer.zero_grad()
         for rank in ranks:

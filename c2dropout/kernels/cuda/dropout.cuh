@@ -41,7 +41,7 @@ __device__ __forceinline__ void dropout(const Job& job) {
     for (int i = 0; i < kRounds * kLoads; ++i) {
       if (is_own(i, kWidth)) values[i] = x[i * kWarp];
     }
-#if C2D_LONG
+#if C2D_SPARE
     job.runs.draw_together(stream_of<kGeneral>(job), job.start, first, lane, bytes);
 #pragma unroll
     for (int i = 0; i < kRounds && kMask == Mask::kDrawAndSave; ++i) {

@@ -67,7 +67,7 @@ __device__ __forceinline__ u32 mask_byte(const Job& job, u64 byte, u32 valid) {
     block -= step * job.step_bytes;
     stream.counter += step * job.step_counter;
   }
-  const u32 bits = draw_block(stream, block);
+  const u32 bits = draw_blocks(stream, block);
 #endif
   if (kMask == Mask::kDrawAndSave && valid) job.bits[byte] = bits & valid;
   return bits;

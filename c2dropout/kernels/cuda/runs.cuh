@@ -4,8 +4,8 @@
 //   C2D_LEAPS   The number of leaps.
 //   C2D_INDEX   u32 if the shard has few enough elements, or else u64.
 //   C2D_RAGGED  Whether some run starts inside a Philox block. If none does, leaps count blocks and not elements.
-//   C2D_LONG    Whether the runs are ragged, and of 512 elements or more.
-//   C2D_SPARE   So many elements fewer than usual go to each warp of dropout.cuh.
+//   C2D_SPARE   If not 0, the warps of dropout.cuh draw together, and each takes so many elements fewer than usual.
+//               That is for ragged runs of 512 elements or more.
 #pragma once
 
 #include "stream.cuh"
@@ -38,43 +38,41 @@ struct Runs {
 
   // The mask of elements 8 * byte and up.
   __device__ __forceinline__ u32 draw(const Stream& stream, u64 start, Position byte) const {
-    if (!C2D_RAGGED) return draw_block(stream, start / 8 + distance(byte));
+    if (!C2D_RAGGED) return draw_blocks(stream, start / 8 + distance(byte));
     u32 bits = 0;
 #pragma unroll 1
     for (u32 done = 0, count; done < 8; done += count) {
       const u64 index = start + distance(8 * byte + done);
       const u32 skipped = index % 8;
       count = rest(8 * byte + done, 8 - max(done, skipped));
-      bits |= (draw_block(stream, index / 8) >> skipped & (1u << count) - 1) << done;
+      bits |= (draw_blocks(stream, index / 8) >> skipped & (1u << count) - 1) << done;
     }
     return bits;
   }
 
   // The same for a whole warp, where lane n gets bytes n, n + 32 and so on from element `first`. Those elements lie in
-  // two runs at most. The warp draws the blocks of one and then of the other, and each lane cuts its bytes from four
-  // neighbouring blocks. That takes up to three blocks more than an aligned shard: spare lanes, or else another round.
+  // two runs at most. The first lanes draw the blocks of one and the rest those of the other, and each lane then cuts
+  // its bits from its neighbours'. Blocks that are only partly used take up the spare lanes.
   template <int kRounds>
   __device__ __forceinline__ void draw_together(const Stream& stream, u64 start, Position first, u32 lane,
                                                 u32 (&bytes)[kRounds]) const {
-    static_assert(kRounds <= 2);
-    const u32 in_front = rest(first, 8 * kWarp * kRounds - C2D_SPARE);
+    static_assert(kRounds <= 2 && C2D_SPARE == 32);
+    constexpr u32 kOwn = 8 * kRounds, kNeighbours = kRounds == 1 ? 3 : 2;  // Enough for the largest back_shift.
+    const u32 in_front = rest(first, kOwn * kWarp - C2D_SPARE);
     const u64 front = start + distance(first), back = start + distance(first + in_front);
-    const u32 front_shift = front % 8, front_blocks = (front_shift + in_front + 7) / 8;
-    const u32 back_shift = 8 * front_blocks + back % 8 - in_front;
-    u32 drawn[4] = {};
+    const u32 front_shift = front % 8, front_lanes = (front_shift + in_front + kOwn - 1) / kOwn;
+    const u32 back_shift = kOwn * front_lanes + back % 8 - in_front;
+    const u64 block =
+        (lane < front_lanes ? front : back) / 8 + (lane < front_lanes ? lane : lane - front_lanes) * kRounds;
+    const u32 own = draw_blocks<kRounds>(stream, block);
+    u64 window = own;
 #pragma unroll
-    for (int i = 0; i < kRounds + !C2D_SPARE; ++i) {
-      const u32 n = i * kWarp + lane;
-      drawn[0] |= draw_block(stream, (n < front_blocks ? front / 8 : back / 8 - front_blocks) + n) << 8 * i;
-    }
-#pragma unroll
-    for (int k = 1; k < 4; ++k) drawn[k] = __shfl_sync(kAllLanes, drawn[0], lane + k) >> (lane + k) / kWarp * 8;
-    const u32 low = __byte_perm(drawn[0], drawn[1], 0x5140), high = __byte_perm(drawn[2], drawn[3], 0x5140);
+    for (u32 k = 1; k <= kNeighbours; ++k) window |= u64(__shfl_down_sync(kAllLanes, own, k)) << k * kOwn;
+    const u32 from_back = 0xFFFFFFFFu << min(max(int(in_front - kOwn * lane), 0), int(kOwn));
+    const u32 bits = (u32(window >> front_shift) & ~from_back) | (u32(window >> back_shift % 32) & from_back);
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      const u32 window = __byte_perm(low, high, i ? 0x7632 : 0x5410);
-      const u32 from_back = 0xFFFFFFFFu << min(max(int(in_front - 8 * (i * kWarp + lane)), 0), 8);
-      bytes[i] = ((window >> front_shift & ~from_back) | (window >> back_shift & from_back)) & 0xFF;
+      bytes[i] = (kRounds == 1 ? bits : __shfl_sync(kAllLanes, bits, (i * kWarp + lane) / 2) >> lane % 2 * 8) & 0xFF;
     }
   }
 };

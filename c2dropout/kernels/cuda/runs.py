@@ -9,7 +9,7 @@ from c2dropout.kernels.shards import Runs
 
 _SMALL = 2**30  # Leaves room for the elements that a kernel counts past the end.
 _LONG = 512
-_SPARE = {2: 32, 4: 0, 8: 0}  # By element size. Narrow elements leave no time for another round of Philox.
+_SPARE = 32
 
 
 class Form(NamedTuple):
@@ -25,8 +25,8 @@ class ShardVariant(NamedTuple):
 
     def kernel(self) -> Kernel:
         kernel, (leaps, huge, ragged, long) = self.whole.kernel(), self.form
-        macros = {"LEAPS": leaps, "INDEX": "u64" if huge else "u32", "RAGGED": int(ragged), "LONG": int(long)}
-        spare = macros["SPARE"] = _SPARE[self.whole.dtype.itemsize] if long and type(self.whole) is FlatVariant else 0
+        spare = _SPARE if long and type(self.whole) is FlatVariant else 0
+        macros = {"LEAPS": leaps, "INDEX": "u64" if huge else "u32", "RAGGED": int(ragged), "SPARE": spare}
         return kernel._replace(
             block_elements=kernel.block_elements - spare * kernel.threads // 32,
             name=f"{kernel.name}_shard",

@@ -49,22 +49,38 @@ __device__ __noinline__ u32 draw_exactly(u64 seed, u64 counter, u64 threshold, u
   return bits;
 }
 
-// The same mask. High halves decide, two to a register, unless one may tie with the threshold's.
-__device__ __forceinline__ u32 draw_block(const Stream& stream, u64 block) {
+// The same for kCount blocks in a row, a byte each. High halves decide, two to a register, unless one may tie with the
+// threshold's.
+template <int kCount = 1>
+__device__ __forceinline__ u32 draw_blocks(const Stream& stream, u64 block) {
   constexpr u32 kTop = 0x80008000u, kOne = 0x00010001u;
   const u32 limit = (stream.threshold >> 32 ? 0xFFFFu : u32(stream.threshold) >> 16) * kOne;
-  u32 words[4], at_least[4], near = 0;
-  philox(stream.seed, stream.counter, block, words);
+  u32 at_least[kCount][4], near = 0, bits = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    // The top bit of each half of `rest` says whether its low 15 bits reach the limit's.
-    const u32 rest = (words[i] | kTop) - (limit & ~kTop);
-    at_least[i] = (words[i] & ~limit) | ((words[i] | ~limit) & rest);
-    // Subtracting one more flips that bit just when the 15 bits are equal.
-    near |= rest ^ (rest - kOne);
+  for (int n = 0; n < kCount; ++n) {
+    u32 words[4];
+    philox(stream.seed, stream.counter, block + n, words);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // The top bit of each half of `rest` says whether its low 15 bits reach the limit's.
+      const u32 rest = (words[i] | kTop) - (limit & ~kTop);
+      at_least[n][i] = (words[i] & ~limit) | ((words[i] | ~limit) & rest);
+      // Subtracting one more flips that bit just when the 15 bits are equal.
+      near |= rest ^ (rest - kOne);
+    }
   }
-  if (__builtin_expect(near & kTop, 0)) return draw_exactly(stream.seed, stream.counter, stream.threshold, block);
-  // Gather the eight top bits into two per byte; the product then lines them up in its top byte.
-  const u32 front = __byte_perm(at_least[0], at_least[1], 0x7531), back = __byte_perm(at_least[2], at_least[3], 0x7531);
-  return ((front >> 4 & 0x08080808u) | (back & 0x80808080u)) * 0x00204081u >> 24;
+  if (__builtin_expect(near & kTop, 0)) {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n)
+      bits |= draw_exactly(stream.seed, stream.counter, stream.threshold, block + n) << 8 * n;
+    return bits;
+  }
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    // Gather the eight top bits into two per byte; the product then lines them up in its top byte.
+    const u32 front = __byte_perm(at_least[n][0], at_least[n][1], 0x7531);
+    const u32 back = __byte_perm(at_least[n][2], at_least[n][3], 0x7531);
+    bits |= ((front >> 4 & 0x08080808u) | (back & 0x80808080u)) * 0x00204081u >> 24 << 8 * n;
+  }
+  return bits;
 }
