@@ -1,11 +1,12 @@
 """A shard of a larger tensor against a plain tensor of the shard's size, at p = 0.1."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
 
-from benchmarks.timing import OURS, Comparison, Options, dtype_name, race
+from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, race
 from c2dropout import functional
 
 P = 0.1
@@ -22,13 +23,13 @@ def _shards(size: int) -> Iterator[tuple[str, tuple[int, int], int]]:
 
 def run(options: Options) -> Iterator[Comparison]:
     on_gpu = options.device.type == "cuda"
-    power = 27 if on_gpu else 20
-    for dtype in (torch.float32, torch.bfloat16):
+    for power, dtype in itertools.product([27] if on_gpu else [20, 24], [torch.float32, torch.bfloat16]):
         for name, shape, axis in _shards(2**power):
             whole = [size * RANKS if each == axis else size for each, size in enumerate(shape)]
             start = [size if each == axis else 0 for each, size in enumerate(shape)]
             x = torch.randn(shape, dtype=dtype, device=options.device, requires_grad=True)
             plain = functools.partial(functional.dropout, x, P)
-            times = race({OURS: functools.partial(plain, shard=(whole, start)), PLAIN: plain}, gpu_clock=on_gpu)
+            pair: dict[str, Work] = {OURS: functools.partial(plain, shard=(whole, start)), PLAIN: plain}
+            times = race(pair, gpu_clock=True) if on_gpu else race(pair, rounds=101, turn=0.003)
             target = {PLAIN: 1.15} if shape[1] >= 512 else {}
             yield Comparison(f"2^{power} {dtype_name(dtype)}, {name}", times, at_most=target)

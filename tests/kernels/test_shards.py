@@ -36,6 +36,7 @@ def test_any_part_layout_and_axes(subject, data, shape, p, key):
 
 PARTS = {
     "whole blocks": ((70, 520), (99, 2080), (3, 1040)),
+    "whole tiles": ((5, 14, 768), (6, 20, 2048), (1, 3, 1024)),
     "long and ragged": ((70, 513), (99, 2051), (3, 1026)),
     "just long enough": ((70, 512), (99, 1031), (0, 517)),
     "nearly long": ((70, 511), (99, 1031), (0, 2)),
@@ -74,7 +75,7 @@ def test_a_shared_mask_that_is_drawn_first(subject, monkeypatch, name):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("name", ["whole blocks", "long and ragged", "three cuts"])
+@pytest.mark.parametrize("name", ["whole blocks", "whole tiles", "long and ragged", "three cuts"])
 def test_the_fused_kernels_draw_what_the_plain_one_does(subject, name):
     shape, whole, start = PARTS[name]
     x, weight, options = subject.random(shape), subject.random(shape[-1:]), {"backend": subject.backend}

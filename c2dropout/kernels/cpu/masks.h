@@ -27,13 +27,23 @@ class SavedMasks {
 
 class DrawnMasks {
  public:
-  DrawnMasks(const Job& job, int64_t begin) : stream_(job), tile_((job.start + job.first + begin) / kTile) {}
+  DrawnMasks(const Job& job, int64_t begin) : stream_(job), cursor_(job, begin) {}
 
-  C2D_INLINE void next(TileMask& mask, int64_t = 0) { stream_.draw(tile_++, mask.bytes); }
+  // Whether each of the job's tiles is a tile of the stream too.
+  static bool serves(const Job& job) {
+    uint64_t numbers = job.start + job.first;
+    for (int i = 0; i < job.leap_count; ++i) numbers |= job.first | job.leaps[i].period | job.leaps[i].gap;
+    return numbers % kTile == 0;
+  }
+
+  C2D_INLINE void next(TileMask& mask, int64_t = 0) {
+    stream_.draw(cursor_.index() / kTile, mask.bytes);
+    cursor_.advance(kTile);
+  }
 
  private:
   Stream stream_;
-  uint64_t tile_;
+  Cursor cursor_;
 };
 
 class FullMasks {
@@ -55,7 +65,7 @@ C2D_INLINE void prefetch_tile(const void* tile, uintptr_t item_size) {
 template <typename Work>
 C2D_INLINE void with_masks(const Job& job, int64_t begin, int64_t end, const Work& work) {
   if (!job.draw) return work(SavedMasks(job, begin));
-  if (!job.leap_count && (job.start + job.first) % kTile == 0) return work(DrawnMasks(job, begin));
+  if (DrawnMasks::serves(job)) return work(DrawnMasks(job, begin));
   work(RunMasks(job, begin, end));
 }
 

@@ -7,13 +7,41 @@
 namespace c2dropout {
 namespace {
 
+// Walks through a mask, and knows each element's index in the stream.
+class Cursor {
+ public:
+  Cursor(const Job& job, int64_t begin) : job_(job), position_(job.first + begin) { search(); }
+
+  C2D_INLINE uint64_t index() const { return position_ + skipped_; }
+  C2D_INLINE int64_t left_in_run() const { return run_end_ - position_; }
+
+  // No further than the end of the run. Only the outer leaps take divisions.
+  C2D_INLINE void advance(int64_t count) {
+    if ((position_ += count) < run_end_) return;
+    if (position_ == outer_end_) return search();
+    skipped_ += job_.leaps[0].gap, run_end_ += job_.leaps[0].period;
+  }
+
+ private:
+  C2D_INLINE void search() {
+    skipped_ = job_.start, run_end_ = outer_end_ = INT64_MAX;
+    for (int i = 0; i < job_.leap_count; ++i) {
+      const Leap leap = job_.leaps[i];
+      const uint64_t passed = position_ / leap.period;
+      skipped_ += passed * leap.gap;
+      if (i == 0) run_end_ = (passed + 1) * leap.period;
+      if (i == 1) outer_end_ = (passed + 1) * leap.period;
+    }
+  }
+
+  const Job& job_;
+  uint64_t position_, skipped_, run_end_, outer_end_;
+};
+
 // It lists the vectors of Philox blocks that some runs touch, draws them all at full speed, and then closes the gaps.
 class RunMasks {
  public:
-  RunMasks(const Job& job, int64_t begin, int64_t end)
-      : stream_(job), job_(job), position_(job.first + begin), end_(job.first + end) {
-    find_run();
-  }
+  RunMasks(const Job& job, int64_t begin, int64_t end) : stream_(job), cursor_(job, begin), left_(end - begin) {}
 
   C2D_INLINE void next(TileMask& mask, int64_t) {
     if (taken_ == kBatch) fill();
@@ -26,32 +54,23 @@ class RunMasks {
   static constexpr int kMostVectors = kBatch / kVector + 2 * kMostRuns + kInterleave;
   static constexpr uint64_t kSpan = uint64_t{8} << 32;  // Elements whose blocks have the same upper word.
 
-  void find_run() {
-    index_ = job_.start + position_;
-    left_ = kSpan;
-    for (int i = 0; i < job_.leap_count; ++i) {
-      const Leap leap = job_.leaps[i];
-      index_ += position_ / leap.period * leap.gap;
-      if (i == 0) left_ = leap.period - position_ % leap.period;
-    }
-    left_ = at_most(left_, kSpan - index_ % kSpan);
-  }
-
   __attribute__((noinline)) void fill() {
-    const int wanted = at_most(kBatch, end_ - position_);
-    taken_ = 0;
+    const int wanted = at_most(kBatch, left_);
+    taken_ = 0, left_ -= wanted;
     for (int filled = 0; filled < wanted;) {
       uint32_t lower[kMostVectors];
       int from[kMostRuns], counts[kMostRuns], runs = 0, vectors = 0;
-      const uint64_t upper = index_ / kSpan;
-      for (int listed = filled; listed < wanted && runs < kMostRuns && index_ / kSpan == upper; ++runs) {
-        const int count = counts[runs] = at_most(left_, wanted - listed), skipped = index_ % kVector;
+      const uint64_t upper = cursor_.index() / kSpan;
+      for (int listed = filled; listed < wanted && runs < kMostRuns && cursor_.index() / kSpan == upper; ++runs) {
+        const uint64_t index = cursor_.index();
+        const int count = at_most(at_most(cursor_.left_in_run(), kSpan - index % kSpan), wanted - listed);
+        const int skipped = index % kVector;
         const int touched = (skipped + count + kVector - 1) / kVector;
-        const uint32_t block = index_ / kVector * kLanes;
-        from[runs] = vectors * kVector + skipped;
+        const uint32_t block = index / kVector * kLanes;
+        from[runs] = vectors * kVector + skipped, counts[runs] = count;
         for (int i = 0; i < touched; ++i) lower[vectors + i] = block + i * kLanes;
-        vectors += touched, listed += count, position_ += count, index_ += count;
-        if (!(left_ -= count)) find_run();
+        vectors += touched, listed += count;
+        cursor_.advance(count);
       }
       for (int i = 0; i < kInterleave; ++i) lower[vectors + i] = 0;
 
@@ -82,10 +101,8 @@ class RunMasks {
   }
 
   Stream stream_;
-  const Job& job_;
-  int64_t position_, end_;
-  uint64_t index_;  // In the stream, of the element at position_.
-  int64_t left_;    // From there to the end of its run.
+  Cursor cursor_;
+  int64_t left_;
   int taken_ = kBatch;
   uint64_t ready_[kBatch / 64] = {};
 };
