@@ -63,10 +63,11 @@ C2D_INLINE void prefetch_tile(const void* tile, uintptr_t item_size) {
 
 // Calls work(masks) with the source for a job's elements [begin, end).
 template <typename Work>
-C2D_INLINE void with_masks(const Job& job, int64_t begin, int64_t end, const Work& work) {
+C2D_INLINE void with_masks(const Job& job, int64_t begin, int64_t end, const Work& work,
+                           const Prefetcher& prefetcher = {}) {
   if (!job.draw) return work(SavedMasks(job, begin));
   if (DrawnMasks::serves(job)) return work(DrawnMasks(job, begin));
-  work(RunMasks(job, begin, end));
+  work(RunMasks(job, begin, end, prefetcher));
 }
 
 // Stores the first `count` bits of a tile's mask. The rest of the last byte is zero.

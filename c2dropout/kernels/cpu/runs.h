@@ -38,10 +38,32 @@ class Cursor {
   uint64_t position_, skipped_, run_end_, outer_end_;
 };
 
+// Fetches x and y into the second-level cache while a batch of masks is drawn, so that memory is not idle meanwhile.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(const Job& job, int64_t begin)
+      : item_size_(job.x ? kItemSizes[static_cast<int>(job.dtype)] : 0),
+        x_(reinterpret_cast<uintptr_t>(job.x) + begin * item_size_),
+        y_(reinterpret_cast<uintptr_t>(job.y) + begin * item_size_) {}
+
+  C2D_INLINE void fetch(int64_t first, int64_t count) const {
+    for (int64_t at = first * item_size_; at < (first + count) * item_size_; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(x_ + at), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(y_ + at), 0, 2);
+    }
+  }
+
+ private:
+  int64_t item_size_ = 0;
+  uintptr_t x_ = 0, y_ = 0;
+};
+
 // It lists the vectors of Philox blocks that some runs touch, draws them all at full speed, and then closes the gaps.
 class RunMasks {
  public:
-  RunMasks(const Job& job, int64_t begin, int64_t end) : stream_(job), cursor_(job, begin), left_(end - begin) {}
+  RunMasks(const Job& job, int64_t begin, int64_t end, const Prefetcher& prefetcher)
+      : stream_(job), cursor_(job, begin), prefetcher_(prefetcher), size_(end - begin) {}
 
   C2D_INLINE void next(TileMask& mask, int64_t) {
     if (taken_ == kBatch) fill();
@@ -55,8 +77,11 @@ class RunMasks {
   static constexpr uint64_t kSpan = uint64_t{8} << 32;  // Elements whose blocks have the same upper word.
 
   __attribute__((noinline)) void fill() {
-    const int wanted = at_most(kBatch, left_);
-    taken_ = 0, left_ -= wanted;
+    const int wanted = at_most(kBatch, size_ - done_);
+    const Prefetcher prefetcher = prefetcher_;
+    int64_t fetched = done_;
+    const int64_t stop = done_ += wanted;
+    taken_ = 0;
     for (int filled = 0; filled < wanted;) {
       uint32_t lower[kMostVectors];
       int from[kMostRuns], counts[kMostRuns], runs = 0, vectors = 0;
@@ -76,6 +101,7 @@ class RunMasks {
 
       uint8_t drawn[kMostVectors * kLanes + 24];
       for (int done = 0; done < vectors; done += kInterleave) {
+        if (fetched < stop) prefetcher.fetch(fetched, kInterleave * kVector), fetched += kInterleave * kVector;
         stream_.draw_vectors(upper, [&](int i) { return lower[done + i]; }, drawn + done * kLanes);
       }
       std::memset(drawn + vectors * kLanes, 0, 24);
@@ -102,7 +128,8 @@ class RunMasks {
 
   Stream stream_;
   Cursor cursor_;
-  int64_t left_;
+  Prefetcher prefetcher_;
+  int64_t size_, done_ = 0;
   int taken_ = kBatch;
   uint64_t ready_[kBatch / 64] = {};
 };
