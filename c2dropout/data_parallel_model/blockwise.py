@@ -73,7 +73,6 @@ def Parallelize_BMUF(
                 warmed.Copy(param, param + "_g")
                 ending.Scale(param, param, scale=1 / replicas.total)
                 _add_filter(setup, ending, param, float(block_learning_rate), momentum, nesterov)
-        replicas.state += [name for op in setup.Proto().op for name in op.output]
         ending.extend_ops(sharing.copies(replicas, groups, homes))
         AddBlobSync(model, add_blobs_to_sync or [], ending)
         for op in model.net.Proto().op:

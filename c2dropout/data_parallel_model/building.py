@@ -104,7 +104,7 @@ def parameter_groups(replicas: Replicas, parameters: Iterable[Any], quality: str
     groups = []
     for name in names:
         owner = next((i for i, prefix in enumerate(replicas.prefixes) if name.startswith(prefix)), 0)
-        first = name.replace(replicas.prefixes[owner], replicas.prefixes[0], 1)
+        first = name.replace(replicas.prefixes[owner], replicas.prefixes[0])
         group = replicas.counterparts(first)
         if missing := [each for each in group if each not in names]:
             raise ValueError(f'every replica must be the same model, but "{name}" {quality} and "{missing[0]}" not')

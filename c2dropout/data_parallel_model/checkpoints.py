@@ -1,5 +1,6 @@
 """What a data-parallel model's state is, and how all replicas come to have the same."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -31,14 +32,19 @@ def _filled(init_net: core.Net) -> dict[str, None]:
     return {name: None for op in operators for name in op.output if name not in excluded}
 
 
-def find_state(model: ModelHelper, replicas: Replicas) -> None:
-    """Notes the first replica's blobs, and those outside any replica that one step leaves for the next."""
-    net = model.net.Proto()
-    filled, parameters = _filled(model.param_init_net), list(map(str, model.GetAllParams("")))
-    counters = [op.output[0] for op in net.op if op.type in ("Iter", "AtomicIter")]
-    updated = set(free_blobs(net)) & {name for op in net.op for name in op.output}
-    kept = {*parameters, *counters, *updated}
-    replicas.state = [
+def _carried(net: core.Net) -> set[str]:
+    """The blobs that one run leaves for the next."""
+    return set(free_blobs(net.Proto())) & {name for op in net.Proto().op for name in op.output}
+
+
+def _state(model: ModelHelper, replicas: Replicas) -> list[str]:
+    """The first replica's blobs, and those outside any replica that change. A script may add some at any time."""
+    filled = [name for net in (model.param_init_net, *(replicas.block_nets or ())[:1]) for name in _filled(net)]
+    parameters = list(map(str, model.GetAllParams("")))
+    counters = [op.output[0] for op in model.net.Proto().op if op.type in ("Iter", "AtomicIter")]
+    changing = (name for net in (model.net, *(replicas.block_nets or ())[1:]) for name in _carried(net))
+    kept = {*parameters, *counters, *changing}
+    return [
         name
         for name in dict.fromkeys([*filled, *parameters, *counters])
         if name.startswith(replicas.prefixes[0]) or (name in kept and replicas.owner(name) is None)
@@ -47,10 +53,9 @@ def find_state(model: ModelHelper, replicas: Replicas) -> None:
 
 def start_alike(model: ModelHelper, replicas: Replicas) -> None:
     """Ends the init net by giving every replica the first one's state."""
-    find_state(model, replicas)
     filled = _filled(model.param_init_net)
-    groups = [[each for each in replicas.counterparts(name) if each in filled] for name in replicas.state]
-    groups = [group for group, name in zip(groups, replicas.state, strict=True) if name in filled]
+    names = [name for name in _state(model, replicas) if name in filled]
+    groups = [[each for each in replicas.counterparts(name) if each in filled] for name in names]
     model.param_init_net.extend_ops(broadcasts(replicas, groups, homes_of(model.param_init_net)))
 
 
@@ -68,7 +73,6 @@ def track_masks(model: ModelHelper, replicas: Replicas) -> None:
     operators.insert(drawing[-1] + 1, replicas.collective("_GatherMasks", [], [pending]))
     operators.insert(0, replicas.collective("_SeekMasks", [name], []))
     model.net.Proto().op.append(operator("_RecordMasks", [pending], [name, pending], HOST))
-    replicas.state.append(name)
 
 
 def GetCheckpointParams(model: ModelHelper) -> set[BlobReference]:
@@ -76,7 +80,7 @@ def GetCheckpointParams(model: ModelHelper) -> set[BlobReference]:
 
     Neither this nor saving them talks to other processes, so rank 0 alone may do both.
     """
-    return set(map(BlobReference, replicas_of(model).state))
+    return set(map(BlobReference, _state(model, replicas_of(model))))
 
 
 def FinalizeAfterCheckpoint(
@@ -87,7 +91,11 @@ def FinalizeAfterCheckpoint(
     `blobs` narrows it down from the whole checkpoint. A blob that was loaded onto the wrong device is moved.
     """
     replicas = replicas_of(model)
-    names = list(replicas.state)
+    names = _state(model, replicas)
+    matched = {each for name in names for each in replicas.counterparts(name)}
+    if strays := sorted((_carried(model.net) & _filled(model.param_init_net).keys()) - matched):
+        message = f'"{strays[0]}" is not restored; give it the same name in every replica, apart from the scope'
+        warnings.warn(message, stacklevel=2)
     if blobs is not None:
         # Sorted, because the order of a set differs from process to process.
         chosen = {_in_first_replica(replicas, blob_name(blob)) for blob in as_list(blobs)}
@@ -106,6 +114,5 @@ def FinalizeAfterCheckpoint(
 
 
 def _in_first_replica(replicas: Replicas, name: str) -> str:
-    scope, _, rest = name.partition("/")
-    kind, _, number = scope.partition("_")
-    return replicas.prefixes[0] + rest if kind in ("cpu", "gpu") and number.isdecimal() else name
+    scope = re.match(r"[cg]pu_\d+/", name)
+    return name.replace(scope[0], replicas.prefixes[0]) if scope else name

@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from c2dropout import core, workspace
@@ -43,8 +43,6 @@ class Replicas:
     options: list[caffe2_pb2.DeviceOption]
     """One for each device. The first replica leads: it holds sums, and talks to other processes."""
     processes: Processes | None
-    state: list[str] = field(default_factory=list)
-    """The blobs of a checkpoint."""
     mask_positions: str | None = None
     block_nets: tuple[core.Net, core.Net] | None = None
     """For BMUF, the net that sets up the global model, and the one that ends a block."""
@@ -68,7 +66,8 @@ class Replicas:
         """A blob of the first replica, and then those that match it. Any other blob is on its own."""
         if not name.startswith(self.prefixes[0]):
             return [name]
-        return [prefix + name.removeprefix(self.prefixes[0]) for prefix in self.prefixes]
+        # A name made from another blob's, such as f"{param}_momentum", has the scope twice.
+        return [name.replace(self.prefixes[0], prefix) for prefix in self.prefixes]
 
     def mark(self, operators: Iterable[caffe2_pb2.OperatorDef], position: int | None = None) -> None:
         """Gives unmarked operators a replica's random numbers: those at `position`, their output's, or the first's."""

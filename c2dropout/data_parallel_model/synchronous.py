@@ -72,7 +72,6 @@ def Parallelize(
             known = vars(model)
             net_transformer_fun(model, len(replicas.options), known["_device_prefix"], known["_device_type"])
         if not trains:
-            checkpoints.find_state(model, replicas)
             return
 
         trained = building.parameter_groups(replicas, model.params, "is a parameter")

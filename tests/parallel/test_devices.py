@@ -24,6 +24,10 @@ def nothing(model):
     pass
 
 
+def fetch_parameters(model):
+    return {str(param): workspace.FetchBlob(param) for param in model.params}
+
+
 def masks(model):
     return np.stack(models.fetch_each(model, "_drop_mask"))
 
@@ -125,6 +129,89 @@ def test_resuming_equals_going_on(kind, create_first, tmp_path):
     assert np.array_equal(masks(model), expected_masks)
     for found, each in zip(models.parameters(model), expected, strict=True):
         models.assert_alike(found, each, 0 if kind == "cpu" else 5e-4)  # A GPU adds repeated rows in any order.
+
+
+def sgd_in_each_replica(model):
+    """Its momentum blobs have the replica's scope twice."""
+    sgd = optimizer.SgdOptimizer(0.1, momentum=0.9)
+    for param in model.GetParams():
+        sgd(model.net, model.param_init_net, param, model.param_to_grad[param])
+
+
+def with_a_layer_named_after_a_blob(model, loss_scale):
+    (loss,) = models.forward(model, loss_scale, models.RATIO)
+    extra = brew.fc(model, "tanh", f"{core.ScopedName('tanh')}_fc", models.WIDTH, 2)
+    return [loss, extra.Sqr().AveragedLoss([], "extra_loss")]
+
+
+def with_the_optimizer_added_afterwards():
+    model = models.parallel(devices=[0, 1], ratio=models.RATIO, param_update_builder_fun=nothing)
+    models.add_optimizer(model)
+    return model
+
+
+def with_state_added_after_the_sync():
+    def update(model):
+        model.net.Add(["total", "fc1_b"], "total")
+        model.net.WeightedSum(["fc1_b", "half", "total", "half"], "fc1_b")
+
+    def fill(model):
+        model.param_init_net.ConstantFill([], "total", shape=[models.WIDTH], value=1.0)
+        model.param_init_net.ConstantFill([], "half", shape=[1], value=0.5)
+
+    return models.parallel(devices=[0, 1], param_update_builder_fun=update, post_sync_builder_fun=fill)
+
+
+def built_by(parallelize, forward, **options):
+    model = model_helper.ModelHelper(name="train")
+    parallelize(model, nothing, forward, devices=[1, 10], cpu_device=True, **options)
+    return model
+
+
+def plain_sgd(model):
+    for param in model.GetParams():
+        optimizer.SgdOptimizer(0.1)(model.net, model.param_init_net, param, model.param_to_grad[param])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: models.parallel(devices=[0, 1], param_update_builder_fun=sgd_in_each_replica),
+        lambda: built_by(
+            data_parallel_model.Parallelize, with_a_layer_named_after_a_blob, optimizer_builder_fun=models.add_optimizer
+        ),
+        with_the_optimizer_added_afterwards,
+        with_state_added_after_the_sync,
+        lambda: built_by(data_parallel_model.Parallelize_BMUF, models.forward, param_update_builder_fun=plain_sgd),
+    ],
+    ids=["scope twice in state", "scope twice in a parameter", "late optimizer", "post sync", "blocks"],
+)
+def test_every_replica_resumes_however_its_state_was_made(build, tmp_path):
+    model = models.start(build())
+    models.train(model, range(3))
+    models.save(model, str(tmp_path / "saved"))
+    models.train(model, range(3, 5))
+    expected = fetch_parameters(model)
+
+    workspace.ResetWorkspace()
+    models.start(model)
+    models.load(str(tmp_path / "saved"))
+    data_parallel_model.FinalizeAfterCheckpoint(model)
+    models.train(model, range(3, 5))
+    models.assert_alike(fetch_parameters(model), expected)
+
+
+def test_state_that_matches_none_of_the_first_replicas_is_reported():
+    numbers = itertools.count()
+
+    def update(model):
+        total = model.param_init_net.ConstantFill([], f"total{next(numbers)}", shape=[models.WIDTH], value=0.0)
+        model.net.Add([total, "fc1_b"], total)
+
+    model = models.start(models.parallel(devices=[0, 1], param_update_builder_fun=update))
+    with pytest.warns(UserWarning, match='"cpu_1/total1" is not restored'):
+        data_parallel_model.FinalizeAfterCheckpoint(model)
 
 
 def test_a_checkpoint_serves_more_replicas_but_not_other_dropouts(tmp_path):
