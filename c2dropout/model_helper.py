@@ -141,6 +141,12 @@ class ModelHelper:
     def GetAllParams(self, namescope: str | None = None) -> list[BlobReference]:
         return self.GetParams(namescope) + self.GetComputedParams(namescope)
 
+    def GetDevices(self) -> list[int]:
+        """The numbers of the devices on which data_parallel_model has built this model."""
+        if "_devices" not in vars(self):
+            raise ValueError(f'model "{self.name}" is not data-parallel; build it with Parallelize first')
+        return list(vars(self)["_devices"])
+
     def Validate(self) -> None:
         """Raises if a parameter is listed twice, and so would be updated twice."""
         repeated = [name for name, count in collections.Counter(map(str, self.params)).items() if count > 1]

@@ -53,6 +53,13 @@ def test_a_module_that_we_lack_says_so(statement):
         exec(statement)
 
 
+def test_predictor_constants_are_imported_as_caffe2s_trainers_do():
+    compat.install()
+    from caffe2.python.predictor_constants import predictor_constants
+
+    assert predictor_constants.GLOBAL_INIT_NET_TYPE == "GLOBAL_INIT_NET_TYPE"
+
+
 def test_a_missing_name_in_a_module_is_an_import_error():
     compat.install()
     with pytest.raises(ImportError, match="RemapEntry"):

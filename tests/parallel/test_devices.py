@@ -39,6 +39,7 @@ def masks(model):
 def test_training_equals_one_model_on_the_joined_batch(kind, devices):
     model = models.start(models.parallel(kind, devices))
     models.train(model, range(5))
+    assert model.GetDevices() == devices
     assert workspace.fetch_tensor(models.prefixes(model)[0] + "fc1_w").device.type == kind
     found = models.parameters(model)
     expected = models.on_the_joined_batch(len(devices), 5)
@@ -388,6 +389,8 @@ def test_misuse():
         build(models.forward)
     with pytest.raises(ValueError, match="is not data-parallel"):
         data_parallel_model.RunInitNet(model_helper.ModelHelper())
+    with pytest.raises(ValueError, match="is not data-parallel"):
+        model_helper.ModelHelper().GetDevices()
     model = models.parallel()
     with pytest.raises(ValueError, match="Parallelize already"):
         build(models.forward, model)
