@@ -19,6 +19,11 @@ REPLICA_MARK = "replica:"
 """In a device option's `extra_info`, this precedes the index of the operator's replica, counted over all hosts."""
 
 
+def marked_replica(extra_info: Sequence[str]) -> int | None:
+    marks = [each.removeprefix(REPLICA_MARK) for each in extra_info if each.startswith(REPLICA_MARK)]
+    return int(marks[-1]) if marks and marks[-1].isdecimal() else None
+
+
 @dataclass
 class MaskStream:
     """The keys of one operator's masks, one after another."""
@@ -90,11 +95,10 @@ class Randomness:
 
     def within(self, extra_info: Sequence[str]) -> "Randomness":
         """This, as the operators of the replica that `extra_info` names see it. All replicas share its lists."""
-        marks = [each.removeprefix(REPLICA_MARK) for each in extra_info if each.startswith(REPLICA_MARK)]
-        if not marks or not marks[-1].isdecimal():
+        if (replica := marked_replica(extra_info)) is None:
             return self
         view = copy.copy(self)
-        view.replica = int(marks[-1])
+        view.replica = replica
         return view
 
     def _next_seed(self, random_seed: int, name: str) -> int:

@@ -13,7 +13,7 @@ from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, shares_its_m
 from c2dropout.core.errors import OperatorError, operator_label, suggestion
 from c2dropout.core.executor import device_option_of
 from c2dropout.core.operator import Operator
-from c2dropout.core.randomness import Randomness
+from c2dropout.core.randomness import Randomness, marked_replica
 from c2dropout.core.shapes import META
 from c2dropout.proto import caffe2_pb2, copy_of
 
@@ -30,8 +30,9 @@ class Survey:
 
 def expected_engine(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef) -> str:
     """The engine that would take the operator, if its device is there, and its input is one that the engine serves."""
-    kind, args = device_kind(device_option_of(op, net).device_type), Arguments(op.arg)
-    declining = {"CUDNN"} if kind == "cpu" else set()
+    option, args = device_option_of(op, net), Arguments(op.arg)
+    kind = device_kind(option.device_type)
+    declining = {"CUDNN"} if kind == "cpu" or marked_replica(option.extra_info) is not None else set()
     if op.type == "Dropout" and (shares_its_mask(args) or args.bool("variational", False)):
         declining = {"CUDNN", "MT19937"}
     return next(name for name, _ in registry.engines_to_try(op.type, kind, op.engine, op.type) if name not in declining)

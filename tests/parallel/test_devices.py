@@ -8,6 +8,7 @@ import torch
 
 from c2dropout import PerformanceWarning, brew, core, data_parallel_model, model_helper, optimizer, workspace
 from c2dropout.core import registry
+from c2dropout.core.survey import survey
 from c2dropout.proto import caffe2_pb2
 from tests.parallel import models
 from tests.spec import mask_stream
@@ -318,6 +319,18 @@ def test_fusing_in_a_transformer_keeps_each_replicas_masks():
         found.append(models.fetch_each(model, "drop"))
     assert "FusedDropout" in [op.type for op in model.net.Proto().op]
     assert np.array_equal(*found)
+
+
+def test_checking_and_fusing_know_that_a_replica_does_not_use_cudnn():
+    def forward(model, loss_scale):
+        brew.dropout(model, model.net.Relu("x", "relu"), "drop", is_test=False)
+
+    model = model_helper.ModelHelper()
+    data_parallel_model.Parallelize_GPU(model, nothing, forward, devices=[0, 1])
+    assert model.net.Proto().op[1].engine == "CUDNN"
+    assert [line.split(", on ")[1] for line in survey(model.net.Proto()).dropouts] == ["cuda: engine DEFAULT"] * 2
+    core.fuse_dropout(model.net)
+    assert [op.type for op in model.net.Proto().op] == ["FusedDropout"] * 2
 
 
 def test_shapes_are_inferred_through_the_sums_without_other_processes():
