@@ -70,8 +70,8 @@ def track_masks(model: ModelHelper, replicas: Replicas) -> None:
     model.param_init_net.extend_ops([empty])
     model.net.AddExternalInput(name)
     pending = f"_{name}_pending"
-    operators.insert(drawing[-1] + 1, replicas.collective("_GatherMasks", [], [pending]))
-    operators.insert(0, replicas.collective("_SeekMasks", [name], []))
+    operators.insert(drawing[-1] + 1, replicas.collective("_GatherMasks", [pending], [pending]))
+    operators.insert(0, replicas.collective("_SeekMasks", [name], [pending]))
     model.net.Proto().op.append(operator("_RecordMasks", [pending], [name, pending], HOST))
 
 

@@ -25,13 +25,14 @@ def _by_replica(op: Operator, world: World) -> dict[int, list[MaskStream]]:
 
 
 @register_operator(
-    "_SeekMasks", inputs=1, outputs=0, arguments=ARGUMENTS, any_device=[0], shapes=unknown_shapes, side_effects=True
+    "_SeekMasks", inputs=1, outputs=1, arguments=ARGUMENTS, any_device=[0], shapes=unknown_shapes, side_effects=True
 )
 def seek_masks(op: Operator) -> Run:
     """Starts a run from the blob's position if that is news, unless set_dropout_state has just given another."""
     world, name, notes = World(op), op.definition.input[0], op.randomness.notes
 
     def run(table: Tensor) -> None:
+        op.outputs[0].set(b"")
         was_set, notes.was_set = notes.was_set, False
         recorded, notes.recorded = notes.recorded, None  # After a run that fails, the blob is news again.
         if was_set or not table.numel() or table.tolist() == recorded:
@@ -57,12 +58,24 @@ def seek_masks(op: Operator) -> Run:
     return run
 
 
-@register_operator("_GatherMasks", inputs=0, outputs=1, arguments=ARGUMENTS, shapes=unknown_shapes, side_effects=True)
+@register_operator(
+    "_GatherMasks",
+    inputs=1,
+    outputs=1,
+    arguments=ARGUMENTS,
+    in_place=True,
+    opaque=[0],
+    shapes=unknown_shapes,
+    side_effects=True,
+)
 def gather_masks(op: Operator) -> Run:
-    """Follows the last dropout, and does not wait. Offsets must be sent: a rank with longer sequences draws more."""
+    """Follows the last dropout, and does not wait. Offsets must be sent: a rank with longer sequences draws more.
+
+    It reads the output of _SeekMasks only so that a predictor cut from the net leaves it out.
+    """
     world = World(op)
 
-    def run() -> None:
+    def run(_: object) -> None:
         replicas = list(_by_replica(op, world).values())
         table = np.zeros((len(replicas), max(map(len, replicas)), 2), np.uint64)
         for rows, streams in zip(table, replicas, strict=True):

@@ -333,6 +333,19 @@ def test_checking_and_fusing_know_that_a_replica_does_not_use_cudnn():
     assert [op.type for op in model.net.Proto().op] == ["FusedDropout"] * 2
 
 
+def test_a_predictor_that_always_drops_needs_no_other_process():
+    def forward(model, loss_scale):
+        dropped = brew.dropout(model, model.net.Relu("x", "relu"), "drop", is_test=True, always=True)
+        return [model.net.SumElements(dropped, "loss")]
+
+    model, rendezvous = model_helper.ModelHelper(), dict(shard_id=0, num_shards=2)
+    data_parallel_model.Parallelize_CPU(model, nothing, forward, nothing, rendezvous=rendezvous)
+    net, others = data_parallel_model.ExtractPredictorNet(model, ["x"], ["loss"], None)
+    assert ([op.type for op in net.Proto().op], others) == (["Relu", "Dropout", "SumElements"], [])
+    workspace.FeedBlob("x", np.ones(100, np.float32))
+    workspace.RunNetOnce(net)
+
+
 def test_shapes_are_inferred_through_the_sums_without_other_processes():
     model = models.parallel(rendezvous=dict(shard_id=0, num_shards=2), param_update_builder_fun=nothing, ratio=0.5)
     given = {"cpu_0/rows": [8], "cpu_0/label": [8]}
