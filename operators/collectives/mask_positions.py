@@ -42,7 +42,8 @@ def seek_masks(op: Operator) -> Run:
         if table.dtype is not torch.int64 or table.shape[1:] != (width, 2):
             raise ValueError(
                 f'"{name}" must be int64 of shape [replicas, {width}, 2], for a model with {width} dropouts, got '
-                f"{table.dtype} {list(table.shape)}; if it is another model's, leave it out when loading"
+                f"{table.dtype} {list(table.shape)}; if it is another model's, leave it out when loading, or give the "
+                "two models different names"
             )
         saved = table.cpu().numpy().view(np.uint64).tolist()
         # A replica that the checkpoint did not have starts from the beginning of its own streams.

@@ -230,7 +230,7 @@ def test_a_checkpoint_serves_more_replicas_but_not_other_dropouts(tmp_path):
     models.assert_alike(*models.parameters(model))
 
     workspace.FeedBlob("train_dropout_state", np.zeros((2, 3, 2), np.int64))
-    with pytest.raises(core.OperatorError, match=r"for a model with 1 dropouts, got torch.int64 \[2, 3, 2\]"):
+    with pytest.raises(core.OperatorError, match=r"with 1 dropouts, got torch.int64 \[2, 3, 2\].*different names"):
         models.train(model, [3])
 
 
