@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from c2dropout import core, workspace
+from c2dropout import brew, core, data_parallel_model, model_helper, workspace
 from tests.files.support import RECORDED, run, save
 
 FROZEN = Path(__file__).with_name("frozen")
@@ -20,6 +20,7 @@ TENSORS = {
     "uint64": torch.tensor([1, 2**64 - 1], dtype=torch.uint64),
 }
 SIZE, RATIO, SEED, RUNS = 100, 0.25, 11, 3
+LAYERS = ("first", "second", "third")
 
 
 def created_net(seed):
@@ -29,6 +30,27 @@ def created_net(seed):
     workspace.FeedBlob("x", torch.ones(SIZE))
     workspace.CreateNet(net)
     return net
+
+
+def replicated_model(seed):
+    def forward(model, loss_scale):
+        hidden = model.net.ConstantFill([], "x", shape=[SIZE], value=1.0)
+        for name in LAYERS:
+            hidden = brew.dropout(model, hidden, name, ratio=RATIO, is_test=False)
+        return [model.net.SumElements(hidden, "loss")]
+
+    model, alone = model_helper.ModelHelper(name="replicated"), dict(shard_id=0, num_shards=1)
+    model.net.Proto().device_option.random_seed = seed
+    data_parallel_model.Parallelize_CPU(
+        model, lambda _: None, forward, lambda _: None, devices=[0, 1], rendezvous=alone
+    )
+    data_parallel_model.RunInitNet(model)
+    return model
+
+
+def freeze_replicas():
+    data_parallel_model.RunNet(model := replicated_model(SEED), RUNS)
+    save(data_parallel_model.GetCheckpointParams(model), "replicas.minidb")
 
 
 def freeze(folder):
@@ -43,6 +65,7 @@ def freeze(folder):
     os.remove("examples.minidb")
     workspace.RunNet(net := created_net(SEED), RUNS)
     torch.save(workspace.get_dropout_state(net), "dropout_state.pt")
+    freeze_replicas()
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from c2dropout import workspace
-from tests.files.freeze import FROZEN, RATIO, RUNS, SEED, SIZE, TENSORS, created_net
+from c2dropout import data_parallel_model, workspace
+from tests.files.freeze import FROZEN, LAYERS, RATIO, RUNS, SEED, SIZE, TENSORS, created_net, replicated_model
 from tests.files.support import RECORDED, load, run
 from tests.spec import mask_stream
 from tests.support import reference_mask
@@ -37,3 +37,14 @@ def test_masks_go_on_from_a_saved_position(device, folder):
     assert np.array_equal(workspace.FetchBlob("DEFAULT"), expected)
     drawn = torch.rand(RUNS + 1, SIZE, dtype=torch.float64, generator=torch.Generator().manual_seed(SEED))
     assert np.array_equal(workspace.FetchBlob("MT19937"), drawn[-1] < 1 - RATIO)
+
+
+def test_each_replicas_masks_go_on_from_a_checkpoint(folder):
+    model = replicated_model(SEED + 1)
+    load(data_parallel_model.GetCheckpointParams(model), folder / "replicas.minidb")
+    data_parallel_model.FinalizeAfterCheckpoint(model)
+    data_parallel_model.RunNet(model, 1)
+    for replica in range(2):
+        for mask in (f"_{name}_mask" for name in LAYERS):
+            expected = reference_mask([SIZE], RATIO, mask_stream.operator_seed(SEED, mask, 0, replica), 8 * RUNS)
+            assert np.array_equal(workspace.FetchBlob(f"cpu_{replica}/{mask}"), expected)
