@@ -87,6 +87,9 @@ def Parallelize(
         elif optimizer_builder_fun:
             vars(model)["_optimizer"] = optimizer_builder_fun(model)
         if shared_model:
+            # Before a step, for values that a script has fed to the first replica. After it, for a test model.
+            for copy in sharing.copies(replicas, trained, homes):
+                model.net.Proto().op.insert(0, copy)
             model.net.extend_ops(sharing.copies(replicas, trained, homes))
 
         checkpoints.start_alike(model, replicas)

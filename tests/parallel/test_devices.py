@@ -302,6 +302,14 @@ def test_shared_model_keeps_the_other_replicas_fit_for_a_test_model():
     models.assert_alike(found[1], models.on_the_joined_batch(2, 3), 2e-5)
 
 
+def test_shared_model_gives_all_replicas_what_the_first_is_fed():
+    model = models.start(models.parallel(devices=[0, 1], shared_model=True))
+    for name in ("fc2_w", "fc2_b"):
+        workspace.FeedBlob(f"cpu_0/{name}", 0 * workspace.FetchBlob(f"cpu_0/{name}"))
+    models.train(model, [0])
+    np.testing.assert_allclose(models.fetch_each(model, "prob"), 1 / 5, rtol=1e-6)
+
+
 def test_fusing_in_a_transformer_keeps_each_replicas_masks():
     def forward(model, loss_scale):
         dropped = brew.dropout(model, model.net.Relu("x", "relu"), "drop", is_test=False, use_cudnn=False)
