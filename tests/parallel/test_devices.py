@@ -8,6 +8,7 @@ import torch
 
 from c2dropout import PerformanceWarning, brew, core, data_parallel_model, model_helper, optimizer, workspace
 from c2dropout.core import registry
+from c2dropout.core.survey import survey
 from c2dropout.proto import caffe2_pb2
 from tests.parallel import models
 from tests.spec import mask_stream
@@ -24,6 +25,10 @@ def nothing(model):
     pass
 
 
+def fetch_parameters(model):
+    return {str(param): workspace.FetchBlob(param) for param in model.params}
+
+
 def masks(model):
     return np.stack(models.fetch_each(model, "_drop_mask"))
 
@@ -35,6 +40,7 @@ def masks(model):
 def test_training_equals_one_model_on_the_joined_batch(kind, devices):
     model = models.start(models.parallel(kind, devices))
     models.train(model, range(5))
+    assert model.GetDevices() == devices
     assert workspace.fetch_tensor(models.prefixes(model)[0] + "fc1_w").device.type == kind
     found = models.parameters(model)
     expected = models.on_the_joined_batch(len(devices), 5)
@@ -127,6 +133,89 @@ def test_resuming_equals_going_on(kind, create_first, tmp_path):
         models.assert_alike(found, each, 0 if kind == "cpu" else 5e-4)  # A GPU adds repeated rows in any order.
 
 
+def sgd_in_each_replica(model):
+    """Its momentum blobs have the replica's scope twice."""
+    sgd = optimizer.SgdOptimizer(0.1, momentum=0.9)
+    for param in model.GetParams():
+        sgd(model.net, model.param_init_net, param, model.param_to_grad[param])
+
+
+def with_a_layer_named_after_a_blob(model, loss_scale):
+    (loss,) = models.forward(model, loss_scale, models.RATIO)
+    extra = brew.fc(model, "tanh", f"{core.ScopedName('tanh')}_fc", models.WIDTH, 2)
+    return [loss, extra.Sqr().AveragedLoss([], "extra_loss")]
+
+
+def with_the_optimizer_added_afterwards():
+    model = models.parallel(devices=[0, 1], ratio=models.RATIO, param_update_builder_fun=nothing)
+    models.add_optimizer(model)
+    return model
+
+
+def with_state_added_after_the_sync():
+    def update(model):
+        model.net.Add(["total", "fc1_b"], "total")
+        model.net.WeightedSum(["fc1_b", "half", "total", "half"], "fc1_b")
+
+    def fill(model):
+        model.param_init_net.ConstantFill([], "total", shape=[models.WIDTH], value=1.0)
+        model.param_init_net.ConstantFill([], "half", shape=[1], value=0.5)
+
+    return models.parallel(devices=[0, 1], param_update_builder_fun=update, post_sync_builder_fun=fill)
+
+
+def built_by(parallelize, forward, **options):
+    model = model_helper.ModelHelper(name="train")
+    parallelize(model, nothing, forward, devices=[1, 10], cpu_device=True, **options)
+    return model
+
+
+def plain_sgd(model):
+    for param in model.GetParams():
+        optimizer.SgdOptimizer(0.1)(model.net, model.param_init_net, param, model.param_to_grad[param])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: models.parallel(devices=[0, 1], param_update_builder_fun=sgd_in_each_replica),
+        lambda: built_by(
+            data_parallel_model.Parallelize, with_a_layer_named_after_a_blob, optimizer_builder_fun=models.add_optimizer
+        ),
+        with_the_optimizer_added_afterwards,
+        with_state_added_after_the_sync,
+        lambda: built_by(data_parallel_model.Parallelize_BMUF, models.forward, param_update_builder_fun=plain_sgd),
+    ],
+    ids=["scope twice in state", "scope twice in a parameter", "late optimizer", "post sync", "blocks"],
+)
+def test_every_replica_resumes_however_its_state_was_made(build, tmp_path):
+    model = models.start(build())
+    models.train(model, range(3))
+    models.save(model, str(tmp_path / "saved"))
+    models.train(model, range(3, 5))
+    expected = fetch_parameters(model)
+
+    workspace.ResetWorkspace()
+    models.start(model)
+    models.load(str(tmp_path / "saved"))
+    data_parallel_model.FinalizeAfterCheckpoint(model)
+    models.train(model, range(3, 5))
+    models.assert_alike(fetch_parameters(model), expected)
+
+
+def test_state_that_matches_none_of_the_first_replicas_is_reported():
+    numbers = itertools.count()
+
+    def update(model):
+        total = model.param_init_net.ConstantFill([], f"total{next(numbers)}", shape=[models.WIDTH], value=0.0)
+        model.net.Add([total, "fc1_b"], total)
+
+    model = models.start(models.parallel(devices=[0, 1], param_update_builder_fun=update))
+    with pytest.warns(UserWarning, match='"cpu_1/total1" is not restored'):
+        data_parallel_model.FinalizeAfterCheckpoint(model)
+
+
 def test_a_checkpoint_serves_more_replicas_but_not_other_dropouts(tmp_path):
     path = str(tmp_path / "saved")
     model = models.start(models.parallel(seed=9, ratio=models.RATIO))
@@ -141,7 +230,7 @@ def test_a_checkpoint_serves_more_replicas_but_not_other_dropouts(tmp_path):
     models.assert_alike(*models.parameters(model))
 
     workspace.FeedBlob("train_dropout_state", np.zeros((2, 3, 2), np.int64))
-    with pytest.raises(core.OperatorError, match=r"for a model with 1 dropouts, got torch.int64 \[2, 3, 2\]"):
+    with pytest.raises(core.OperatorError, match=r"with 1 dropouts, got torch.int64 \[2, 3, 2\].*different names"):
         models.train(model, [3])
 
 
@@ -213,6 +302,14 @@ def test_shared_model_keeps_the_other_replicas_fit_for_a_test_model():
     models.assert_alike(found[1], models.on_the_joined_batch(2, 3), 2e-5)
 
 
+def test_shared_model_gives_all_replicas_what_the_first_is_fed():
+    model = models.start(models.parallel(devices=[0, 1], shared_model=True))
+    for name in ("fc2_w", "fc2_b"):
+        workspace.FeedBlob(f"cpu_0/{name}", 0 * workspace.FetchBlob(f"cpu_0/{name}"))
+    models.train(model, [0])
+    np.testing.assert_allclose(models.fetch_each(model, "prob"), 1 / 5, rtol=1e-6)
+
+
 def test_fusing_in_a_transformer_keeps_each_replicas_masks():
     def forward(model, loss_scale):
         dropped = brew.dropout(model, model.net.Relu("x", "relu"), "drop", is_test=False, use_cudnn=False)
@@ -230,6 +327,31 @@ def test_fusing_in_a_transformer_keeps_each_replicas_masks():
         found.append(models.fetch_each(model, "drop"))
     assert "FusedDropout" in [op.type for op in model.net.Proto().op]
     assert np.array_equal(*found)
+
+
+def test_checking_and_fusing_know_that_a_replica_does_not_use_cudnn():
+    def forward(model, loss_scale):
+        brew.dropout(model, model.net.Relu("x", "relu"), "drop", is_test=False)
+
+    model = model_helper.ModelHelper()
+    data_parallel_model.Parallelize_GPU(model, nothing, forward, devices=[0, 1])
+    assert model.net.Proto().op[1].engine == "CUDNN"
+    assert [line.split(", on ")[1] for line in survey(model.net.Proto()).dropouts] == ["cuda: engine DEFAULT"] * 2
+    core.fuse_dropout(model.net)
+    assert [op.type for op in model.net.Proto().op] == ["FusedDropout"] * 2
+
+
+def test_a_predictor_that_always_drops_needs_no_other_process():
+    def forward(model, loss_scale):
+        dropped = brew.dropout(model, model.net.Relu("x", "relu"), "drop", is_test=True, always=True)
+        return [model.net.SumElements(dropped, "loss")]
+
+    model, rendezvous = model_helper.ModelHelper(), dict(shard_id=0, num_shards=2)
+    data_parallel_model.Parallelize_CPU(model, nothing, forward, nothing, rendezvous=rendezvous)
+    net, others = data_parallel_model.ExtractPredictorNet(model, ["x"], ["loss"], None)
+    assert ([op.type for op in net.Proto().op], others) == (["Relu", "Dropout", "SumElements"], [])
+    workspace.FeedBlob("x", np.ones(100, np.float32))
+    workspace.RunNetOnce(net)
 
 
 def test_shapes_are_inferred_through_the_sums_without_other_processes():
@@ -301,6 +423,8 @@ def test_misuse():
         build(models.forward)
     with pytest.raises(ValueError, match="is not data-parallel"):
         data_parallel_model.RunInitNet(model_helper.ModelHelper())
+    with pytest.raises(ValueError, match="is not data-parallel"):
+        model_helper.ModelHelper().GetDevices()
     model = models.parallel()
     with pytest.raises(ValueError, match="Parallelize already"):
         build(models.forward, model)
