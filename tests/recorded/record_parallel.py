@@ -3,15 +3,7 @@
 Run it from tests/, with the Python that record.py needs: `python -m recorded.record_parallel`.
 """
 
-import json
-from pathlib import Path
-
-from caffe2.python import workspace
-
 from . import parallel_cases
+from .recording import record
 
-lines = []
-for name, run in parallel_cases.CASES.items():
-    workspace.ResetWorkspace()
-    lines.append(json.dumps({"case": name, "result": run()}, sort_keys=True, separators=(",", ":")) + "\n")
-Path(__file__).with_name("parallel.jsonl").write_text("".join(lines))
+record("parallel.jsonl", parallel_cases.CASES)

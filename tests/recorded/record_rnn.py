@@ -3,12 +3,10 @@
 Run it from tests/, with the Python that record.py needs: `python -m recorded.record_rnn`.
 """
 
-import json
-from pathlib import Path
-
-from caffe2.python import workspace
+from functools import partial
 
 from . import rnn_cases
+from .recording import record
 
 
 def saved_and_trained(name):
@@ -16,14 +14,9 @@ def saved_and_trained(name):
     return {**saved, "trained": rnn_cases.train_saved(saved)}
 
 
-lines = []
-for kind, names, run in (
+kinds = (
     ("numbers", rnn_cases.MODELS, rnn_cases.numbers),
     ("structure", rnn_cases.LISTED, rnn_cases.structure),
     ("saved", rnn_cases.SAVED, saved_and_trained),
-):
-    for name in names:
-        workspace.ResetWorkspace()
-        line = {"case": f"{kind}/{name}", "result": run(name)}
-        lines.append(json.dumps(line, sort_keys=True, separators=(",", ":")) + "\n")
-Path(__file__).with_name("rnn.jsonl").write_text("".join(lines))
+)
+record("rnn.jsonl", {f"{kind}/{name}": partial(run, name) for kind, names, run in kinds for name in names})

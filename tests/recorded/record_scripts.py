@@ -3,18 +3,25 @@
 Run it from tests/, with the Python that record.py needs: `python -m recorded.record_scripts`.
 """
 
-import json
 import os
 import tempfile
-from pathlib import Path
+from functools import partial
 
 from caffe2.python import workspace
 
 from . import script_cases
+from .recording import record
 
-with Path(__file__).with_name("scripts.jsonl").open("w") as file:
-    for name, run in {**script_cases.NUMBERS, **script_cases.STRUCTURES}.items():
-        with tempfile.TemporaryDirectory() as folder:
-            os.chdir(folder)
+
+def in_a_new_folder(run):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        try:
             workspace.ResetWorkspace(".")
-            print(json.dumps({"case": name, "result": run()}, sort_keys=True, separators=(",", ":")), file=file)
+            return run()
+        finally:
+            os.chdir(os.pardir)
+
+
+cases = {**script_cases.NUMBERS, **script_cases.STRUCTURES}
+record("scripts.jsonl", {name: partial(in_a_new_folder, run) for name, run in cases.items()})

@@ -3,17 +3,8 @@
 Run it from tests/, with the Python that record.py needs: `python -m recorded.record_utility`.
 """
 
-import json
-from pathlib import Path
-
-from caffe2.python import workspace
-
 from . import utility_cases
+from .recording import record
 
-lines = []
-for kind, cases in (("numbers", utility_cases.NUMBERS), ("structure", utility_cases.STRUCTURES)):
-    for name, run in cases.items():
-        workspace.ResetWorkspace()
-        line = {"case": f"{kind}/{name}", "result": run()}
-        lines.append(json.dumps(line, sort_keys=True, separators=(",", ":")) + "\n")
-Path(__file__).with_name("utility.jsonl").write_text("".join(lines))
+kinds = {"numbers": utility_cases.NUMBERS, "structure": utility_cases.STRUCTURES}
+record("utility.jsonl", {f"{kind}/{name}": run for kind, cases in kinds.items() for name, run in cases.items()})
