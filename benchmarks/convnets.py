@@ -8,6 +8,7 @@ from torch import nn
 
 from benchmarks import original
 from benchmarks.timing import OURS, Comparison, Options, Work, race
+from benchmarks.torch_steps import sgd_step
 from c2dropout import core, workspace
 from c2dropout.proto import caffe2_pb2
 
@@ -23,20 +24,7 @@ def _torch_alexnet(batch: int, device: torch.device) -> Work:
     layers = [*conv(3, 96, 11, 4), norm, pool, *conv(96, 256, 5, 1, 2, 2), norm, pool, *conv(256, 384, 3, 1, 1)]
     layers += [*conv(384, 384, 3, 1, 1, 2), *conv(384, 256, 3, 1, 1, 2), pool, nn.Flatten(), *dense(9216), *dense(4096)]
     model = nn.Sequential(*layers, nn.Linear(4096, 1000)).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    # A Caffe2 net always works out its input's gradient.
-    x, labels = (
-        torch.randn(batch, 3, 227, 227, device=device, requires_grad=True),
-        torch.randint(1000, [batch], device=device),
-    )
-
-    def step() -> None:
-        optimizer.zero_grad()
-        x.grad = None
-        nn.functional.cross_entropy(model(x), labels).backward()
-        optimizer.step()
-
-    return step
+    return sgd_step(model, 1e-4, torch.randn(batch, 3, 227, 227, device=device), 1000)
 
 
 def _milliseconds(entrants: dict[str, Work]) -> dict[str, float]:

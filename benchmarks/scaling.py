@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.timing import OURS, Comparison, Options, Work
+from benchmarks.torch_steps import perceptron, sgd_step
 from c2dropout import brew, data_parallel_model, model_helper, optimizer, workspace
 
 BATCH, RANKS = 512, 2
@@ -43,19 +44,9 @@ def _our_step(device: int, **options: Any) -> Work:
 
 
 def _torch_step(shared: bool) -> Work:
-    layers = nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Dropout(0.1), nn.Linear(1024, 10))
+    layers = perceptron()
     model = nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True) if shared else layers
-    sgd = torch.optim.SGD(model.parameters(), 0.001)
-    # A Caffe2 net always works out its input's gradient.
-    x, labels = torch.randn(BATCH, 784, requires_grad=True), torch.randint(10, [BATCH])
-
-    def step() -> None:
-        sgd.zero_grad()
-        x.grad = None
-        nn.functional.cross_entropy(model(x), labels).backward()
-        sgd.step()
-
-    return step
+    return sgd_step(model, 0.001, torch.randn(BATCH, 784), 10)
 
 
 def _measure(rank: int, store: str) -> dict[str, float]:

@@ -3,26 +3,11 @@
 from collections.abc import Iterator
 
 import torch
-from torch import nn
 
 from benchmarks import original
 from benchmarks.timing import OURS, Comparison, Options, Work, race
+from benchmarks.torch_steps import perceptron, sgd_step
 from c2dropout import workspace
-
-
-def _torch_step() -> Work:
-    model = nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Dropout(0.1), nn.Linear(1024, 10))
-    optimizer = torch.optim.SGD(model.parameters(), 0.001)
-    # A Caffe2 net always works out its input's gradient.
-    x, labels = torch.randn(128, 784, requires_grad=True), torch.randint(10, [128])
-
-    def step() -> None:
-        optimizer.zero_grad()
-        x.grad = None
-        nn.functional.cross_entropy(model(x), labels).backward()
-        optimizer.step()
-
-    return step
 
 
 def _products() -> Work:
@@ -38,6 +23,10 @@ def run(options: Options) -> Iterator[Comparison]:
     workspace.ResetWorkspace()
     net = original.models().mlp()
     with original.entrants("mlp", options) as caffe2:
-        peers = {"torch": _torch_step(), **caffe2, "its products": _products()}
+        peers = {
+            "torch": sgd_step(perceptron(), 0.001, torch.randn(128, 784), 10),
+            **caffe2,
+            "its products": _products(),
+        }
         times = race({OURS: lambda: workspace.RunNet(net), **peers}, rounds=41, turn=0.1)
     yield Comparison("784-1024-10 MLP step, batch 128", times, at_least={"torch": 1, "Caffe2": 2.5})
