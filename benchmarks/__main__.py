@@ -8,12 +8,24 @@ from typing import Any
 
 import torch
 
-from benchmarks import convnets, functional, fused, models, operators, recurrent, report, scaling, shards, training
+from benchmarks import (
+    convnets,
+    functional,
+    fused,
+    models,
+    operators,
+    recurrent,
+    report,
+    scaling,
+    shards,
+    sizes,
+    training,
+)
 from benchmarks.timing import Comparison, Options
 
 SUITES = {
     module.__name__.split(".")[1]: module.run
-    for module in (functional, fused, shards, models, operators, training, scaling, convnets, recurrent)
+    for module in (functional, sizes, fused, shards, models, operators, training, scaling, convnets, recurrent)
 }
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, race
 from c2dropout import functional
+from c2dropout.kernels.checks import DTYPES
 
 P = 0.1
 Drop = Callable[[Tensor], Tensor]
@@ -68,7 +69,16 @@ def _saved_bytes(drop: Drop, x: Tensor) -> float:
     return sum(sizes)
 
 
+def _forward(x: Tensor) -> dict[str, Work]:
+    return {OURS: functools.partial(_ours, x.requires_grad_()), "torch": functools.partial(_torchs, x)}
+
+
 def _on_gpu(device: torch.device) -> Iterator[Comparison]:
+    for dtype in DTYPES:
+        x = torch.randn(2**27, dtype=dtype, device=device)
+        copy = functools.partial(torch.empty_like(x).copy_, x.detach())
+        times = race({**_forward(x), "copy": copy}, gpu_clock=True)
+        yield Comparison(f"2^27 {dtype_name(dtype)}, forward", times, at_most={"copy": 1.03})
     x = torch.randn(2**27, dtype=torch.bfloat16, device=device)
     drops: dict[str, Drop] = {OURS: _ours, "torch": _torchs, "torch.compile": torch.compile(_torchs)}
     times = race(_both_ways(drops, x), gpu_clock=True)
@@ -76,8 +86,10 @@ def _on_gpu(device: torch.device) -> Iterator[Comparison]:
     del drops["torch.compile"]
     sizes = {name: _saved_bytes(drop, x) / 2**20 for name, drop in drops.items()}
     yield Comparison("2^27 bfloat16, saved for backward", sizes, at_most={"torch": 1 / 8}, unit="MiB")
-    times = race(_both_ways(drops, torch.randn(64, 512, device=device)), rounds=101, turn=0.005)
-    yield Comparison("64 x 512 float32, forward and backward, host time", times, at_most={"torch": 1.25})
+    x = torch.randn(64, 512, device=device)
+    for name, entrants in [("forward", _forward(x)), ("forward and backward", _both_ways(drops, x))]:
+        times = race(entrants, rounds=101, turn=0.005)
+        yield Comparison(f"64 x 512 float32, {name}, host time", times, at_most={"torch": 1})
     for dtype in (torch.bfloat16, torch.float32):
         for name, pair, x in _layouts(dtype, device):
             times = race(_both_ways(pair, x), gpu_clock=True)
@@ -85,17 +97,10 @@ def _on_gpu(device: torch.device) -> Iterator[Comparison]:
 
 
 def _on_cpu() -> Iterator[Comparison]:
-    def forward(x: Tensor) -> dict[str, float]:
-        x.requires_grad_()
-        return race({OURS: functools.partial(_ours, x), "torch": functools.partial(_torchs, x)})
-
     for dtype in (torch.float32, torch.bfloat16):
-        for power in (10, 12, 14, 16, 20, 24):
-            times = forward(torch.randn(2**power, dtype=dtype))
-            yield Comparison(f"2^{power} {dtype_name(dtype)}", times, at_least={"torch": 15 if power >= 20 else 1})
-    yield Comparison(
-        "16 x 64 x 32 x 32 float32, channels_last", forward(torch.randn(16, 32, 32, 64).permute(0, 3, 1, 2))
-    )
+        for power, target in [(10, 1), (20, 30), (24, 15)]:
+            times = race(_forward(torch.randn(2**power, dtype=dtype)), rounds=41 if power <= 20 else 15)
+            yield Comparison(f"2^{power} {dtype_name(dtype)}, forward", times, at_least={"torch": target})
     x = torch.randn(2**20)
     sizes = {OURS: _saved_bytes(_ours, x) / 1024, "torch": _saved_bytes(_torchs, x) / 1024}
     yield Comparison("2^20 float32, saved for backward", sizes, at_least={"torch": 32}, unit="KiB")

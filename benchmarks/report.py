@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
+from benchmarks import grids
 from benchmarks.timing import OURS, Comparison
 from c2dropout.kernels import cpu
 
@@ -40,7 +41,7 @@ def _verdict(each: Comparison, peer: str) -> tuple[str, str]:
     return ratio, ""
 
 
-def table(comparisons: Sequence[Comparison]) -> str:
+def _rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
     rows = [["Work", OURS, "Peer", "Peer's result", "Ratio", "Target"], ["---", "--:", "---", "--:", "--:", "---"]]
     for each in comparisons:
         own = [each.work, _amount(each.results[OURS], each.unit)]
@@ -48,10 +49,15 @@ def table(comparisons: Sequence[Comparison]) -> str:
             if peer != OURS:
                 rows.append([*own, peer, _amount(result, each.unit), *_verdict(each, peer)])
                 own = ["", ""]
+    return rows
+
+
+def table(comparisons: Sequence[Comparison]) -> str:
+    rows = (grids.rows if comparisons[0].cell else _rows)(comparisons)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def chart(comparisons: Sequence[Comparison], title: str, path: Path) -> None:
+def _chart(comparisons: Sequence[Comparison], title: str) -> Figure:
     heights = [len(each.results) + 1 for each in comparisons]
     figure = Figure(figsize=(8, 0.6 + 0.24 * sum(heights)), layout="constrained")
     figure.suptitle(f"{title} (shorter is better)", fontsize=9)
@@ -65,15 +71,15 @@ def chart(comparisons: Sequence[Comparison], title: str, path: Path) -> None:
         axes.set(xticks=[], xlim=(0, 1.18 * max(each.results.values())), frame_on=False)
         axes.tick_params(length=0, labelsize=8)
         axes.invert_yaxis()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=90)
+    return figure
 
 
 def publish(section: str, machine: str, comparisons: Sequence[Comparison], page: Path) -> None:
     """Replaces what stands between the page's two markers for this section, or adds the section at the end."""
     image = f"charts/{section}.png"
-    chart(comparisons, machine, page.parent / image)
+    (page.parent / image).parent.mkdir(parents=True, exist_ok=True)
+    (grids.chart if comparisons[0].cell else _chart)(comparisons, machine).savefig(page.parent / image, dpi=90)
     opening, closing = f"<!-- {section} -->", f"<!-- end of {section} -->"
-    body = f"{opening}\n{machine}.\n\n{table(comparisons)}\n\n![The same figures as bars]({image})\n{closing}"
+    body = f"{opening}\n{machine}.\n\n{table(comparisons)}\n\n![The same figures as a chart]({image})\n{closing}"
     before, found, rest = (page.read_text() if page.exists() else "").partition(opening)
     page.write_text(before + body + rest.partition(closing)[2] if found else f"{before}\n{body}\n")

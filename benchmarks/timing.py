@@ -24,6 +24,8 @@ class Comparison:
     at_least: dict[str, float] = field(default_factory=dict)
     """Targets for a peer's result divided by ours."""
     unit: str = "us"
+    cell: tuple[str, int] | None = None
+    """The type and the power of two, if the work is one of a grid with a single peer."""
 
 
 @dataclass
@@ -52,7 +54,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _on_host(work: Work, calls: int) -> float:
+def on_host(work: Work, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         work()
@@ -79,7 +81,7 @@ def race(
 
     Entrants take turns of about `turn` seconds, so that a change in the machine's speed touches them all.
     """
-    measure = _on_gpu if gpu_clock else _on_host
+    measure = _on_gpu if gpu_clock else on_host
     calls = {}
     for name, work in entrants.items():
         with setting_of(work):
@@ -92,6 +94,6 @@ def race(
                 time.sleep(0.01)  # Lets the last entrant's OpenMP threads stop spinning.
             with setting_of(work):
                 if not gpu_clock and calls[name] > 1:
-                    _on_host(work, 1)  # Brings its data back into cache, and wakes its threads.
+                    on_host(work, 1)  # Brings its data back into cache, and wakes its threads.
                 samples[name].append(measure(work, calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

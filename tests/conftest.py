@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from c2dropout import core, workspace
 from c2dropout.core import registry
-from c2dropout.kernels import fallback
+from c2dropout.kernels import fallback, replay
 from tests.support import DEVICES, option_for
 
 settings.register_profile(
@@ -31,6 +31,7 @@ def clean_slate():
     workspace.SwitchWorkspace("default")
     workspace.ResetWorkspace()
     fallback.warn_once.cache_clear()
+    replay.history_of.cache_clear()
     torch.manual_seed(0)
 
 

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from c2dropout import kernels
 from c2dropout.functional import arguments, keys, library
-from c2dropout.kernels import _native, checks, torch_private
+from c2dropout.kernels import _native, checks, replay, torch_private
 from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.layout import Axes
 from c2dropout.kernels.shards import Shard, runs_for
@@ -24,6 +24,7 @@ def serves(x: Tensor) -> bool:
     return torch_private.is_unobserved() and is_plain(x)
 
 
+@torch_private.called_directly
 class C2Dropout(torch_private.BareFunction):
     """Gives a gradient to a result that is there already. Its name is what `grad_fn` shows."""
 
@@ -50,10 +51,18 @@ class C2Dropout(torch_private.BareFunction):
         if is_dynamo_compiling() or torch.is_grad_enabled() or not serves(grad):
             saved = bits if key is None else keys.to_tensor(key, grad.device)
             return library.apply_saved(grad, saved, p, axes, alpha, shard), None
-        rule = kernels.rule_for(p, "alpha_slope" if alpha else "plain")
-        return kernels.run(grad, rule, key, bits, None, axes, runs_for(grad.shape, shard, axes)), None
+        return _gradient(grad, bits, p, key, axes, alpha, shard), None
 
 
+@replay.repeatable
+def _gradient(
+    grad: Tensor, bits: Tensor | None, p: float, key: AnyKey | None, axes: Axes, alpha: bool, shard: Shard
+) -> Tensor:
+    rule = kernels.rule_for(p, "alpha_slope" if alpha else "plain")
+    return kernels.run(grad, rule, key, bits, None, axes, runs_for(grad.shape, shard, axes))
+
+
+@replay.repeatable
 def dropout(
     x: Tensor, p: float, key: AnyKey, axes: Axes, alpha: bool, inplace: bool, save: arguments.Save, shard: Shard
 ) -> Tensor:
@@ -61,7 +70,8 @@ def dropout(
     bits = kernels.bits_for(x, axes) if records and arguments.saves_bits(save, x, axes) else None
     rule = kernels.rule_for(p, "alpha" if alpha else "plain")
     y = kernels.run(x, rule, key, bits, x if inplace else None, axes, runs_for(x.shape, shard, axes))
-    return C2Dropout.apply(x, (y, bits, (p, key if bits is None else None, axes, alpha, shard))) if records else y
+    call = p, key if bits is None else None, axes, alpha, shard
+    return replay.step(C2Dropout.apply, x, (y, bits, call)) if records else y
 
 
 def _tools_for(index: int) -> tuple[_native.Shortcut | None, torch.Generator | None]:

@@ -19,7 +19,7 @@ from c2dropout.functional import (
 from c2dropout.functional.arguments import Placement, Save, hand_over, is_stand_in
 from c2dropout.functional.forms import dropout
 from c2dropout.functional.routing import can_overwrite, route
-from c2dropout.kernels import Key, activations, torch_private
+from c2dropout.kernels import Key, activations, replay, torch_private
 from c2dropout.kernels import fused as fused_kernels
 from c2dropout.kernels import norm as norm_kernels
 from c2dropout.kernels.fallback import warn_once
@@ -90,7 +90,7 @@ def _must_be_unfused(name: str, p: float | Tensor, operands: list[Tensor]) -> bo
 
 def _runs_directly(operands: list[Tensor], p: float | Tensor, generator: torch.Generator | None) -> bool:
     if generator is not None and not is_dynamo_compiling():
-        keys.check_generator(generator, operands[0])
+        replay.step(keys.check_generator, generator, operands[0])
     return masking.are_direct(*operands, p if isinstance(p, Tensor) else None)
 
 
@@ -130,12 +130,31 @@ def fused_dropout(
     if not isinstance(input, Tensor) or is_stand_in(bias) or is_stand_in(residual):
         options = dict(bias=bias, activation=activation, residual=residual, generator=generator, key=key, save=save)
         return hand_over(fused_dropout, input, p, training, inplace, **options, shard=shard)  # type: ignore[no-any-return]
+    if bias is None and activation is None and residual is None and not isinstance(p, Tensor):
+        p = _ratio("fused_dropout", p, training)
+        arguments.check_source("fused_dropout", generator, key, save)
+        return dropout(input, p, True, inplace, generator=generator, key=key, save=save, shard=shard)
+    return _check_and_fuse(input, p, training, inplace, bias, activation, residual, generator, key, save, shard)
+
+
+@replay.repeatable
+def _check_and_fuse(
+    input: Tensor,
+    p: float | Tensor,
+    training: bool,
+    inplace: bool,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    generator: torch.Generator | None,
+    key: Key | None,
+    save: Save,
+    shard: Placement | None,
+) -> Tensor:
     _check_tensors("fused_dropout", input, bias=bias, residual=residual)
     p = _ratio("fused_dropout", p, training)
     arguments.check_source("fused_dropout", generator, key, save)
     fused_kernels.check_activation(activation, "fused_dropout: activation")
-    if bias is None and activation is None and residual is None and not isinstance(p, Tensor):
-        return dropout(input, p, True, inplace, generator=generator, key=key, save=save, shard=shard)
     if inplace and activation in GATED and _records(input, bias):
         raise ValueError(f"fused_dropout: the gradient of {activation} needs the input, so it cannot work in place")
     source = _Source(generator, key, save, arguments.flat_shard("fused_dropout", input, shard))
@@ -194,7 +213,7 @@ def _fused(
     if not is_direct:
         return fused_library.FORWARD(*given)[0]  # type: ignore[no-any-return]
     records = _records(*operands)
-    return fused_library.run_directly(*given, out=x if inplace and can_overwrite(x, records) else None, records=records)
+    return fused_library.run_directly(x if inplace and can_overwrite(x, records) else None, records, *given)
 
 
 def _fused_in_shards(
@@ -241,6 +260,23 @@ def dropout_add_norm(
     if not isinstance(input, Tensor) or is_stand_in(residual) or is_stand_in(weight):
         options = dict(norm=norm, eps=eps, generator=generator, key=key, shard=shard)
         return hand_over(dropout_add_norm, input, residual, weight, bias, p, training, **options)  # type: ignore[no-any-return]
+    return _check_and_norm(input, residual, weight, bias, p, training, norm, eps, generator, key, shard)
+
+
+@replay.repeatable
+def _check_and_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    p: float | Tensor,
+    training: bool,
+    norm: str,
+    eps: float,
+    generator: torch.Generator | None,
+    key: Key | None,
+    shard: Placement | None,
+) -> tuple[Tensor, Tensor]:
     _check_tensors("dropout_add_norm", input, residual=residual, weight=weight, bias=bias)
     p = _ratio("dropout_add_norm", p, training)
     arguments.check_source("dropout_add_norm", generator, key, "auto")

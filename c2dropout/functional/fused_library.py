@@ -7,11 +7,12 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.functional import library, masking, registration
-from c2dropout.kernels import activations, fused, torch_private
+from c2dropout.kernels import activations, fused, replay, torch_private
 from c2dropout.kernels.jobs import GATED, real_type
 from c2dropout.kernels.shards import Shard
 
 
+@replay.repeatable
 def _forward(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None, save_bits: bool, *source: Any
 ) -> tuple[Tensor, Tensor]:
@@ -26,6 +27,7 @@ def _fake_forward(
     return x.new_empty(x.shape, dtype=fused.result_type(x, bias, residual)), library.fake_saved(x, (), save_bits)
 
 
+@replay.repeatable
 def _backward(
     grad: Tensor,
     saved: masking.Saved,
@@ -49,6 +51,7 @@ def _fake_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     )
 
 
+@torch_private.called_directly
 class C2FusedDropout(torch_private.BareFunction):
     """Gives gradients to a result that is there already."""
 
@@ -71,20 +74,37 @@ class C2FusedDropout(torch_private.BareFunction):
         if ctx.activation == "relu" and (needs_x or needs_bias) and ctx.key is saved:
             raise RuntimeError("fused_forward was called with ReLU but without save_bits, so it has no gradient")
         grad, dx, dbias = grad if grad.layout is torch.strided else grad.to_dense(), None, None
-        if (needs_x or needs_bias) and masking.backward_is_watched():
-            dx = masking.apply_saved(grad, saved, ctx.p, ratio, ctx.shard)
-            if x is not None:
-                dx = activations.times_slope(ctx.activation, (x if bias is None else x + bias).to(dx.dtype), dx)
-            dbias = dx.sum_to_size(ctx.bias_shape) if needs_bias else None
-        elif needs_x or needs_bias:
-            width = ctx.bias_shape.numel() if needs_bias else None
-            rest = x, bias, ctx.activation, ctx.p, ratio, ctx.dtype, width, ctx.shard
-            if masking.are_direct(grad, x, bias, ratio):
-                dx, sums = _backward(grad, saved, *rest)
-            else:
-                dx, sums = BACKWARD(grad, masking.as_tensor(saved, grad.device), *rest)
-            dbias = sums.view(ctx.bias_shape) if needs_bias else None
+        if needs_x or needs_bias:
+            options = ctx.activation, ctx.p, ratio, ctx.dtype, ctx.bias_shape if needs_bias else None, ctx.shard
+            dx, dbias = _gradients(grad, saved, x, bias, *options)
         return dx, dbias, grad if needs_residual else None, None
+
+
+@replay.repeatable
+def _gradients(
+    grad: Tensor,
+    saved: masking.Saved,
+    x: Tensor | None,
+    bias: Tensor | None,
+    activation: str | None,
+    p: float,
+    ratio: Tensor | None,
+    dtype: torch.dtype,
+    bias_shape: torch.Size | None,
+    shard: Shard,
+) -> tuple[Tensor, Tensor | None]:
+    """The input's, and the bias's if that has a shape."""
+    if masking.backward_is_watched():
+        dx = masking.apply_saved(grad, saved, p, ratio, shard)
+        if x is not None:
+            dx = activations.times_slope(activation, (x if bias is None else x + bias).to(dx.dtype), dx)
+        return dx, None if bias_shape is None else dx.sum_to_size(bias_shape)
+    rest = x, bias, activation, p, ratio, dtype, None if bias_shape is None else bias_shape.numel(), shard
+    if masking.are_direct(grad, x, bias, ratio):
+        dx, sums = _backward(grad, saved, *rest)
+    else:
+        dx, sums = BACKWARD(grad, masking.as_tensor(saved, grad.device), *rest)
+    return dx, None if bias_shape is None else sums if len(bias_shape) == 1 else sums.view(bias_shape)
 
 
 def _attach(
@@ -100,15 +120,16 @@ def _attach(
     return C2FusedDropout.apply(x, bias, residual, (*results, activation, *masking.recipe(source))), results[1]
 
 
+@replay.repeatable
 def run_directly(
+    out: Tensor | None,
+    records: bool,
     x: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     activation: str | None,
     save_bits: bool,
     *source: Any,
-    out: Tensor | None,
-    records: bool,
 ) -> Tensor:
     """FORWARD without the dispatcher, and so also in place. `records` is for autograd."""
     mask, bits = masking.draw(x, *source), kernels.bits_for(x) if save_bits else None
@@ -116,7 +137,7 @@ def run_directly(
     if not records:
         return y
     saved = mask.key if bits is None else library.padded(bits)
-    return C2FusedDropout.apply(x, bias, residual, (y, saved, activation, *masking.recipe(source)))  # type: ignore[no-any-return]
+    return replay.step(C2FusedDropout.apply, x, bias, residual, (y, saved, activation, *masking.recipe(source)))  # type: ignore[no-any-return]
 
 
 # The second result is the packed mask, less the elements that ReLU zeroes, or else the key.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, _native, checks, torch_private
+from c2dropout.kernels import Key, _native, checks, replay, torch_private
 from c2dropout.kernels.cuda import AnyKey, CudaBackend, DeviceKey
 from c2dropout.kernels.key import from_words, to_words
 
@@ -32,6 +32,10 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
 
 def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     """Takes one key from `generator`, or else from the default generator for the device of `x`."""
+    return replay.step(_next_key, x, generator)
+
+
+def _next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     if generator is None and x.is_cuda:
         generator = torch.cuda.default_generators[x.get_device()]
     if generator is None or generator.device.type == "cpu":
@@ -57,8 +61,10 @@ def check_generator(generator: torch.Generator, x: Tensor) -> None:
 
 def to_tensor(key: AnyKey, device: torch.device) -> Tensor:
     """A seed and an offset, as two int64s."""
-    if isinstance(key, DeviceKey):
-        return key.base
+    return key.base if isinstance(key, DeviceKey) else replay.step(_filled_with, key, device)
+
+
+def _filled_with(key: Key, device: torch.device) -> Tensor:
     seed, offset = to_words(key)
     # Unlike a copy from the host, fills neither wait for the GPU nor break the capture of a graph.
     both = torch.full((2,), offset, dtype=torch.int64, device=device)
@@ -71,4 +77,4 @@ def from_tensor(both: Tensor) -> AnyKey:
         raise ValueError(f"what dropout saved must be a packed mask or two int64s, got {checks.describe(both)}")
     if both.is_cuda and isinstance(kernels.backend_for(both.device), CudaBackend):
         return DeviceKey(both)
-    return from_words(both.tolist())
+    return replay.step(lambda words: from_words(words.tolist()), both)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.functional import keys, registration
-from c2dropout.kernels import torch_private
+from c2dropout.kernels import replay, torch_private
 from c2dropout.kernels.key import from_words
 from c2dropout.kernels.layout import canonical_axes, mask_size
 from c2dropout.kernels.packing import packed_size
@@ -20,6 +20,7 @@ from c2dropout.kernels.shards import Shard, has_elements, runs_for
 _FEWEST_BYTES = 2  # Tracers treat sizes 0 and 1 apart, so a smaller mask would split a dynamic batch size at 8.
 
 
+@replay.repeatable
 def _forward(
     x: Tensor,
     p: float,
@@ -33,7 +34,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     shared, rule = canonical_axes(axes, x.dim()) if axes else (), kernels.rule_for(p, "alpha" if alpha else "plain")
     runs, draws = runs_for(x.shape, shard, shared), has_elements(x.shape, shard)
-    key = from_words(words) if words else keys.next_key(x, generator) if draws else kernels.Key(0)
+    key = replay.step(from_words, words or [0, 0]) if words or not draws else keys.next_key(x, generator)
     if not save_bits:
         return kernels.run(x, rule, key, None, None, shared, runs), keys.to_tensor(key, x.device)
     bits = kernels.bits_for(x, shared)
@@ -49,6 +50,7 @@ def unpadded(saved: Tensor, count: int) -> Tensor:
     return saved[: packed_size(count)] if saved.shape == (_FEWEST_BYTES,) else saved
 
 
+@replay.repeatable
 def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool, shard: Shard = ()) -> Tensor:
     shared = canonical_axes(axes, grad.dim()) if axes else ()
     rule = kernels.rule_for(p, "alpha_slope" if alpha else "plain")

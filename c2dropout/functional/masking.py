@@ -8,7 +8,7 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.functional import direct, keys, library, registration
-from c2dropout.kernels import operands, torch_private
+from c2dropout.kernels import operands, replay, torch_private
 from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import Masking
@@ -33,7 +33,8 @@ def arguments(
     number, ratio = (0.0, p) if isinstance(p, Tensor) else (p, None)
     draws = key is None and (ratio is not None or number > 0)
     token = registration.fresh_token(x.device) if draws and not is_direct else None
-    return number, ratio, [] if key is None else to_words(key), token, generator, list(shard)
+    words = [] if key is None else replay.step(to_words, key) if is_direct else to_words(key)
+    return number, ratio, words, token, generator, list(shard)
 
 
 def _ratio_for(x: Tensor, p: float, ratio: Tensor | None) -> float | Tensor:
@@ -57,7 +58,8 @@ def draw(
     chance = _ratio_for(x, p, ratio)
     if not has_elements(x.shape, shard) or (not isinstance(chance, Tensor) and chance == 0):
         return Masking()
-    return Masking(chance, from_words(words) if words else keys.next_key(x, generator), None, runs_for(x.shape, shard))
+    key = replay.step(from_words, words) if words else keys.next_key(x, generator)
+    return Masking(chance, key, None, runs_for(x.shape, shard))
 
 
 class Recipe(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from c2dropout.functional import library, masking, registration
-from c2dropout.kernels import norm, torch_private
+from c2dropout.kernels import norm, replay, torch_private
 from c2dropout.kernels.fused import result_type
 from c2dropout.kernels.jobs import real_type
 from c2dropout.kernels.shards import Shard
@@ -22,6 +22,7 @@ def normalise(total: Tensor, weight: Tensor, bias: Tensor | None, kind: str, eps
     return (values if bias is None else values + bias).to(total.dtype)
 
 
+@replay.repeatable
 def _forward(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, kind: str, eps: float, *source: Any
 ) -> tuple[Tensor, ...]:
@@ -34,6 +35,7 @@ def _fake_forward(x: Tensor, residual: Tensor | None, weight: Tensor, *_: Any) -
     return torch.empty_like(total), total, norm.statistics_for(total, weight), library.fake_saved(x, (), False)
 
 
+@replay.repeatable
 def _backward(
     grad: Tensor,
     total_grad: Tensor | None,
@@ -63,6 +65,7 @@ def _fake_backward(
     )
 
 
+@torch_private.called_directly
 class C2DropoutAddNorm(torch_private.BareFunction):
     """Gives gradients to results that are there already."""
 
@@ -79,26 +82,44 @@ class C2DropoutAddNorm(torch_private.BareFunction):
     @torch_private.never_compiled_alone
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         key, ratio, total, statistics, weight = masking.restore(ctx)
-        grad, total_grad = (each if each is None or each.layout is torch.strided else each.to_dense() for each in grads)
-        grad = total.new_zeros(total.shape) if grad is None else grad
-        if masking.backward_is_watched():
-            without_bias = functools.partial(normalise, bias=None, kind=ctx.kind, eps=ctx.eps)
-            pull_back = torch.func.vjp(without_bias, total, weight)[1]
-            dresidual, dweight = pull_back(grad)
-            dresidual = dresidual if total_grad is None else dresidual + total_grad
-            dx, dbias = masking.apply_saved(dresidual, key, ctx.p, ratio, ctx.shard), grad.sum_to_size(weight.shape)
+        options = ctx.kind, ctx.eps, ctx.p, ratio, ctx.dtype, ctx.shard, ctx.needs_input_grad
+        return _gradients(*grads, total, statistics, key, weight, *options)
+
+
+@replay.repeatable
+def _gradients(
+    grad: Tensor | None,
+    total_grad: Tensor | None,
+    total: Tensor,
+    statistics: Tensor,
+    key: masking.Saved,
+    weight: Tensor,
+    kind: str,
+    eps: float,
+    p: float,
+    ratio: Tensor | None,
+    dtype: torch.dtype,
+    shard: Shard,
+    needs: tuple[bool, ...],
+) -> tuple[Tensor | None, ...]:
+    grad, total_grad = (
+        each if each is None or each.layout is torch.strided else each.to_dense() for each in (grad, total_grad)
+    )
+    grad = total.new_zeros(total.shape) if grad is None else grad
+    if masking.backward_is_watched():
+        pull_back = torch.func.vjp(functools.partial(normalise, bias=None, kind=kind, eps=eps), total, weight)[1]
+        dresidual, dweight = pull_back(grad)
+        dresidual = dresidual if total_grad is None else dresidual + total_grad
+        dx, dbias = masking.apply_saved(dresidual, key, p, ratio, shard), grad.sum_to_size(weight.shape)
+    else:
+        tensors, rest = (grad, total_grad, total, statistics), (weight, kind, p, ratio, dtype, shard)
+        if masking.are_direct(*tensors, weight, ratio):
+            dx, dresidual, parameters = _backward(*tensors, key, *rest)
         else:
-            tensors, rest = (
-                (grad, total_grad, total, statistics),
-                (weight, ctx.kind, ctx.p, ratio, ctx.dtype, ctx.shard),
-            )
-            if masking.are_direct(*tensors, weight, ratio):
-                dx, dresidual, parameters = _backward(*tensors, key, *rest)
-            else:
-                dx, dresidual, parameters = BACKWARD(*tensors, masking.as_tensor(key, grad.device), *rest)
-            dweight, dbias = parameters.view(2, *weight.shape)
-        found = dx, dresidual, dweight, dbias, None
-        return tuple(each if needed else None for each, needed in zip(found, ctx.needs_input_grad, strict=True))
+            dx, dresidual, parameters = BACKWARD(*tensors, masking.as_tensor(key, grad.device), *rest)
+        dweight, dbias = (parameters if weight.dim() == 1 else parameters.view(2, *weight.shape)).unbind()
+    found = dx, dresidual, dweight, dbias, None
+    return tuple(each if needed else None for each, needed in zip(found, needs, strict=True))
 
 
 def _attach(results: tuple[Tensor, ...], *arguments: Any) -> tuple[Tensor, ...]:
@@ -114,7 +135,8 @@ def run_directly(
     """The first two results of FORWARD, without the dispatcher."""
     mask = masking.draw(x, *source)
     results = norm.forward(x, mask, residual, weight, bias, kind, eps)
-    return C2DropoutAddNorm.apply(x, residual, weight, bias, (*results, mask.key, kind, eps, *masking.recipe(source)))
+    made = *results, mask.key, kind, eps, *masking.recipe(source)
+    return replay.step(C2DropoutAddNorm.apply, x, residual, weight, bias, made)
 
 
 # The results are the normalised sum, the sum, three statistics for each row, and the key.

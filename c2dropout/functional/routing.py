@@ -6,7 +6,7 @@ from torch.compiler import is_dynamo_compiling
 
 from c2dropout.functional import arguments, direct, distributed, keys, library, registration
 from c2dropout.functional.arguments import Save
-from c2dropout.kernels import Key, checks, torch_private
+from c2dropout.kernels import Key, checks, replay, torch_private
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.key import to_words
 from c2dropout.kernels.layout import Axes
@@ -41,12 +41,27 @@ def route(
         arguments.check_source(name, generator, key, save)
     if not training or p == 0:
         return x
+    return _drop(name, x, p, inplace, axes, alpha, generator, key, save, shard)
 
+
+@replay.repeatable
+def _drop(
+    name: str,
+    x: Tensor,
+    p: float,
+    inplace: bool,
+    axes: Axes,
+    alpha: bool,
+    generator: torch.Generator | None,
+    key: Key | None,
+    save: Save,
+    shard: Shard,
+) -> Tensor:
     if not is_dynamo_compiling():
         if not torch_private.has_symbolic_sizes(x) and not x.numel() and not has_elements(x.shape, shard):
             return x
         if generator is not None:
-            keys.check_generator(generator, x)
+            replay.step(keys.check_generator, generator, x)
         if direct.serves(x) and (not inplace or can_overwrite(x, x.requires_grad and torch.is_grad_enabled())):
             return direct.dropout(x, p, key or keys.next_key(x, generator), axes, alpha, inplace, save, shard)
 

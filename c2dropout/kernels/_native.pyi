@@ -85,6 +85,12 @@ class CudaShortcut(Shortcut):
         /,
     ) -> None: ...
 
+class Signer:
+    def __init__(
+        self, observers: tuple[Callable[[], object], ...], key_type: type[Key], is_capturing: Callable[[], bool], /
+    ) -> None: ...
+    def sign(self, arguments: tuple[Any, ...], /) -> bytes | None: ...
+
 class Eager:
     def __init__(
         self,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from c2dropout.kernels import checks, cpu, cuda
+from c2dropout.kernels import checks, cpu, cuda, replay
 from c2dropout.kernels.backend import Backend
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.key import Key
@@ -49,11 +49,11 @@ def run(
     if not isinstance(x, Tensor):
         checks.check_input(x)
     backend = backend or backend_for(x.device)
-    shortcut = None if axes or runs is not WHOLE else backend.shortcut
+    shortcut = None if axes or runs is not WHOLE or replay.is_recording() else backend.shortcut
     if shortcut is None or (y := shortcut.run(x, rule, key, bits, out)) is None:
         y = _run_in_python(x, rule, key, bits, out, axes, runs, backend)
     if out is not None:
-        increment_version(out)  # Autograd cannot see a write through a pointer.
+        replay.step(increment_version, out)  # Autograd cannot see a write through a pointer.
     return y
 
 

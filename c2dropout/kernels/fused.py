@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from c2dropout.kernels import checks, dropout, operands
+from c2dropout.kernels import checks, dropout, operands, replay
 from c2dropout.kernels.backend import Backend
 from c2dropout.kernels.jobs import ACTIVATIONS, GATED, FusedJob, Masking, real_type
 from c2dropout.kernels.rules import rule_for
@@ -76,7 +76,7 @@ def forward(
         )
     if out is None:
         return target
-    increment_version(out)
+    replay.step(increment_version, out)
     return out if target is out else out.detach().copy_(target)
 
 
@@ -132,5 +132,5 @@ def backward(
         sums = None if parts is None else parts.view(-1, columns).sum(0)
     if out is None:
         return target.to(dtype), sums
-    increment_version(out)
+    replay.step(increment_version, out)
     return out if target is out else out.detach().copy_(target), sums

@@ -76,6 +76,12 @@ class Key:
         return f"Key(seed={self.seed}, offset={self.offset})"
 
 
+def seed_and_counter(key: Key) -> tuple[int, int]:
+    """The key as a kernel's argument."""
+    words = key._words
+    return (words[0] % _WRAP, words[1] % _WRAP // 4) if len(words) == 2 else (key.seed, 0)
+
+
 def to_words(key: Key) -> list[int]:
     """The key as an operator's argument."""
     return list(key._words)

@@ -134,6 +134,12 @@ class BareFunction(torch.autograd.function._SingleLevelFunction):
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
+def called_directly(function: type[BareFunction]) -> Any:
+    """Has autograd call a Function's `backward` itself, and not through two more Python calls that look for it."""
+    cast(Any, function)._backward_cls.apply = function.backward
+    return function
+
+
 def with_forward_mode() -> Any:
     """A context for a Function's `jvp`, which otherwise hides its work from the forward-mode levels outside it."""
     return forward_ad._set_fwd_grad_enabled(True)

@@ -33,9 +33,9 @@ class Eager {
 
   nb::object forward(nb::handle x, nb::handle p) {
     const double ratio = PyFloat_CheckExact(p.ptr()) ? PyFloat_AS_DOUBLE(p.ptr()) : 0;
-    if (!(ratio > 0 && ratio <= 1) || is_observed()) return nb::none();
+    if (!(ratio > 0 && ratio <= 1) || is_observed(observers_)) return nb::none();
     const std::optional<Run> source = run_of(x);
-    if (!source || source->type == kBytesType) return nb::none();
+    if (!source || source->type >= kBytesType) return nb::none();
     const bool records = is_true(nb::getattr(x, torch->requires_grad)) && is_true(torch->is_grad_enabled());
     const bool on_cpu = source->device < 0;
     if (on_cpu ? records && source->size > largest_to_redraw_ : is_true(is_capturing_())) return nb::none();
@@ -51,7 +51,7 @@ class Eager {
   }
 
   nb::object backward(nb::handle grad, nb::handle p, nb::handle key) {
-    if (!PyFloat_CheckExact(p.ptr()) || is_true(torch->is_grad_enabled()) || is_observed()) return nb::none();
+    if (!PyFloat_CheckExact(p.ptr()) || is_true(torch->is_grad_enabled()) || is_observed(observers_)) return nb::none();
     const std::optional<Run> source = run_of(grad);
     Shortcut* shortcut = source ? tools_for(source->device).shortcut : nullptr;
     return shortcut ? shortcut->run(grad, *source, rule_for(p), key, nb::none(), nb::none()) : nb::none();
@@ -62,13 +62,6 @@ class Eager {
     nb::object owner, generator;
     Shortcut* shortcut = nullptr;
   };
-
-  bool is_observed() const {
-    for (nb::handle observer : observers_) {
-      if (nb::bool_(observer())) return true;
-    }
-    return false;
-  }
 
   const Tools& tools_for(int device) {
     while (tools_.size() < size_t(device) + 2) tools_.emplace_back();

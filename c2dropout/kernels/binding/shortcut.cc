@@ -9,7 +9,7 @@ namespace c2dropout {
 
 nb::object Shortcut::run(nb::handle x, const Run& source, const Rule& rule, nb::handle key, nb::handle bits,
                          nb::handle out) {
-  if (source.type == kBytesType || source.device != device_) return nb::none();
+  if (source.type >= kBytesType || source.device != device_) return nb::none();
   Job job{
       DType{source.type}, reinterpret_cast<void*>(source.address), nullptr, source.size, rule, nullptr, false, 0, 0, 0};
 

@@ -33,5 +33,6 @@ class Shortcut {
 
 void bind_shortcuts(nb::module_& module);
 void bind_eager(nb::module_& module);
+void bind_signer(nb::module_& module);
 
 }  // namespace c2dropout

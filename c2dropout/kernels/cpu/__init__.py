@@ -8,9 +8,10 @@ import os
 import torch  # First, so that the kernels share its OpenMP runtime.
 from torch import Tensor
 
-from c2dropout.kernels import _native, packing
+from c2dropout.kernels import _native, packing, replay
 from c2dropout.kernels.checks import DTYPES
 from c2dropout.kernels.cpu import fused
+from c2dropout.kernels.cpu.calls import call, draws_for
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import FusedJob, NormJob, address_of
 from c2dropout.kernels.key import Key
@@ -29,7 +30,7 @@ def instruction_sets() -> list[str]:
 def advise_huge_pages(fresh: Tensor) -> None:
     """Makes the first write to a large, new tensor cheaper: page faults would cost more than the dropout."""
     if fresh.is_cpu:
-        _native.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+        replay.step(_native.advise_huge_pages, fresh.data_ptr(), fresh.nbytes)
 
 
 class CpuBackend:
@@ -50,9 +51,8 @@ class CpuBackend:
         if key is not None:
             self._run(0, 0, 0, layout.mask_size, rule, key, bits, runs)
         tensors = _DTYPE_CODES[x.dtype], x.data_ptr(), y.data_ptr(), x.numel()
-        _native.run_strided(
-            self._index, torch.get_num_threads(), *tensors, rule, bits.data_ptr(), bits.numel(), _packed_axes(layout)
-        )
+        mask = bits.data_ptr(), bits.numel()
+        call(_native.run_strided, self._index, *tensors, rule, *mask, _packed_axes(layout))
 
     def run_fused(self, job: FusedJob) -> Tensor | None:
         return fused.run_fused(self._index, job)
@@ -62,13 +62,12 @@ class CpuBackend:
 
     def lstm_cell(self, fields: list[int]) -> None:
         """One float32 step, from the fields of `Cell` in job.h."""
-        _native.run_cell(self._index, torch.get_num_threads(), fields)
+        call(_native.run_cell, self._index, fields)
 
     def _run(
         self, dtype: int, x: int, y: int, size: int, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs
     ) -> None:
-        draws = fused.draws_for(key, runs)
-        _native.run(self._index, torch.get_num_threads(), dtype, x, y, size, rule, address_of(bits), draws)
+        call(_native.run, self._index, dtype, x, y, size, rule, address_of(bits), draws_for(key, runs))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from c2dropout.kernels import replay
 from c2dropout.kernels.cuda.variants import JOB, VECTOR_BYTES, Mask
 from c2dropout.kernels.jobs import Masking, address_of
-from c2dropout.kernels.key import Key
+from c2dropout.kernels.key import Key, seed_and_counter
 from c2dropout.kernels.rules import Rule, rule_for
 
 MASKING = f"{JOB}3Q"
@@ -41,8 +42,11 @@ def job_for(
     if key is None:
         mask: Mask = "kAll" if bits is None else "kRead"
     else:
-        mask, counter = "kDraw" if bits is None else "kDrawAndSave", key.offset // 4
-        seed, address = (key.seed, 0) if isinstance(key, Key) else (0, key.base.data_ptr())
+        mask = "kDraw" if bits is None else "kDrawAndSave"
+        if isinstance(key, Key):
+            seed, counter = replay.step(seed_and_counter, key)
+        else:
+            counter, address = key.offset // 4, key.base.data_ptr()
     threshold, scale, _, kept, dropped = rule
     fields = (x, y, address_of(bits), size, start, seed, counter, threshold, address, *steps)
     return mask, bool(address or steps[0]), (*fields, scale, kept, dropped, scale, kept, dropped)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import torch
 
-from c2dropout.kernels import _native, torch_private
+from c2dropout.kernels import _native, replay, torch_private
 from c2dropout.kernels.checks import DTYPES
 from c2dropout.kernels.cuda import compiler
 from c2dropout.kernels.cuda.runs import ShardVariant, form_for
@@ -36,8 +36,9 @@ class Launcher:
 
     def launch(self, variant: Variant, size: int, job: Sequence[object]) -> None:
         function, kernel = self._functions.get(variant) or self._load(variant)
-        blocks, stream = -(-size // kernel.block_elements), torch_private.current_raw_stream(self._index)
-        self._context.launch(function, blocks, kernel.threads, stream, kernel.argument.pack(*job))
+        blocks, stream = -(-size // kernel.block_elements), replay.step(torch_private.current_raw_stream, self._index)
+        argument = replay.step(kernel.argument.pack, *job)
+        replay.step(self._context.launch, function, blocks, kernel.threads, stream, argument)
 
     def launch_drawing(self, variant: Variant, size: int, job: Sequence[object], runs: Runs, elements: int) -> None:
         """For a kernel that may draw a mask of so many elements. If it does not, `runs` must be WHOLE."""
