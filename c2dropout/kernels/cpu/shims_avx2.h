@@ -8,18 +8,24 @@
 namespace c2dropout {
 namespace {
 
-// A word sits in the low half of a 64-bit lane, where the multiplier wants it. The high half is junk.
+// Within each four lanes, a product has its middle two swapped. A round moves the products of words 0 and 2 into the
+// other pair of words, so words 0 and 1 simply stay swapped, and words 2 and 3 in order.
 using Words = __m256i;
-constexpr int kLanes = 4;
-constexpr int kInterleave = 4;
+constexpr int kLanes = 8;
+constexpr int kInterleave = 2;
 
 C2D_INLINE Words splat(uint32_t value) { return _mm256_set1_epi32(value); }
 
-C2D_INLINE Words count_from(uint32_t first) { return _mm256_add_epi32(splat(first), _mm256_setr_epi64x(0, 1, 2, 3)); }
+// In this order, unpacking within 128-bit lanes gives stream order.
+C2D_INLINE Words count_from(uint32_t first) {
+  return _mm256_add_epi32(splat(first), _mm256_setr_epi32(0, 1, 4, 5, 2, 3, 6, 7));
+}
 
 C2D_INLINE void multiply(Words a, Words b, Words& high, Words& low) {
-  low = _mm256_mul_epu32(a, b);
-  high = _mm256_shuffle_epi32(low, 0xB1);
+  const __m256 even = _mm256_castsi256_ps(_mm256_mul_epu32(a, b));
+  const __m256 odd = _mm256_castsi256_ps(_mm256_mul_epu32(_mm256_shuffle_epi32(a, 0xB1), b));
+  high = _mm256_castps_si256(_mm256_shuffle_ps(even, odd, 0xDD));
+  low = _mm256_castps_si256(_mm256_shuffle_ps(even, odd, 0x88));
 }
 
 // The product comes first and is the last to be ready.
@@ -27,26 +33,30 @@ C2D_INLINE Words xor3(Words a, Words b, Words c) { return _mm256_xor_si256(a, _m
 
 class Comparer {
  public:
-  explicit Comparer(uint16_t limit) : limit_(_mm256_set1_epi16(limit)) {}
+  explicit Comparer(uint16_t limit) : limit_(_mm256_set1_epi16(limit ^ 0x8000)) {}
 
   C2D_INLINE uint64_t at_least(const Words (&block)[4]) {
-    const Words front = _mm256_blend_epi32(block[0], _mm256_shuffle_epi32(block[1], 0xB1), 0xAA);
-    const Words back = _mm256_blend_epi32(block[2], _mm256_shuffle_epi32(block[3], 0xB1), 0xAA);
-    // Blocks 0 and 2, then 1 and 3; packing within 128-bit lanes puts them in order.
-    const Words even = compare(_mm256_unpacklo_epi64(front, back)), odd = compare(_mm256_unpackhi_epi64(front, back));
-    return static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_packs_epi16(even, odd)));
+    const Words front = excess(block[0], block[1], _mm_setr_epi8(0, 1, 8, 9, 4, 5, 12, 13, 2, 3, 10, 11, 6, 7, 14, 15));
+    const Words back = excess(block[2], block[3], _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15));
+    const uint32_t first = _mm256_movemask_epi8(_mm256_unpacklo_epi32(front, back));
+    const uint32_t last = _mm256_movemask_epi8(_mm256_unpackhi_epi32(front, back));
+    return ~(uint64_t{last} << 32 | first);
   }
 
-  C2D_INLINE bool tied() const { return !_mm256_testz_si256(tied_, tied_); }
+  C2D_INLINE bool tied() const { return _mm256_movemask_epi8(_mm256_cmpeq_epi8(nearest_, _mm256_setzero_si256())); }
 
  private:
-  C2D_INLINE Words compare(Words halves) {
-    tied_ = _mm256_or_si256(tied_, _mm256_cmpeq_epi16(halves, limit_));
-    return _mm256_cmpeq_epi16(_mm256_max_epu16(halves, limit_), halves);
+  // Each half less the limit, as a byte. Saturating keeps its sign, and whether it is zero.
+  C2D_INLINE Words excess(Words a, Words b, __m128i order) {
+    const Words sign = _mm256_set1_epi16(-0x8000);
+    const Words bytes = _mm256_packs_epi16(_mm256_subs_epi16(_mm256_xor_si256(a, sign), limit_),
+                                           _mm256_subs_epi16(_mm256_xor_si256(b, sign), limit_));
+    nearest_ = _mm256_min_epu8(nearest_, bytes);
+    return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
   }
 
   Words limit_;
-  Words tied_ = _mm256_setzero_si256();
+  Words nearest_ = _mm256_set1_epi8(1);
 };
 
 C2D_INLINE __m128i load_narrow(const void* x) { return _mm_loadu_si128(static_cast<const __m128i*>(x)); }
