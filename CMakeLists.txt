@@ -45,6 +45,6 @@ else()
   find_package(nanobind CONFIG REQUIRED)
   set(binding ${PROJECT_SOURCE_DIR}/c2dropout/kernels/binding)
   nanobind_add_module(_native NB_DOMAIN c2dropout NOMINSIZE ${binding}/module.cc ${binding}/shortcut.cc
-                      ${binding}/eager.cc ${binding}/signature.cc)
+                      ${binding}/eager.cc ${binding}/replay.cc)
   target_link_libraries(_native PRIVATE kernels)
 endif()

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from c2dropout import kernels
 from c2dropout.functional import arguments, keys, library
+from c2dropout.functional.adoption import Adopter
 from c2dropout.kernels import _native, checks, replay, torch_private
 from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.layout import Axes
@@ -24,40 +25,22 @@ def serves(x: Tensor) -> bool:
     return torch_private.is_unobserved() and is_plain(x)
 
 
-@torch_private.called_directly
-class C2Dropout(torch_private.BareFunction):
-    """Gives a gradient to a result that is there already. Its name is what `grad_fn` shows."""
-
-    @staticmethod
-    @torch_private.never_compiled_alone
-    def forward(
-        ctx: Any, x: Tensor, made: tuple[Tensor, Tensor | None, tuple[float, AnyKey, Axes, bool, Shard]]
-    ) -> Tensor:
-        y, bits, ctx.call = made
-        if bits is not None:
-            ctx.save_for_backward(bits)
-        if y is x:
-            ctx.mark_dirty(x)
-        return y
+class C2Dropout(Adopter):
+    """Its options are the first few of `_gradient`. The bits are saved if there is no key."""
 
     @staticmethod
     @torch_private.never_compiled_alone
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        p, key, axes, alpha, shard = ctx.call
-        usual = not (axes or alpha or shard or is_dynamo_compiling())
-        if usual and (result := _try_usual_backward(grad, p, key)) is not None:
-            return result, None
-        bits: Any = ctx.saved_tensors[0] if key is None else None
-        if is_dynamo_compiling() or torch.is_grad_enabled() or not serves(grad):
-            saved = bits if key is None else keys.to_tensor(key, grad.device)
-            return library.apply_saved(grad, saved, p, axes, alpha, shard), None
-        return _gradient(grad, bits, p, key, axes, alpha, shard), None
+        return _gradient(grad, *ctx.options, *(ctx.saved_tensors if ctx.options[1] is None else ())), None
 
 
 @replay.repeatable
 def _gradient(
-    grad: Tensor, bits: Tensor | None, p: float, key: AnyKey | None, axes: Axes, alpha: bool, shard: Shard
-) -> Tensor:
+    grad: Tensor, p: float, key: Any, axes: Axes = (), alpha: bool = False, shard: Shard = (), bits: Any = None
+) -> Any:
+    if is_dynamo_compiling() or torch.is_grad_enabled() or not serves(grad):
+        saved = bits if key is None else keys.to_tensor(key, grad.device)
+        return library.apply_saved(grad, saved, p, axes, alpha, shard)
     rule = kernels.rule_for(p, "alpha_slope" if alpha else "plain")
     return kernels.run(grad, rule, key, bits, None, axes, runs_for(grad.shape, shard, axes))
 
@@ -70,8 +53,13 @@ def dropout(
     bits = kernels.bits_for(x, axes) if records and arguments.saves_bits(save, x, axes) else None
     rule = kernels.rule_for(p, "alpha" if alpha else "plain")
     y = kernels.run(x, rule, key, bits, x if inplace else None, axes, runs_for(x.shape, shard, axes))
-    call = p, key if bits is None else None, axes, alpha, shard
-    return replay.step(C2Dropout.apply, x, (y, bits, call)) if records else y
+    if not records:
+        return y
+    saved = () if bits is None else (bits,)
+    options = (
+        (p, None, axes, alpha, shard) if saved else (p, key, axes, alpha, shard) if axes or alpha or shard else (p, key)
+    )
+    return replay.step(C2Dropout.apply, x, (y, saved, options))  # type: ignore[no-any-return]
 
 
 def _tools_for(index: int) -> tuple[_native.Shortcut | None, torch.Generator | None]:
@@ -86,10 +74,11 @@ _eager = _native.Eager(
     rule_for=kernels.rule_for,
     key_type=kernels.Key,
     draw_seed=keys.draw_seed,
-    is_capturing=torch.cuda.is_current_stream_capturing,
+    is_capturing=torch_private.is_capturing,
     attach=C2Dropout.apply,
+    any_backward=C2Dropout.backward,
     largest_to_redraw=arguments.LARGEST_TO_REDRAW,
 )
 try_usual_dropout = _eager.forward
 """As `dropout`, for any input and p, a key from the default generator, and no options. It may decline with None."""
-_try_usual_backward = _eager.backward
+torch_private.call_in_backward(C2Dropout, _eager.backward)

@@ -1,5 +1,6 @@
 """fused_dropout as operators. As in library.py, a schema may only gain arguments that have defaults."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.functional import library, masking, registration
+from c2dropout.functional.adoption import Adopter
 from c2dropout.kernels import activations, fused, replay, torch_private
 from c2dropout.kernels.jobs import GATED, real_type
 from c2dropout.kernels.shards import Shard
@@ -30,7 +32,7 @@ def _fake_forward(
 @replay.repeatable
 def _backward(
     grad: Tensor,
-    saved: masking.Saved,
+    saved: Tensor,
     x: Tensor | None,
     bias: Tensor | None,
     activation: str | None,
@@ -51,60 +53,69 @@ def _fake_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-@torch_private.called_directly
-class C2FusedDropout(torch_private.BareFunction):
-    """Gives gradients to a result that is there already."""
-
-    @staticmethod
-    @torch_private.never_compiled_alone
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, made: tuple[Any, ...]) -> Any:
-        y, saved, ctx.activation, ctx.p, ratio, ctx.shard = made
-        ctx.dtype, ctx.bias_shape = x.dtype, None if bias is None else bias.shape
-        needs_input = ctx.activation in GATED and any(ctx.needs_input_grad[:2])
-        masking.save(ctx, saved, ratio, *((x, bias) if needs_input else (None, None)))
-        if y is x:
-            ctx.mark_dirty(x)
-        return y
-
+class C2FusedDropout(Adopter):
     @staticmethod
     @torch_private.never_compiled_alone
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, ratio, x, bias = masking.restore(ctx)
-        needs_x, needs_bias, needs_residual, _ = ctx.needs_input_grad
-        if ctx.activation == "relu" and (needs_x or needs_bias) and ctx.key is saved:
-            raise RuntimeError("fused_forward was called with ReLU but without save_bits, so it has no gradient")
-        grad, dx, dbias = grad if grad.layout is torch.strided else grad.to_dense(), None, None
-        if needs_x or needs_bias:
-            options = ctx.activation, ctx.p, ratio, ctx.dtype, ctx.bias_shape if needs_bias else None, ctx.shard
-            dx, dbias = _gradients(grad, saved, x, bias, *options)
-        return dx, dbias, grad if needs_residual else None, None
+        return _gradients(grad, ctx.needs_input_grad, *ctx.options, *ctx.saved_tensors)
+
+
+torch_private.call_in_backward(C2FusedDropout, C2FusedDropout.backward)
+
+
+def _adopt(
+    y: Tensor,
+    saved: masking.Saved,
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    source: Sequence[Any],
+) -> Any:
+    p, ratio, shard = masking.recipe(source)
+    key, bits = (None, saved) if isinstance(saved, Tensor) and saved.dtype is torch.uint8 else (saved, None)
+    needs_input = activation in GATED and (x.requires_grad or (bias is not None and bias.requires_grad))
+    tensors = (bits, ratio, x, bias) if needs_input else () if bits is None and ratio is None else (bits, ratio)
+    options = key, activation, p, x.dtype, None if bias is None else bias.shape, shard
+    return replay.step(C2FusedDropout.apply, x, bias, residual, (y, tensors, options))
 
 
 @replay.repeatable
 def _gradients(
     grad: Tensor,
-    saved: masking.Saved,
-    x: Tensor | None,
-    bias: Tensor | None,
+    needs: tuple[bool, ...],
+    key: masking.Saved,
     activation: str | None,
     p: float,
-    ratio: Tensor | None,
     dtype: torch.dtype,
-    bias_shape: torch.Size | None,
+    bias_shape: Any,
     shard: Shard,
-) -> tuple[Tensor, Tensor | None]:
-    """The input's, and the bias's if that has a shape."""
-    if masking.backward_is_watched():
+    bits: Tensor | None = None,
+    ratio: Tensor | None = None,
+    x: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    needs_x, needs_bias, needs_residual, _ = needs
+    if activation == "relu" and (needs_x or needs_bias) and bits is None:
+        raise RuntimeError("fused_forward was called with ReLU but without save_bits, so it has no gradient")
+    grad, dx, dbias = grad if grad.layout is torch.strided else grad.to_dense(), None, None
+    saved = key if bits is None else bits
+    if (needs_x or needs_bias) and masking.backward_is_watched():
         dx = masking.apply_saved(grad, saved, p, ratio, shard)
         if x is not None:
             dx = activations.times_slope(activation, (x if bias is None else x + bias).to(dx.dtype), dx)
-        return dx, None if bias_shape is None else dx.sum_to_size(bias_shape)
-    rest = x, bias, activation, p, ratio, dtype, None if bias_shape is None else bias_shape.numel(), shard
-    if masking.are_direct(grad, x, bias, ratio):
-        dx, sums = _backward(grad, saved, *rest)
-    else:
-        dx, sums = BACKWARD(grad, masking.as_tensor(saved, grad.device), *rest)
-    return dx, None if bias_shape is None else sums if len(bias_shape) == 1 else sums.view(bias_shape)
+        dbias = dx.sum_to_size(bias_shape) if needs_bias else None
+    elif needs_x or needs_bias:
+        width = bias_shape.numel() if needs_bias else None
+        if masking.are_direct(grad, x, bias, ratio):
+            mask = masking.recall(grad, saved, p, ratio, shard)
+            dx, sums = fused.backward(grad, mask, dtype, width, activation, x, bias)
+        else:
+            saved = masking.as_tensor(saved, grad.device)
+            dx, sums = BACKWARD(grad, saved, x, bias, activation, p, ratio, dtype, width, shard)
+        if needs_bias and sums is not None:
+            dbias = sums if len(bias_shape) == 1 else sums.view(bias_shape)
+    return dx, dbias, grad if needs_residual else None, None
 
 
 def _attach(
@@ -117,7 +128,7 @@ def _attach(
     *source: Any,
 ) -> tuple[Tensor, Tensor]:
     masking.check_draw_happens_once(*source)
-    return C2FusedDropout.apply(x, bias, residual, (*results, activation, *masking.recipe(source))), results[1]
+    return _adopt(*results, x, bias, residual, activation, source), results[1]
 
 
 @replay.repeatable
@@ -137,7 +148,7 @@ def run_directly(
     if not records:
         return y
     saved = mask.key if bits is None else library.padded(bits)
-    return replay.step(C2FusedDropout.apply, x, bias, residual, (y, saved, activation, *masking.recipe(source)))  # type: ignore[no-any-return]
+    return _adopt(y, saved, x, bias, residual, activation, source)  # type: ignore[no-any-return]
 
 
 # The second result is the packed mask, less the elements that ReLU zeroes, or else the key.

@@ -1,6 +1,7 @@
 """Draws keys from torch's generators, and keeps them in tensors."""
 
 import array
+import functools
 import threading
 
 import torch
@@ -32,6 +33,8 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
 
 def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     """Takes one key from `generator`, or else from the default generator for the device of `x`."""
+    if generator is None and x.is_cuda and not torch_private.is_capturing():
+        return replay.step(functools.partial(_native.reserve, Key, torch.cuda.default_generators[x.get_device()]))
     return replay.step(_next_key, x, generator)
 
 
@@ -43,7 +46,7 @@ def _next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     if torch.cuda.is_current_stream_capturing():
         # The offset is not known until each replay, and only torch's own kernels are told it.
         return DeviceKey(torch.randint(2**63 - 1, (2,), generator=generator, dtype=torch.int64, device=x.device))
-    return Key(*_native.reserve(generator))
+    return _native.reserve(Key, generator)
 
 
 def check_generator(generator: torch.Generator, x: Tensor) -> None:

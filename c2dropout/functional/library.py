@@ -78,7 +78,7 @@ class C2DropoutOperator(torch_private.BareFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: tuple[Tensor, Tensor, float, list[int], bool, Shard]) -> Tensor:
         y, saved, *ctx.options = call
-        # A key stays out of the saved tensors, as in direct.py: a checkpoint may run once each way, and counts them.
+        # A key stays out of the saved tensors, as in adoption.py: a checkpoint may run once each way, and counts them.
         ctx.key = None if saved.dtype is torch.uint8 else saved
         if ctx.key is None:
             ctx.save_for_backward(saved)

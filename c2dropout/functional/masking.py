@@ -80,19 +80,6 @@ def room_for_key(x: Tensor) -> Tensor:
     return x.new_empty(2, dtype=torch.int64) if x.numel() else x.new_zeros(2, dtype=torch.int64)
 
 
-def save(ctx: Any, saved: Saved, ratio: Tensor | None, *others: Tensor | None) -> None:
-    """As in library.py, a key stays out of the saved tensors."""
-    bits = saved if isinstance(saved, Tensor) and saved.dtype is torch.uint8 else None
-    ctx.key = saved if bits is None else None
-    ctx.save_for_backward(bits, ratio, *others)
-
-
-def restore(ctx: Any) -> tuple[Any, ...]:
-    """The arguments of `save`."""
-    bits, *rest = ctx.saved_tensors
-    return ctx.key if bits is None else bits, *rest
-
-
 def as_tensor(saved: Saved, device: torch.device) -> Tensor:
     return saved if isinstance(saved, Tensor) else keys.to_tensor(saved or kernels.Key(0), device)
 

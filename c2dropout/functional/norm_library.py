@@ -1,12 +1,14 @@
 """dropout_add_norm as operators. As in library.py, a schema may only gain arguments that have defaults."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from c2dropout.functional import library, masking, registration
+from c2dropout.functional.adoption import Adopter
 from c2dropout.kernels import norm, replay, torch_private
 from c2dropout.kernels.fused import result_type
 from c2dropout.kernels.jobs import real_type
@@ -65,42 +67,38 @@ def _fake_backward(
     )
 
 
-@torch_private.called_directly
-class C2DropoutAddNorm(torch_private.BareFunction):
-    """Gives gradients to results that are there already."""
-
-    @staticmethod
-    @torch_private.never_compiled_alone
-    def forward(ctx: Any, x: Tensor, _: Tensor | None, weight: Tensor, __: Tensor | None, made: tuple[Any, ...]) -> Any:
-        y, total, statistics, key, ctx.kind, ctx.eps, ctx.p, ratio, ctx.shard = made
-        ctx.dtype = x.dtype
-        masking.save(ctx, key, ratio, total, statistics, weight)
-        ctx.set_materialize_grads(False)
-        return y, total
-
+class C2DropoutAddNorm(Adopter):
     @staticmethod
     @torch_private.never_compiled_alone
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        key, ratio, total, statistics, weight = masking.restore(ctx)
-        options = ctx.kind, ctx.eps, ctx.p, ratio, ctx.dtype, ctx.shard, ctx.needs_input_grad
-        return _gradients(*grads, total, statistics, key, weight, *options)
+        return _gradients(*grads, ctx.needs_input_grad, *ctx.options, *ctx.saved_tensors)
+
+
+torch_private.call_in_backward(C2DropoutAddNorm, C2DropoutAddNorm.backward)
+
+
+def _adopt(results: Sequence[Any], inputs: Sequence[Any], kind: str, eps: float, source: Sequence[Any]) -> Any:
+    """`results` and `inputs` are FORWARD's, though the key need not be a tensor."""
+    (y, total, statistics, key), (p, ratio, shard) = results, masking.recipe(source)
+    made = (y, total), (total, statistics, inputs[2], ratio), (key, kind, eps, p, inputs[0].dtype, shard)
+    return replay.step(C2DropoutAddNorm.apply, *inputs, made)
 
 
 @replay.repeatable
 def _gradients(
     grad: Tensor | None,
     total_grad: Tensor | None,
-    total: Tensor,
-    statistics: Tensor,
+    needs: tuple[bool, ...],
     key: masking.Saved,
-    weight: Tensor,
     kind: str,
     eps: float,
     p: float,
-    ratio: Tensor | None,
     dtype: torch.dtype,
     shard: Shard,
-    needs: tuple[bool, ...],
+    total: Tensor,
+    statistics: Tensor,
+    weight: Tensor,
+    ratio: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
     grad, total_grad = (
         each if each is None or each.layout is torch.strided else each.to_dense() for each in (grad, total_grad)
@@ -124,9 +122,7 @@ def _gradients(
 
 def _attach(results: tuple[Tensor, ...], *arguments: Any) -> tuple[Tensor, ...]:
     masking.check_draw_happens_once(*arguments[6:])
-    return *C2DropoutAddNorm.apply(
-        *arguments[:4], (*results, *arguments[4:6], *masking.recipe(arguments[6:]))
-    ), *results[2:]
+    return *_adopt(results, arguments[:4], arguments[4], arguments[5], arguments[6:]), *results[2:]
 
 
 def run_directly(
@@ -135,8 +131,7 @@ def run_directly(
     """The first two results of FORWARD, without the dispatcher."""
     mask = masking.draw(x, *source)
     results = norm.forward(x, mask, residual, weight, bias, kind, eps)
-    made = *results, mask.key, kind, eps, *masking.recipe(source)
-    return replay.step(C2DropoutAddNorm.apply, x, residual, weight, bias, made)
+    return _adopt((*results, mask.key), (x, residual, weight, bias), kind, eps, source)
 
 
 # The results are the normalised sum, the sum, three statistics for each row, and the key.

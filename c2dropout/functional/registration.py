@@ -13,7 +13,7 @@ from torch import Tensor
 from c2dropout.kernels import torch_private
 
 _library = torch.library.Library("c2dropout", "DEF")
-_USUAL_TYPES = frozenset([Tensor, torch.nn.Parameter, float, int, bool, str, list, type(None)])
+_USUAL_TYPES = frozenset([Tensor, torch.nn.Parameter, float, int, bool, str, list, type(None), torch.dtype])
 
 
 def _declare(schema: str, tags: Sequence[torch.Tag]) -> str:

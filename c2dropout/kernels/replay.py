@@ -31,45 +31,23 @@ RECORDED_CALL = 3
 _VARIABLE = (Tensor, Key, torch.Generator)
 # Of torch's functions and attributes: those whose answers the signature settles, and those that make or fill a tensor
 # whose type and layout it settles.
-_SETTLED = frozenset(
-    "device dim dtype get_device is_contiguous is_cpu is_cuda is_floating_point is_meta is_neg is_nested itemsize "
-    "layout nbytes numel promote_types requires_grad shape storage_offset stride untyped_storage".split()
-)
-_REPEATABLE = frozenset(
-    "__getitem__ contiguous copy_ detach empty_like new_empty new_zeros pad resolve_neg sum to unbind view".split()
-)
+_SETTLED = {
+    "device", "dim", "dtype", "get_device", "is_contiguous", "is_cpu", "is_cuda", "is_floating_point", "is_meta",
+    "is_neg", "is_nested", "itemsize", "layout", "nbytes", "numel", "promote_types", "requires_grad", "shape",
+    "storage_offset", "stride", "untyped_storage",
+}  # fmt: skip
+_REPEATABLE = {
+    "__getitem__", "contiguous", "copy_", "detach", "empty_like", "new_empty", "new_zeros", "pad", "resolve_neg", "sum",
+    "to", "unbind", "view",
+}  # fmt: skip
 
 
 class _Number(int):
     """A result that can be told from an equal constant by its identity."""
 
 
-class _Program:
-    """Each step calls a function on some of the values so far, and adds the result to them."""
-
-    def __init__(self, constants: list[Any], steps: list[tuple[Callable[..., Any], list[int]]]) -> None:
-        self._constants = constants
-        self._steps = [(function, _picker(places)) for function, places in steps]
-
-    def __call__(self, arguments: Sequence[Any]) -> Any:
-        values = [*self._constants, *arguments]
-        for function, pick in self._steps:
-            values.append(function(*pick(values)))
-        return values[-1]
-
-
-def _picker(places: list[int]) -> Callable[[list[Any]], Any]:
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-
-
-def _gather(*parts: Any) -> tuple[Any, ...]:
-    return parts
-
-
 class _Recorder(TorchFunctionMode):
-    """Arguments and results are known by their identities. They are numbered from 0 up, and constants from -1 down."""
+    """Makes a `Program` of replay.cc. It knows arguments and results by their identities."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__()
@@ -81,7 +59,7 @@ class _Recorder(TorchFunctionMode):
         self._addresses: dict[int, int] = {}
         self._alive: list[Any] = []  # So that no identity is used twice.
         self._constants: list[Any] = []
-        self._steps: list[tuple[Callable[..., Any], list[int]]] = []
+        self._steps: list[tuple[Callable[..., Any] | None, list[int]]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -111,14 +89,11 @@ class _Recorder(TorchFunctionMode):
             self._alive.append(result)
         return result
 
-    def program_for(self, result: Any) -> _Program | None:
-        if (place := self._place_of(result)) != self._count + len(self._steps) - 1:
-            self._steps.append((lambda only: only, [place]))
-        shift = len(self._constants)
-        steps = [(function, [place + shift for place in places]) for function, places in self._steps]
-        return None if self._spoiled else _Program(self._constants[::-1], steps)
+    def program_for(self, result: Any) -> _native.Program | None:
+        place = self._place_of(result)
+        return None if self._spoiled else _native.Program(self._count, self._constants, self._steps, place)
 
-    def _add(self, function: Callable[..., Any], arguments: Sequence[Any]) -> int:
+    def _add(self, function: Callable[..., Any] | None, arguments: Sequence[Any]) -> int:
         self._steps.append((function, [self._place_of(each) for each in arguments]))
         return self._count + len(self._steps) - 1
 
@@ -139,7 +114,7 @@ class _Recorder(TorchFunctionMode):
         if id(value) in self._places:
             return self._places[id(value)]
         if type(value) in (tuple, list) and self._varies(value):
-            return self._add(_gather, value)
+            return self._add(None, value)
         self._spoiled |= self._varies(value)
         self._constants.append(value)
         return -len(self._constants)
@@ -150,7 +125,7 @@ class _State(threading.local):
 
 
 _state = _State()
-_signer = _native.Signer(torch_private.OBSERVERS, Key, torch.cuda.is_current_stream_capturing)
+_signer = _native.Signer(torch_private.OBSERVERS, Key, torch_private.is_capturing)
 
 
 def is_recording() -> bool:
@@ -173,7 +148,7 @@ class _History:
     """Of one signature."""
 
     calls = 0
-    program: _Program | None = None
+    program: _native.Program | None = None
 
 
 @functools.lru_cache(maxsize=2048)
@@ -194,7 +169,7 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any], history: _Hi
 
 
 def repeatable(function: _Function) -> _Function:
-    """For a function of positional arguments: tensors, a key or generator, and options made of numbers, strings and types."""
+    """For a function of positional arguments: tensors, a key or a generator, and plain options."""
 
     @functools.wraps(function)
     @torch_private.never_compiled_alone
@@ -203,7 +178,7 @@ def repeatable(function: _Function) -> _Function:
             return function(*arguments)
         history = history_of(function, signature)
         if history.program is not None:
-            return history.program(arguments)
+            return history.program.run(arguments)
         history.calls += 1
         return _record(function, arguments, history) if history.calls == RECORDED_CALL else function(*arguments)
 

@@ -22,6 +22,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+from c2dropout.kernels import _native
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
@@ -30,6 +32,8 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
 current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 """The handle of a device's current stream, in a CUDA build. The public way costs as much as a launch."""
+is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)  # type: ignore[assignment]
+"""torch.cuda.is_current_stream_capturing without a call in Python, in a CUDA build."""
 
 
 def packed_linear(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor] | None:
@@ -134,10 +138,9 @@ class BareFunction(torch.autograd.function._SingleLevelFunction):
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
-def called_directly(function: type[BareFunction]) -> Any:
-    """Has autograd call a Function's `backward` itself, and not through two more Python calls that look for it."""
-    cast(Any, function)._backward_cls.apply = function.backward
-    return function
+def call_in_backward(function: type[BareFunction], backward: Callable[..., Any]) -> None:
+    """Has autograd's node call `backward(ctx, *grads)` itself, and not through two Python calls that look for it."""
+    cast(Any, function)._backward_cls.apply = _native.as_method(backward)
 
 
 def with_forward_mode() -> Any:

@@ -7,15 +7,35 @@
 namespace c2dropout {
 namespace {
 
-// Takes a seed and an offset from a CUDA generator. No other thread comes between the reading and the writing, since
-// neither gives up the GIL. A Key holds them as signed words, and its constructor takes unsigned ones.
-template <typename Word>
-nb::tuple reserve(nb::handle generator) {
+// A Key, without the checks of its constructor. It holds signed words.
+nb::object key_of(nb::handle type, nb::handle seed, int64_t offset) {
+  if (!PyType_Check(type.ptr())) throw nb::type_error("expected the type of a key");
+  nb::object key = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
+  nb::setattr(key, torch->_words, nb::make_tuple(seed, offset));
+  return key;
+}
+
+// Takes a key from a CUDA generator. No other thread comes between the reading and the writing, since neither gives up
+// the GIL.
+nb::object reserve(nb::handle key_type, nb::handle generator) {
   constexpr uint64_t kOffsetStep = 8;
   const uint64_t offset = nb::cast<uint64_t>(call(generator, torch->get_offset));
   nb::getattr(generator, torch->set_offset)(offset + kOffsetStep);
   const uint64_t seed = nb::cast<uint64_t>(call(generator, torch->initial_seed));
-  return nb::make_tuple(static_cast<Word>(seed), static_cast<Word>(offset));
+  return key_of(key_type, nb::int_(static_cast<int64_t>(seed)), static_cast<int64_t>(offset));
+}
+
+// The `forward` of a Function that gives gradients to results that are there already. It takes the context, the inputs,
+// and a tuple of the results, the tensors to save and the options, which the context keeps under that name.
+nb::object adopt(const nb::args& arguments) {
+  const auto made = arguments.size() < 3 ? nb::tuple() : nb::cast<nb::tuple>(arguments[arguments.size() - 1]);
+  if (made.size() != 3) throw nb::type_error("expected a context, inputs, and results with what to keep of them");
+  const nb::handle context = arguments[0], results = made[0], saved = made[1];
+  nb::setattr(context, torch->options, made[2]);
+  if (nb::len(saved)) nb::getattr(context, torch->save_for_backward)(*saved);
+  if (results.is(arguments[1])) nb::getattr(context, torch->mark_dirty)(results);
+  if (PyTuple_Check(results.ptr())) nb::getattr(context, torch->set_materialize_grads)(false);
+  return nb::borrow(results);
 }
 
 class Eager {
@@ -29,12 +49,13 @@ class Eager {
         draw_seed_(parts["draw_seed"]),
         is_capturing_(parts["is_capturing"]),
         attach_(parts["attach"]),
+        any_backward_(parts["any_backward"]),
         largest_to_redraw_(nb::cast<int64_t>(parts["largest_to_redraw"])) {}
 
   nb::object forward(nb::handle x, nb::handle p) {
     const double ratio = PyFloat_CheckExact(p.ptr()) ? PyFloat_AS_DOUBLE(p.ptr()) : 0;
     if (!(ratio > 0 && ratio <= 1) || is_observed(observers_)) return nb::none();
-    const std::optional<Run> source = run_of(x);
+    const std::optional<Span> source = run_of(x);
     if (!source || source->type >= kBytesType) return nb::none();
     const bool records = is_true(nb::getattr(x, torch->requires_grad)) && is_true(torch->is_grad_enabled());
     const bool on_cpu = source->device < 0;
@@ -42,19 +63,22 @@ class Eager {
     const Tools& tools = tools_for(source->device);
     if (!tools.shortcut) return nb::none();
 
-    const nb::object key = nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(key_type_.ptr()), 0));
-    if (!key) throw nb::python_error();
-    nb::setattr(key, torch->_words, on_cpu ? nb::make_tuple(draw_seed_(), 0) : reserve<int64_t>(tools.generator));
+    const nb::object key = on_cpu ? key_of(key_type_, draw_seed_(), 0) : reserve(key_type_, tools.generator);
     nb::object y = tools.shortcut->run(x, *source, rule_for(p), key, nb::none(), nb::none());
     if (!records || y.is_none()) return y;
-    return attach_(x, nb::make_tuple(y, nb::none(), nb::make_tuple(p, key, nb::tuple(), false, nb::tuple())));
+    return attach_(x, nb::make_tuple(y, nb::tuple(), nb::make_tuple(p, key)));
   }
 
-  nb::object backward(nb::handle grad, nb::handle p, nb::handle key) {
-    if (!PyFloat_CheckExact(p.ptr()) || is_true(torch->is_grad_enabled()) || is_observed(observers_)) return nb::none();
-    const std::optional<Run> source = run_of(grad);
-    Shortcut* shortcut = source ? tools_for(source->device).shortcut : nullptr;
-    return shortcut ? shortcut->run(grad, *source, rule_for(p), key, nb::none(), nb::none()) : nb::none();
+  // The node of C2Dropout, which has just these two options after `forward`.
+  nb::object backward(nb::handle context, nb::handle grad) {
+    const auto options = nb::cast<nb::tuple>(nb::getattr(context, torch->options));
+    const bool usual = options.size() == 2 && !is_true(torch->is_grad_enabled()) && !is_observed(observers_);
+    const std::optional<Span> source = usual && PyFloat_CheckExact(options[0].ptr()) ? run_of(grad) : std::nullopt;
+    if (Shortcut* shortcut = source ? tools_for(source->device).shortcut : nullptr) {
+      const nb::object dx = shortcut->run(grad, *source, rule_for(options[0]), options[1], nb::none(), nb::none());
+      if (!dx.is_none()) return nb::make_tuple(dx, nb::none());
+    }
+    return any_backward_(context, grad);
   }
 
  private:
@@ -82,7 +106,7 @@ class Eager {
   }
 
   nb::tuple observers_;
-  nb::object tools_for_, rule_for_, key_type_, draw_seed_, is_capturing_, attach_;
+  nb::object tools_for_, rule_for_, key_type_, draw_seed_, is_capturing_, attach_, any_backward_;
   int64_t largest_to_redraw_;
   std::deque<Tools> tools_;  // By device, from the CPU's -1. Growing it moves none of them.
   double last_ratio_ = -1;
@@ -93,11 +117,13 @@ class Eager {
 
 void bind_eager(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("reserve", &reserve<uint64_t>);
+  module.def("reserve", &reserve);
+  module.def("adopt", &adopt);
+  module.def("as_method", [](nb::callable function) { return checked(PyInstanceMethod_New(function.ptr())); });
   nb::class_<Eager>(module, "Eager")
       .def(nb::init<const nb::kwargs&>())
       .def("forward", &Eager::forward, any, any)
-      .def("backward", &Eager::backward, any, any, any);
+      .def("backward", &Eager::backward, any, any);
 }
 
 }  // namespace c2dropout

@@ -122,6 +122,6 @@ NB_MODULE(_native, module) {
   torch = new Torch;
   bind_shortcuts(module);
   bind_eager(module);
-  bind_signer(module);
+  bind_replay(module);
   nb::set_leak_warnings(false);  // The back ends last as long as the process.
 }

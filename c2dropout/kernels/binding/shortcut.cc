@@ -7,7 +7,7 @@
 
 namespace c2dropout {
 
-nb::object Shortcut::run(nb::handle x, const Run& source, const Rule& rule, nb::handle key, nb::handle bits,
+nb::object Shortcut::run(nb::handle x, const Span& source, const Rule& rule, nb::handle key, nb::handle bits,
                          nb::handle out) {
   if (source.type >= kBytesType || source.device != device_) return nb::none();
   Job job{
@@ -21,7 +21,7 @@ nb::object Shortcut::run(nb::handle x, const Run& source, const Rule& rule, nb::
     job.counter = static_cast<uint64_t>(nb::cast<int64_t>(words[1])) / 4;
   }
 
-  std::optional<Run> mask;
+  std::optional<Span> mask;
   if (!job.draw || !bits.is_none()) {
     mask = run_of(bits);
     if (!mask || mask->type != kBytesType || mask->size != (job.size + 7) / 8) return nb::none();
@@ -32,11 +32,12 @@ nb::object Shortcut::run(nb::handle x, const Run& source, const Rule& rule, nb::
   const nb::object y = out.is_none() ? torch->empty_like(x) : nb::borrow(out);
   uintptr_t address = source.address;
   if (out.is_none()) {
-    address = nb::cast<uintptr_t>(call(y, torch->data_ptr));
-    if (!address) return nb::none();
+    const std::optional<View> view = view_of(y);
+    if (!view || !view->data) return nb::none();
+    address = reinterpret_cast<uintptr_t>(view->data) + view->byte_offset;
     if (device_ < 0) advise_huge_pages(address, source.bytes());
   } else if (!out.is(x)) {
-    const std::optional<Run> target = run_of(out);
+    const std::optional<Span> target = run_of(out);
     if (!target || target->type != source.type || target->device != device_) return nb::none();
     if (!nb::getattr(out, torch->shape).equal(nb::getattr(x, torch->shape))) return nb::none();
     if ((target->address != address && target->overlaps(source)) || (mask && mask->overlaps(*target)))
@@ -114,7 +115,7 @@ class CudaShortcut : public Shortcut {
 
 nb::object try_to_run(Shortcut& shortcut, nb::handle x, const RuleFields& rule, nb::handle key, nb::handle bits,
                       nb::handle out) {
-  const std::optional<Run> source = run_of(x);
+  const std::optional<Span> source = run_of(x);
   return source ? shortcut.run(x, *source, to_rule(rule), key, bits, out) : nb::none();
 }
 

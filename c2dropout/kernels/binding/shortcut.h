@@ -23,7 +23,7 @@ class Shortcut {
   virtual ~Shortcut() = default;
 
   // Gives `out`, or a new tensor if that is None. `source` is the memory of `x`.
-  nb::object run(nb::handle x, const Run& source, const Rule& rule, nb::handle key, nb::handle bits, nb::handle out);
+  nb::object run(nb::handle x, const Span& source, const Rule& rule, nb::handle key, nb::handle bits, nb::handle out);
 
  private:
   virtual void launch(const Job& job) = 0;
@@ -33,6 +33,6 @@ class Shortcut {
 
 void bind_shortcuts(nb::module_& module);
 void bind_eager(nb::module_& module);
-void bind_signer(nb::module_& module);
+void bind_replay(nb::module_& module);
 
 }  // namespace c2dropout

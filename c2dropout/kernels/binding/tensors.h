@@ -1,4 +1,4 @@
-// Reads torch's tensors through their Python interface, so that one build serves every version of torch.
+// Reads torch's tensors through DLPack and their Python interface, so that one build serves every version of torch.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,8 +12,34 @@ namespace c2dropout {
 
 namespace nb = nanobind;
 
-// After the values of DType: the types of a packed mask, and of a key.
-constexpr int kBytesType = 4, kWordsType = 5;
+// DLPack's DLTensor. The shape and the strides belong to the tensor, and last until Python runs again.
+struct View {
+  static constexpr int32_t kCpu = 1, kCuda = 2;
+
+  char* data;
+  int32_t device_kind, device_index, rank;
+  uint8_t type_code, type_bits;
+  uint16_t type_lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+// The start of version 1 of DLPack's table of functions.
+struct Exchange {
+  uint32_t major, minor;
+  const Exchange* older;
+  void* others[3];
+  int (*view)(void* tensor, View* filled);
+};
+
+inline const Exchange* exchange_of(nb::handle tensor_type) {
+  const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
+  auto* table = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (!table) throw nb::python_error();
+  while (table && table->major != 1) table = table->older;
+  if (!table || !table->view) throw nb::import_error("c2dropout needs a torch with version 1 of DLPack's C interface");
+  return table;
+}
 
 inline nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
 
@@ -21,27 +47,32 @@ inline nb::object interned(const char* name) { return nb::steal(PyUnicode_Intern
 struct Torch {
   nb::module_ module = nb::module_::import_("torch");
   nb::object tensor = module.attr("Tensor"), parameter = module.attr("nn").attr("Parameter");
+  nb::object generator_type = module.attr("Generator"), dtype_type = module.attr("dtype");
+  nb::object size_type = module.attr("Size");
   nb::object empty_like = module.attr("empty_like"), get_num_threads = module.attr("get_num_threads");
   nb::object is_grad_enabled = module.attr("is_grad_enabled");
-  nb::object generator_type = module.attr("Generator"), dtype_type = module.attr("dtype"),
-             size_type = module.attr("Size");
-  nb::object types[6] = {module.attr("float16"), module.attr("bfloat16"), module.attr("float32"),
-                         module.attr("float64"), module.attr("uint8"),    module.attr("int64")};
-  // Names of attributes.
-  nb::object data_ptr = interned("data_ptr"), dtype = interned("dtype"), get_device = interned("get_device"),
-             is_contiguous = interned("is_contiguous"), is_cpu = interned("is_cpu"), is_cuda = interned("is_cuda"),
-             is_neg = interned("is_neg"), is_nested = interned("is_nested"), nbytes = interned("nbytes"),
-             numel = interned("numel"), requires_grad = interned("requires_grad"), shape = interned("shape"),
-             storage_offset = interned("storage_offset"), stride = interned("stride"),
-             untyped_storage = interned("untyped_storage"), get_offset = interned("get_offset"),
-             initial_seed = interned("initial_seed"), set_offset = interned("set_offset"), _words = interned("_words");
+  const Exchange* exchange = exchange_of(tensor);
+
+  // Names of attributes: of tensors and storages, of generators, of autograd's contexts, and of a Key.
+  nb::object is_neg = interned("is_neg"), nbytes = interned("nbytes"), requires_grad = interned("requires_grad"),
+             shape = interned("shape"), storage_offset = interned("storage_offset"),
+             untyped_storage = interned("untyped_storage");
+  nb::object get_offset = interned("get_offset"), initial_seed = interned("initial_seed"),
+             set_offset = interned("set_offset");
+  nb::object mark_dirty = interned("mark_dirty"), options = interned("options"),
+             save_for_backward = interned("save_for_backward"),
+             set_materialize_grads = interned("set_materialize_grads");
+  nb::object _words = interned("_words");
 };
 inline const Torch* torch;
 
-inline nb::object call(nb::handle object, nb::handle name) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+inline nb::object checked(PyObject* result) {
   if (!result) throw nb::python_error();
   return nb::steal(result);
+}
+
+inline nb::object call(nb::handle object, nb::handle name) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
 }
 
 inline bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
@@ -54,56 +85,66 @@ inline bool is_observed(const nb::tuple& observers) {
   return false;
 }
 
+// After the values of DType: the types of a packed mask, and of a key.
+constexpr int kBytesType = 4, kWordsType = 5;
+// DLPack's code and bits for each.
+constexpr uint8_t kTypes[][2] = {{2, 16}, {4, 16}, {2, 32}, {2, 64}, {1, 8}, {0, 64}};
+
 // The memory from a tensor's first element to its last.
-struct Run {
+struct Span {
   uintptr_t address;
   int64_t size;
   int type;
   int device;  // -1 is the CPU.
+  bool contiguous;
 
-  int64_t item_size() const { return type == kWordsType ? 8 : kItemSizes[type]; }
+  int64_t item_size() const { return kTypes[type][1] / 8; }
   int64_t bytes() const { return size * item_size(); }
-  bool overlaps(const Run& other) const {
+  bool overlaps(const Span& other) const {
     return address < other.address + other.bytes() && other.address < address + bytes();
   }
 };
 
 inline bool is_plain_tensor(nb::handle x) { return x.type().is(torch->tensor) || x.type().is(torch->parameter); }
 
-// Nothing, unless `x` passes `check_plain` of checks.py. measure() gives the size, or -1 to decline.
-template <typename Measure>
-std::optional<Run> span_of(nb::handle x, const Measure& measure) {
+// Sparse and nested tensors, and the wrappers of torch.func, have no memory to show.
+inline std::optional<View> view_of(nb::handle x) {
   if (!is_plain_tensor(x)) return {};
-  try {
-    if (is_true(nb::getattr(x, torch->is_nested)) || is_true(call(x, torch->is_neg))) return {};
-    Run run{nb::cast<uintptr_t>(call(x, torch->data_ptr)), measure(), 0, -1};
-    const nb::object dtype = nb::getattr(x, torch->dtype);
-    while (!dtype.is(torch->types[run.type])) {
-      if (++run.type > kWordsType) return {};
-    }
-    if (is_true(nb::getattr(x, torch->is_cuda))) {
-      run.device = nb::cast<int>(call(x, torch->get_device));
-    } else if (!is_true(nb::getattr(x, torch->is_cpu))) {
-      return {};
-    }
-    const int64_t skipped = nb::cast<int64_t>(call(x, torch->storage_offset));
-    const int64_t held = nb::cast<int64_t>(call(call(x, torch->untyped_storage), torch->nbytes)) / run.item_size();
-    if (run.size < 0 || (run.size && !run.address) || run.address % run.item_size() || held - skipped < run.size)
-      return {};
-    return run;
-  } catch (const nb::python_error& error) {
-    // Sparse tensors and the wrappers of torch.func have no memory to show.
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return {};
-  }
+  if (View view; torch->exchange->view(x.ptr(), &view) == 0) return view;
+  PyErr_Clear();
+  return {};
 }
 
-// As `span_of`, for a contiguous tensor that has elements.
-inline std::optional<Run> run_of(nb::handle x) {
-  return span_of(x, [&] {
-    const int64_t size = is_true(call(x, torch->is_contiguous)) ? nb::cast<int64_t>(call(x, torch->numel)) : 0;
-    return size ? size : -1;
-  });
+inline std::optional<Span> span_in(const View& view) {
+  if (view.device_kind != View::kCpu && view.device_kind != View::kCuda) return {};
+  const int device = view.device_kind == View::kCpu ? -1 : view.device_index;
+  Span span{reinterpret_cast<uintptr_t>(view.data) + view.byte_offset, 1, 0, device, true};
+  while (view.type_code != kTypes[span.type][0] || view.type_bits != kTypes[span.type][1]) {
+    if (++span.type > kWordsType) return {};
+  }
+  for (int axis = view.rank; axis-- && span.size;) {
+    const int64_t size = view.shape[axis], stride = view.strides[axis];
+    span.contiguous &= size == 1 || stride == span.size;
+    int64_t reach = 0;
+    if (__builtin_mul_overflow(size - 1, stride, &reach) || __builtin_add_overflow(span.size, reach, &span.size))
+      return {};
+    if (size == 0) span.size = 0;
+  }
+  return span;
+}
+
+// The rest of `check_plain` in checks.py, and that no negation is pending.
+inline bool is_backed(nb::handle x, const Span& span) {
+  if ((span.size && !span.address) || span.address % span.item_size() || is_true(call(x, torch->is_neg))) return false;
+  const int64_t held = nb::cast<int64_t>(call(call(x, torch->untyped_storage), torch->nbytes)) / span.item_size();
+  return span.size <= held - nb::cast<int64_t>(call(x, torch->storage_offset));
+}
+
+// Nothing, unless `x` is contiguous, has elements and passes the checks.
+inline std::optional<Span> run_of(nb::handle x) {
+  const std::optional<View> view = view_of(x);
+  const std::optional<Span> span = view ? span_in(*view) : std::nullopt;
+  return span && span->contiguous && span->size && is_backed(x, *span) ? span : std::nullopt;
 }
 
 }  // namespace c2dropout

@@ -1,4 +1,7 @@
-// The signatures of replay.py. Two calls with the same one pass the same checks, and take the same decisions.
+// The signatures and programs of replay.py.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
 #include <array>
 #include <string>
 #include <utility>
@@ -11,6 +14,7 @@ namespace {
 
 constexpr int kDeepest = 2;  // A shard is a pair of sequences.
 
+// Two calls with the same one pass the same checks, and take the same decisions.
 class Signature {
  public:
   explicit Signature(nb::handle key_type) : key_type_(key_type) { bytes_.reserve(512); }
@@ -62,8 +66,11 @@ class Signature {
     for (size_t i = 0; i < tensors_.size(); ++i) {
       if (tensors_[i].first.is(x)) return put('=', i);
     }
-    const std::optional<Run> span = span_of(x, [&] { return add_layout(x); });
+    const std::optional<View> view = view_of(x);
+    const std::optional<Span> span = view ? span_in(*view) : std::nullopt;
     if (!span) return false;
+    for (int axis = 0; axis < view->rank; ++axis) put('a', std::array{view->shape[axis], view->strides[axis]});
+    if (!is_backed(x, *span)) return false;
     for (const auto& [_, other] : tensors_) {
       if (span->overlaps(other)) return false;  // Whether that is allowed depends on just how they do.
     }
@@ -74,33 +81,15 @@ class Signature {
     return put('x', std::array<int, 4>{span->type, span->device, int(span->address % kWidestVector), requires_grad});
   }
 
-  // Gives the elements from the first to the last, or -1 if they are past counting.
-  int64_t add_layout(nb::handle x) {
-    const auto shape = nb::cast<nb::tuple>(nb::getattr(x, torch->shape));
-    const auto strides = nb::cast<nb::tuple>(call(x, torch->stride));
-    if (strides.size() != shape.size()) return -1;
-    int64_t elements = 1;
-    bool empty = false;
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      const int64_t size = nb::cast<int64_t>(shape[axis]), stride = nb::cast<int64_t>(strides[axis]);
-      int64_t reach = 0;
-      if (__builtin_mul_overflow(size - 1, stride, &reach) || __builtin_add_overflow(elements, reach, &elements))
-        return -1;
-      empty |= size == 0;
-      put('a', std::array<int64_t, 2>{size, stride});
-    }
-    return empty ? 0 : elements;
-  }
-
   nb::handle key_type_;
   std::string bytes_;
-  std::vector<std::pair<nb::handle, Run>> tensors_;
+  std::vector<std::pair<nb::handle, Span>> tensors_;
   bool has_source_ = false, has_cuda_ = false;
 };
 
 class Signer {
  public:
-  Signer(nb::tuple observers, nb::object key_type, nb::callable is_capturing)
+  Signer(nb::tuple observers, nb::object key_type, nb::object is_capturing)
       : observers_(observers), key_type_(key_type), is_capturing_(is_capturing) {}
 
   nb::object sign(const nb::tuple& arguments) const {
@@ -118,13 +107,58 @@ class Signer {
  private:
   nb::tuple observers_;
   nb::object key_type_;
-  nb::callable is_capturing_;
+  nb::object is_capturing_;
+};
+
+// Each step calls a function, or makes a tuple if that is None. Its operands are constants, counted from -1 down, or
+// else the arguments and then the results of the steps before it.
+class Program {
+ public:
+  using Step = std::pair<nb::object, std::vector<int>>;
+
+  Program(size_t arguments, std::vector<nb::object> constants, std::vector<Step> steps, int result)
+      : arguments_(arguments), constants_(std::move(constants)), steps_(std::move(steps)), result_(result) {}
+
+  nb::object run(const nb::tuple& arguments) const {
+    if (arguments.size() != arguments_) throw nb::value_error("the program was recorded for other arguments");
+    std::vector<nb::object> values;
+    values.reserve(arguments_ + steps_.size());
+    for (nb::handle argument : arguments) values.push_back(nb::borrow(argument));
+    const auto at = [&](int place) { return (place < 0 ? constants_.at(~place) : values.at(place)).ptr(); };
+    std::vector<PyObject*> operands;
+    operands.reserve(64);
+    for (const auto& [function, places] : steps_) {
+      operands.clear();
+      for (int place : places) operands.push_back(at(place));
+      values.push_back(function.is_none()
+                           ? tuple_of(operands)
+                           : checked(PyObject_Vectorcall(function.ptr(), operands.data(), operands.size(), nullptr)));
+    }
+    return nb::borrow(at(result_));
+  }
+
+ private:
+  static nb::object tuple_of(const std::vector<PyObject*>& parts) {
+    nb::object made = checked(PyTuple_New(parts.size()));
+    for (size_t i = 0; i < parts.size(); ++i) PyTuple_SET_ITEM(made.ptr(), i, Py_NewRef(parts[i]));
+    return made;
+  }
+
+  size_t arguments_;
+  std::vector<nb::object> constants_;
+  std::vector<Step> steps_;
+  int result_;
 };
 
 }  // namespace
 
-void bind_signer(nb::module_& module) {
-  nb::class_<Signer>(module, "Signer").def(nb::init<nb::tuple, nb::object, nb::callable>()).def("sign", &Signer::sign);
+void bind_replay(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<size_t, std::vector<nb::object>, std::vector<Program::Step>, int>())
+      .def("run", &Program::run);
+  nb::class_<Signer>(module, "Signer")
+      .def(nb::init<nb::tuple, nb::object, nb::object>(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("sign", &Signer::sign);
 }
 
 }  // namespace c2dropout
