@@ -131,9 +131,9 @@ def fused_dropout(
         options = dict(bias=bias, activation=activation, residual=residual, generator=generator, key=key, save=save)
         return hand_over(fused_dropout, input, p, training, inplace, **options, shard=shard)  # type: ignore[no-any-return]
     if bias is None and activation is None and residual is None and not isinstance(p, Tensor):
-        p = _ratio("fused_dropout", p, training)
+        p = arguments.ratio(p, "fused_dropout")
         arguments.check_source("fused_dropout", generator, key, save)
-        return dropout(input, p, True, inplace, generator=generator, key=key, save=save, shard=shard)
+        return dropout(input, p, training, inplace, generator=generator, key=key, save=save, shard=shard)
     return _check_and_fuse(input, p, training, inplace, bias, activation, residual, generator, key, save, shard)
 
 

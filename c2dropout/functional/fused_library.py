@@ -102,7 +102,7 @@ def _gradients(
     saved = key if bits is None else bits
     if (needs_x or needs_bias) and masking.backward_is_watched():
         dx = masking.apply_saved(grad, saved, p, ratio, shard)
-        if x is not None:
+        if x is not None and activation is not None:
             dx = activations.times_slope(activation, (x if bias is None else x + bias).to(dx.dtype), dx)
         dbias = dx.sum_to_size(bias_shape) if needs_bias else None
     elif needs_x or needs_bias:

@@ -70,8 +70,8 @@ def _fake_backward(
 class C2DropoutAddNorm(Adopter):
     @staticmethod
     @torch_private.never_compiled_alone
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _gradients(*grads, ctx.needs_input_grad, *ctx.options, *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor | None, total_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _gradients(grad, total_grad, ctx.needs_input_grad, *ctx.options, *ctx.saved_tensors)
 
 
 torch_private.call_in_backward(C2DropoutAddNorm, C2DropoutAddNorm.backward)
@@ -110,11 +110,10 @@ def _gradients(
         dresidual = dresidual if total_grad is None else dresidual + total_grad
         dx, dbias = masking.apply_saved(dresidual, key, p, ratio, shard), grad.sum_to_size(weight.shape)
     else:
-        tensors, rest = (grad, total_grad, total, statistics), (weight, kind, p, ratio, dtype, shard)
-        if masking.are_direct(*tensors, weight, ratio):
-            dx, dresidual, parameters = _backward(*tensors, key, *rest)
-        else:
-            dx, dresidual, parameters = BACKWARD(*tensors, masking.as_tensor(key, grad.device), *rest)
+        is_direct = masking.are_direct(grad, total_grad, total, statistics, weight, ratio)
+        run: Any = _backward if is_direct else BACKWARD
+        key = key if is_direct else masking.as_tensor(key, grad.device)
+        dx, dresidual, parameters = run(grad, total_grad, total, statistics, key, weight, kind, p, ratio, dtype, shard)
         dweight, dbias = (parameters if weight.dim() == 1 else parameters.view(2, *weight.shape)).unbind()
     found = dx, dresidual, dweight, dbias, None
     return tuple(each if needed else None for each, needed in zip(found, needs, strict=True))
