@@ -60,16 +60,22 @@ class Dropout(_Always, torch.nn.Dropout):
 
 
 class Dropout1d(_Always, torch.nn.Dropout1d):
+    """torch.nn.Dropout1d: drops whole channels of (N, C, L) or (C, L)."""
+
     def forward(self, input: Tensor) -> Tensor:
         return functional.dropout1d(input, self.p, self.training or self.always, self.inplace)
 
 
 class Dropout2d(_Always, torch.nn.Dropout2d):
+    """torch.nn.Dropout2d: drops whole channels of (N, C, H, W)."""
+
     def forward(self, input: Tensor) -> Tensor:
         return functional.dropout2d(input, self.p, self.training or self.always, self.inplace)
 
 
 class Dropout3d(_Always, torch.nn.Dropout3d):
+    """torch.nn.Dropout3d: drops whole channels of (N, C, D, H, W) or (C, D, H, W)."""
+
     def forward(self, input: Tensor) -> Tensor:
         return functional.dropout3d(input, self.p, self.training or self.always, self.inplace)
 

@@ -71,6 +71,7 @@ class Arguments:
         return name in self._messages
 
     def names(self) -> list[str]:
+        """The names of all the arguments, in the definition's order."""
         return list(self._messages)
 
     def unread(self) -> list[str]:
@@ -107,27 +108,35 @@ class Arguments:
         return values[0] if fields[0] in _LISTS else values
 
     def int(self, name: str, default: _T | _Required = _REQUIRED) -> builtins.int | _T:
+        """An integer. A float is refused, even a whole one."""
         return self._get(name, default, ("i",), "an integer")  # type: ignore[no-any-return]
 
     def float(self, name: str, default: _T | _Required = _REQUIRED) -> builtins.float | _T:
+        """A number, which may be stored as an integer."""
         return self._get(name, default, ("f", "i"), "a number")  # type: ignore[no-any-return]
 
     def bool(self, name: str, default: builtins.bool | _Required = _REQUIRED) -> builtins.bool:
+        """Whether an integer is not 0."""
         return builtins.bool(self._get(name, default, ("i",), "true or false"))
 
     def string(self, name: str, default: _T | _Required = _REQUIRED) -> str | _T:
+        """One string, decoded from UTF-8."""
         return self._get(name, default, ("s",), "a string")  # type: ignore[no-any-return]
 
     def net(self, name: str, default: Any = _REQUIRED) -> caffe2_pb2.NetDef:
+        """The NetDef itself, which must not be edited."""
         return self._get(name, default, ("n",), "a net")
 
     def ints(self, name: str, default: _T | _Required = _REQUIRED) -> list[builtins.int] | _T:
+        """A list of integers. A single one counts as a list."""
         return self._get(name, default, ("ints", "i"), "a list of integers")  # type: ignore[no-any-return]
 
     def floats(self, name: str, default: _T | _Required = _REQUIRED) -> list[builtins.float] | _T:
+        """A list of numbers, which may be stored as integers."""
         return self._get(name, default, ("floats", "ints"), "a list of numbers")  # type: ignore[no-any-return]
 
     def strings(self, name: str, default: _T | _Required = _REQUIRED) -> list[str] | _T:
+        """A list of strings, decoded from UTF-8. A single one counts as a list."""
         return self._get(name, default, ("strings", "s"), "a list of strings")  # type: ignore[no-any-return]
 
     def byte_strings(self, name: str) -> list[bytes]:

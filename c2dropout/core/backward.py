@@ -201,6 +201,7 @@ class GradientRegistry:
     def GetBackwardPass(
         operators: Sequence[caffe2_pb2.OperatorDef], ys: Targets
     ) -> tuple[list[caffe2_pb2.OperatorDef], GradientMap]:
+        """The operators that `Net.AddGradientOperators(ys)` would add to these, and each blob's gradient."""
         return backward_pass(operators, ys)
 
     @staticmethod

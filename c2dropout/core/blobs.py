@@ -105,6 +105,7 @@ class Output:
         return tensor
 
     def like(self, model: Tensor) -> Tensor:
+        """As `empty`, with the shape and type of `model`."""
         return self.empty(model.shape, model.dtype)
 
     def copy(self, source: Tensor, device: torch.device | None = None) -> Tensor:

@@ -30,6 +30,7 @@ def DeviceOption(
 
 
 def IsGPUDeviceType(device_type: int) -> bool:
+    """Whether this is the number of CUDA or of HIP."""
     return device_type in (caffe2_pb2.CUDA, caffe2_pb2.DeviceTypeProto.Value("PROTO_HIP"))
 
 

@@ -61,6 +61,7 @@ class Net:
         self._blob_count = 0
 
     def Name(self) -> str:
+        """The name under which the workspace knows this net."""
         return str(self._net.name)
 
     def __str__(self) -> str:
@@ -116,6 +117,7 @@ class Net:
         return functools.partial(self._add_operator, "Python", **given)
 
     def extend_ops(self, new_ops: Iterable[caffe2_pb2.OperatorDef]) -> None:
+        """Appends copies of these definitions. No scope applies, and no input is declared."""
         self._net.op.extend(as_message(definition, caffe2_pb2.OperatorDef) for definition in new_ops)
 
     def AddGradientOperators(self, ys: Targets, skip: int = 0) -> GradientMap:
@@ -142,6 +144,7 @@ class Net:
         return blob
 
     def AddArgument(self, arg_name: str, arg_value: Any) -> None:
+        """Adds an argument to the net itself, and not to an operator."""
         self._net.arg.append(MakeArgument(arg_name, arg_value))
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
@@ -175,17 +178,21 @@ class Net:
         return self._defined
 
     def BlobIsDefined(self, blob: BlobLike) -> bool:
+        """Whether the blob is an external input, or some operator's output."""
         return blob_name(blob) in self._defined_blobs()
 
     def UsesBlob(self, blob: BlobLike) -> bool:
+        """Whether the blob is an external input, or some operator's input."""
         name = blob_name(blob)
         return name in self._net.external_input or any(name in definition.input for definition in self._net.op)
 
     def UsedBlobNames(self) -> set[str]:
+        """Every blob that the net declares, reads or writes."""
         read = (name for definition in self._net.op for name in definition.input)
         return {*self._defined_blobs(), *read, *self._net.external_output}
 
     def GetBlobRef(self, blob_name: BlobLike) -> BlobReference:
+        """A reference to a blob that the net defines. Raises KeyError for any other."""
         if not self.BlobIsDefined(blob_name):
             raise KeyError(
                 f'net "{self}" has no blob "{blob_name!s}"{suggestion(str(blob_name), self._defined_blobs())}'
@@ -211,6 +218,7 @@ class Net:
         return BlobReference(name, self)
 
     def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
+        """As `NextBlob`, within the current name scope."""
         return self.NextBlob(ScopedName(prefix))
 
     def AddExternalInput(self, *inputs: BlobLike) -> Any:
@@ -221,21 +229,25 @@ class Net:
         return references[0] if len(references) == 1 else references
 
     def AddExternalOutput(self, *outputs: BlobLike) -> None:
+        """Declares blobs as the net's results. It must define them already."""
         names = [str(self.GetBlobRef(blob)) for blob in outputs]
         self._net.external_output.extend(
             [name for name in dict.fromkeys(names) if name not in self._net.external_output]
         )
 
     def AddScopedExternalInputs(self, *inputs: str) -> Any:
+        """As `AddExternalInput`, within the current name scope."""
         return self.AddExternalInput(*map(ScopedName, inputs))
 
     def AddScopedExternalOutputs(self, *outputs: str) -> None:
+        """As `AddExternalOutput`, within the current name scope."""
         self.AddExternalOutput(*map(ScopedName, outputs))
 
     AddExternalInputs = AddExternalInput
     AddExternalOutputs = AddExternalOutput
 
     def is_external_input(self, blob: BlobLike) -> bool:
+        """Whether the net declares this blob as an input."""
         return blob_name(blob) in self._net.external_input
 
     @property

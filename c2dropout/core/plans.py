@@ -37,12 +37,14 @@ class ExecutionStep:
             self.SetIter(num_iter)
 
     def Name(self) -> str:
+        """The name that the step was given."""
         return str(self._step.name)
 
     def __str__(self) -> str:
         return self.Name()
 
     def Proto(self) -> Any:
+        """The step's message itself."""
         return self._step
 
     def Nets(self) -> list[Net]:
@@ -50,6 +52,7 @@ class ExecutionStep:
         return list(self._nets.values())
 
     def Substeps(self) -> list["ExecutionStep"]:
+        """The steps directly within this one."""
         return list(self._substeps)
 
     def _editable(self) -> Any:
@@ -62,6 +65,7 @@ class ExecutionStep:
         self._is_copied = True
 
     def SetIter(self, num_iter: int) -> None:
+        """Makes the step run so many times."""
         self._editable().num_iter = num_iter
 
     def SetShouldStopBlob(self, should_stop_blob: BlobLike) -> None:
@@ -69,12 +73,14 @@ class ExecutionStep:
         self._editable().should_stop_blob = blob_name(should_stop_blob)
 
     def AddNet(self, net: Net) -> "ExecutionStep":
+        """Adds a net after the others. Returns this step."""
         name = _checked_net(net).Name()
         self._editable().network.append(name)
         self._nets[name] = net
         return self
 
     def AddSubstep(self, substep: "ExecutionStep") -> "ExecutionStep":
+        """Adds a step after the others, after which it can no longer be changed. Returns this step."""
         _checked_step(substep)._copy_into(self._editable().substep)
         self._substeps.append(substep)
         self._nets.update(substep._nets)
@@ -130,21 +136,26 @@ class Plan:
         return str(self._plan.name)
 
     def Proto(self) -> Any:
+        """The PlanDef itself."""
         return self._plan
 
     def Nets(self) -> list[Net]:
+        """Each net that has been added, once."""
         return list(self._nets.values())
 
     def Steps(self) -> list[ExecutionStep]:
+        """The outermost steps, in order."""
         return list(self._steps)
 
     def AddNets(self, nets: Iterable[Net]) -> None:
+        """Copies in the nets whose names the plan does not have yet."""
         for net in map(_checked_net, nets):
             if net.Name() not in self._nets:
                 self._nets[net.Name()] = net
                 self._plan.network.append(net.Proto())
 
     def AddStep(self, step: ExecutionStep) -> None:
+        """Copies in a step and its nets, after which the step can no longer be changed."""
         _checked_step(step)._copy_into(self._plan.execution_step)
         self._steps.append(step)
         self.AddNets(step.Nets())

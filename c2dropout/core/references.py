@@ -36,12 +36,15 @@ class BlobReference:
         return BlobReference(prefix + self._name, self._from_net) if isinstance(prefix, str) else NotImplemented
 
     def Net(self) -> Any:
+        """The net that made this reference, or None."""
         return self._from_net
 
     def GetNameScope(self) -> str:
+        """The name up to its last slash, with that slash."""
         return "".join(self._name.rpartition(scope._NAMESCOPE_SEPARATOR)[:2])
 
     def GetUnscopedName(self) -> str:
+        """The name after its last slash."""
         return self._name.rpartition(scope._NAMESCOPE_SEPARATOR)[2]
 
     def __getattr__(self, operator_type: str) -> Callable[..., Any]:
@@ -82,10 +85,12 @@ def as_list(blobs: Blobs | None) -> list[BlobLike]:
 
 
 def ScopedName(name: str | bytes) -> str:
+    """The name with the current name scope before it."""
     return scope.CurrentNameScope() + blob_name(name)
 
 
 def ScopedBlobReference(name: str | bytes, net: Any = None) -> BlobReference:
+    """A reference to the blob of this name in the current name scope."""
     return BlobReference(ScopedName(name), net)
 
 

@@ -54,14 +54,17 @@ def entry(operator_type: str) -> Entry:
 
 
 def operator_types() -> list[str]:
+    """The types of all registered operators but the internal ones, sorted."""
     return sorted(name for name in _loaded() if not name.startswith("_"))
 
 
 def IsOperator(op_type: str) -> bool:
+    """Whether an operator of this type is registered."""
     return op_type in _entries or op_type in _loaded()
 
 
 def IsOperatorWithEngine(op_type: str, engine: str) -> bool:
+    """Whether the operator exists and has this engine on some device. An empty name is DEFAULT."""
     return IsOperator(op_type) and any(name == (engine or DEFAULT) for _, name in entry(op_type).engines)
 
 
@@ -199,6 +202,7 @@ def SetPerOpEnginePref(preferences: Mapping[int, Mapping[str, Iterable[str]]]) -
 def SetEnginePref(
     per_operator: Mapping[int, Mapping[str, Iterable[str]]], for_all: Mapping[int, Iterable[str]]
 ) -> None:
+    """SetPerOpEnginePref and SetGlobalEnginePref in one call."""
     SetPerOpEnginePref(per_operator)
     SetGlobalEnginePref(for_all)
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from c2dropout.proto import as_message, caffe2_pb2, copy_of
 
+__all__ = ["CurrentDeviceScope", "CurrentNameScope", "DeviceScope", "EmptyDeviceScope", "EmptyNameScope", "NameScope"]
+
 _NAMESCOPE_SEPARATOR = "/"
 
 
@@ -18,10 +20,12 @@ _current = _Current()
 
 
 def CurrentNameScope() -> str:
+    """The prefix of this thread's new blob names: empty, or ending in a slash."""
     return _current.name
 
 
 def CurrentDeviceScope() -> caffe2_pb2.DeviceOption | None:
+    """This thread's device for new operators and fed blobs, or None outside any DeviceScope."""
     return _current.device
 
 
@@ -61,8 +65,10 @@ def DeviceScope(scope: caffe2_pb2.DeviceOption | None, node_name: str | None = N
 
 
 def EmptyNameScope() -> contextlib.AbstractContextManager[None]:
+    """Leaves every name scope for the length of the block."""
     return _setting("name", "")
 
 
 def EmptyDeviceScope() -> contextlib.AbstractContextManager[None]:
+    """Leaves every device scope for the length of the block."""
     return _setting("device", None)

@@ -45,3 +45,7 @@ CPU: int = DeviceTypeProto.Value("PROTO_CPU")
 CUDA: int = DeviceTypeProto.Value("PROTO_CUDA")
 globals().update(DeviceTypeProto.items())
 globals().update({name.removeprefix("PROTO_"): number for name, number in DeviceTypeProto.items()})
+
+__all__ = ["DESCRIPTOR", "DeviceTypeProto"]
+__all__ += [*DESCRIPTOR.message_types_by_name, *DeviceTypeProto.keys()]
+__all__ += [name.removeprefix("PROTO_") for name in DeviceTypeProto.keys()]  # noqa: SIM118

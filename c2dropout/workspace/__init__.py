@@ -56,6 +56,7 @@ __all__ = [
 
 
 def NumCudaDevices() -> int:
+    """How many GPUs torch can use."""
     return torch.cuda.device_count()
 
 

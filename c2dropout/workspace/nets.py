@@ -25,12 +25,14 @@ NetLike = Net | Any
 
 
 def GetNetName(net: NetLike) -> str:
+    """The name of a net, in whatever form it is given."""
     if isinstance(net, bytes) and net.decode(errors="replace") in current().nets:
         return net.decode()
     return net if isinstance(net, str) else str(as_net_definition(net).name)
 
 
 def Nets() -> list[str]:
+    """The names of the nets that have been created in the current workspace."""
     return list(current().nets)
 
 
@@ -83,6 +85,7 @@ def RunNetOnce(net: NetLike) -> bool:
 
 
 def RunOperatorMultiple(operator: caffe2_pb2.OperatorDef, num_runs: int) -> bool:
+    """Creates an operator once, and runs it so many times."""
     net = caffe2_pb2.NetDef(op=[as_message(operator, caffe2_pb2.OperatorDef)])
     bound = BoundNet(net, current().blobs, Randomness(one_off=True), named=False)
     for _ in range(num_runs):
@@ -91,10 +94,12 @@ def RunOperatorMultiple(operator: caffe2_pb2.OperatorDef, num_runs: int) -> bool
 
 
 def RunOperatorOnce(operator: caffe2_pb2.OperatorDef) -> bool:
+    """Creates an operator, runs it and forgets it."""
     return RunOperatorMultiple(operator, 1)
 
 
 def RunOperatorsOnce(operators: Iterable[caffe2_pb2.OperatorDef]) -> bool:
+    """`RunOperatorOnce` for each, in order."""
     return all(RunOperatorOnce(definition) for definition in operators)
 
 

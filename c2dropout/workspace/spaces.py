@@ -29,14 +29,17 @@ def current() -> Workspace:
 
 
 def CurrentWorkspace() -> str:
+    """The name of the workspace in use."""
     return _spaces.current
 
 
 def Workspaces() -> list[str]:
+    """The names of all workspaces."""
     return list(_spaces.by_name)
 
 
 def SwitchWorkspace(name: str | bytes, create_if_missing: bool = False) -> None:
+    """Makes a workspace the current one, for all threads. It must exist, unless `create_if_missing` is set."""
     name = name.decode() if isinstance(name, bytes) else name
     if name not in _spaces.by_name:
         if not create_if_missing:
@@ -66,4 +69,5 @@ def ResetWorkspace(root_folder: str | os.PathLike[str] | None = None) -> bool:
 
 
 def RootFolder() -> str:
+    """The folder that the current workspace's operators take file names from."""
     return current().blobs.root_folder

@@ -24,10 +24,12 @@ _lent: weakref.WeakSet[Blob] = weakref.WeakSet()
 
 
 def Blobs() -> list[str]:
+    """The names of the current workspace's blobs."""
     return [name for name, blob in current().blobs.items() if blob.exists]
 
 
 def HasBlob(name: BlobLike) -> bool:
+    """Whether the current workspace has this blob, with or without a value."""
     blob = current().blobs.get(blob_name(name))
     return blob is not None and blob.exists
 
@@ -111,6 +113,7 @@ def copy_of_value(blob: Blob) -> Any:
 
 
 def FetchBlobs(names: Iterable[BlobLike]) -> list[Any]:
+    """What `FetchBlob` gives for each name."""
     return [FetchBlob(name) for name in names]
 
 
