@@ -95,6 +95,7 @@ def Register(helper: Helper) -> Helper:
 
 
 def has_helper(helper_or_helper_name: Helper | str) -> bool:
+    """Whether brew has a helper of this name, or of this function's name."""
     return getattr(helper_or_helper_name, "__name__", helper_or_helper_name) in _helpers
 
 

@@ -68,7 +68,7 @@ def _run(script: str, arguments: Sequence[str]) -> None:
     runpy.run_path(script, run_name="__main__")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="c2dropout", description=c2dropout.__doc__)
     parser.add_argument("--version", action="version", version=c2dropout.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -80,6 +80,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     run = commands.add_parser("run", help="run a Caffe2 script unchanged")
     run.add_argument("script")
     run.add_argument("arguments", nargs="*", help="passed to the script as they are")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
 
     # argparse would take a `--` or a `--help` that is meant for the script.
     words = list(sys.argv[1:] if argv is None else argv)
@@ -89,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _check(options.net)
     if options.command == "run":
         if not os.path.isfile(options.script):
-            run.error(f"there is no file {options.script}")
+            parser.error(f"there is no file {options.script}")
         _run(options.script, words[own:])
         return 0
     try:

@@ -1,6 +1,5 @@
 """The gated recurrent unit."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ from c2dropout import brew
 from c2dropout.core import BlobReference
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.base import ExtraInputs, States
-from c2dropout.rnn_cell.functions import build_layers
+from c2dropout.rnn_cell.functions import builder_for
 from c2dropout.rnn_cell.gated import GatedCell
 
 __all__ = ["GRU", "GRUCell"]
@@ -65,4 +64,4 @@ class GRUCell(GatedCell):
         return self._add_unit(model, "GRUUnit", [previous, gates], seq_lengths, timestep, ["hidden_t"])
 
 
-GRU = functools.partial(build_layers, GRUCell)
+GRU = builder_for(GRUCell)

@@ -8,6 +8,10 @@ from c2dropout.core.references import BlobLike, full_name
 from c2dropout.parameter_info import ParameterInfo
 from c2dropout.proto import caffe2_pb2
 
+__all__ = [
+    "ExternalInitializer", "Initializer", "PseudoFP16Initializer", "ReversePseudoFP16Initializer", "update_initializer",
+]  # fmt: skip
+
 
 class Initializer:
     """Fills a parameter with the operator `operator_name`, which gets `kwargs` and the shape."""
@@ -17,11 +21,13 @@ class Initializer:
         self.operator_kwargs = kwargs
 
     def update(self, operator_name: str, kwargs: Mapping[str, Any]) -> None:
+        """Sets the fill of an initializer that has none yet."""
         if self.operator_name is not None:
             raise ValueError(f"this initializer uses {self.operator_name} already")
         self.operator_name, self.operator_kwargs = operator_name, dict(kwargs)
 
     def create_param(self, param_name: BlobLike, init_net: Net, shape: Sequence[int]) -> ParameterInfo:
+        """Adds the parameter's fill to `init_net`, and describes the parameter."""
         if self.operator_name is None:
             raise ValueError(f'the initializer of "{param_name!s}" names no fill operator')
         blob = getattr(init_net, self.operator_name)([], param_name, shape=shape, **self.operator_kwargs)

@@ -9,11 +9,13 @@ from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.backward import GradientMap
 from c2dropout.core.errors import suggestion
-from c2dropout.core.extraction import ExtractPredictorNet as ExtractPredictorNet
+from c2dropout.core.extraction import ExtractPredictorNet
 from c2dropout.core.references import BlobLike, Blobs, full_name
 from c2dropout.initializers import Initializer
 from c2dropout.parameter_info import ParameterInfo, ParameterTags
 from c2dropout.proto import caffe2_pb2
+
+__all__ = ["ExtractPredictorNet", "ModelHelper"]
 
 Tags = str | Iterable[str] | None
 
@@ -55,15 +57,19 @@ class ModelHelper:
         return self._arg_scope
 
     def get_name(self) -> str:
+        """The name that the model was given. Its net's may have a number after it."""
         return self.name
 
     def Proto(self) -> caffe2_pb2.NetDef:
+        """The NetDef of `net` itself."""
         return self.net.Proto()
 
     def InitProto(self) -> caffe2_pb2.NetDef:
+        """The NetDef of `param_init_net` itself."""
         return self.param_init_net.Proto()
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
+        """As Net's, for both nets."""
         for net in (self.param_init_net, self.net):
             net.RunAllOnGPU(gpu_id, use_cudnn)
 
@@ -129,6 +135,7 @@ class ModelHelper:
                 blobs.append(blob)
 
     def get_param_info(self, param: BlobLike) -> ParameterInfo | None:
+        """What is known of a parameter, or None if the blob is not one."""
         return self._parameters_info.get(param)
 
     def GetParams(self, namescope: str | None = None, top_scope: bool = False) -> list[BlobReference]:
@@ -136,9 +143,11 @@ class ModelHelper:
         return _within(self.params, namescope)
 
     def GetComputedParams(self, namescope: str | None = None) -> list[BlobReference]:
+        """As `GetParams`, for those that operators update, such as running statistics."""
         return _within(self._computed_params, namescope)
 
     def GetAllParams(self, namescope: str | None = None) -> list[BlobReference]:
+        """As `GetParams`, with the computed ones after the trained ones."""
         return self.GetParams(namescope) + self.GetComputedParams(namescope)
 
     def GetDevices(self) -> list[int]:
@@ -166,6 +175,7 @@ class ModelHelper:
         return self.grad_map
 
     def get_param_to_grad(self, params: Iterable[BlobReference]) -> GradientMap:
+        """The gradient of each of these parameters that has one."""
         if not self.gradient_ops_added:
             raise RuntimeError(f'model "{self.name}" has no gradients yet; call AddGradientOperators first')
         return {param: self.grad_map[param] for param in params if param in self.grad_map}

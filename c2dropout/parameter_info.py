@@ -6,8 +6,12 @@ from typing import Any
 
 from c2dropout.core import BlobReference, GradientSlice
 
+__all__ = ["ParameterInfo", "ParameterTags"]
+
 
 class ParameterTags:
+    """What `ModelHelper.create_param` may be told of a parameter. Weights decay, and biases do not."""
+
     BIAS = "BIAS"
     WEIGHT = "WEIGHT"
     COMPUTED_PARAM = "COMPUTED_PARAM"
@@ -15,6 +19,8 @@ class ParameterTags:
 
 
 class ParameterInfo:
+    """A parameter's `blob` and `shape`, its `grad` once there is one, and in `blob_copy` its copies by DataType."""
+
     def __init__(
         self,
         param_id: int | None,

@@ -4,20 +4,26 @@ from c2dropout.core.references import BlobLike, Blobs
 from c2dropout.helpers.nonlinearity import with_engine
 from c2dropout.model_helper import ModelHelper
 
+__all__ = ["batch_mat_mul", "mat_mul", "reduce_sum", "sub", "sum", "transpose"]
+
 
 def sum(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
+    """Adds a Sum of any number of blobs of one shape."""
     return model.net.Sum(blob_in, blob_out, **kwargs)
 
 
 def sub(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
+    """Adds a Sub: the first blob less the second."""
     return model.net.Sub(blob_in, blob_out, **kwargs)
 
 
 def reduce_sum(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
+    """Adds a ReduceSum, over `axes` or else all."""
     return model.net.ReduceSum(blob_in, blob_out, **kwargs)
 
 
 def mat_mul(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
+    """Adds a MatMul of two blobs."""
     return model.net.MatMul(blob_in, blob_out, **kwargs)
 
 
@@ -31,4 +37,5 @@ def batch_mat_mul(
 
 
 def transpose(model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, use_cudnn: bool = False, **kwargs: Any) -> Any:
+    """Adds a Transpose, into the order of `axes` or else the reverse."""
     return model.net.Transpose(blob_in, blob_out, **with_engine(use_cudnn, kwargs))

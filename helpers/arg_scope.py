@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+__all__ = ["arg_scope", "get_current_scope"]
+
 Helper = Callable[..., Any]
 
 

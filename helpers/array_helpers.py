@@ -3,6 +3,8 @@ from typing import Any
 from c2dropout.core.references import BlobReference, Blobs
 from c2dropout.model_helper import ModelHelper
 
+__all__ = ["concat", "depth_concat"]
+
 
 def concat(model: ModelHelper, blobs_in: Blobs, blob_out: str | BlobReference, **kwargs: Any) -> Any:
     """Joins blobs along `axis`, or else along the channels of `order`."""

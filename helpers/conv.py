@@ -8,6 +8,8 @@ from c2dropout.helpers.parameters import Fill
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 
+__all__ = ["conv", "conv_nd", "conv_transpose", "group_conv"]
+
 Kernel = int | Sequence[int]
 Name = str | BlobReference | None
 InitializerClass = type[initializers.Initializer] | None

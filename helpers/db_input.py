@@ -4,6 +4,8 @@ from typing import Any
 from c2dropout.core.references import Blobs
 from c2dropout.model_helper import ModelHelper
 
+__all__ = ["db_input"]
+
 
 def db_input(model: ModelHelper, blobs_out: Blobs, batch_size: int, db: str | os.PathLike[str], db_type: str) -> Any:
     """Reads a batch of a data set at each run, with a blob for each tensor of a record."""

@@ -6,6 +6,8 @@ from c2dropout.kernels.fused import check_activation
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
 
+__all__ = ["alpha_dropout", "drop_path", "dropout", "feature_alpha_dropout", "feature_dropout", "fused_dropout"]
+
 _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 
 

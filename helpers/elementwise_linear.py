@@ -5,6 +5,8 @@ from c2dropout.helpers.parameters import Fill, filled_parameter
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 
+__all__ = ["elementwise_linear"]
+
 
 def elementwise_linear(
     model: ModelHelper,

@@ -6,6 +6,8 @@ from c2dropout.helpers.parameters import Fill
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 
+__all__ = ["fc"]
+
 
 def fc(
     model: ModelHelper,

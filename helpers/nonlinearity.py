@@ -4,6 +4,8 @@ from c2dropout.core.references import BlobLike, BlobReference
 from c2dropout.helpers.parameters import Fill, filled_parameter
 from c2dropout.model_helper import ModelHelper
 
+__all__ = ["prelu", "relu", "tanh"]
+
 
 def with_engine(use_cudnn: bool, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Names the CUDNN engine as Caffe2's helpers do, unless the caller has named one."""
@@ -18,6 +20,7 @@ def relu(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
+    """Adds a Relu, which may work in place."""
     return model.net.Relu(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))
 
 
@@ -27,6 +30,7 @@ def prelu(
     blob_out: str | BlobReference,
     num_channels: int = 1,
     slope_init: Fill | None = None,
+    *,
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
@@ -44,4 +48,5 @@ def tanh(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
+    """Adds a Tanh, which may work in place."""
     return model.net.Tanh(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))

@@ -10,10 +10,13 @@ from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 from c2dropout.proto import caffe2_pb2
 
+__all__ = ["layer_norm", "lrn", "softmax", "spatial_bn"]
+
 
 def softmax(
     model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike | None = None, use_cudnn: bool = False, **kwargs: Any
 ) -> Any:
+    """Adds a Softmax over the axes from `axis` on. Without `blob_out`, a name is made up."""
     return model.net.Softmax(blob_in, blob_out, **with_engine(use_cudnn, kwargs))
 
 

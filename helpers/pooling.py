@@ -4,6 +4,8 @@ from c2dropout.core.references import BlobLike
 from c2dropout.helpers.nonlinearity import with_engine
 from c2dropout.model_helper import ModelHelper
 
+__all__ = ["average_pool", "max_pool"]
+
 
 def max_pool(
     model: ModelHelper,
@@ -13,6 +15,7 @@ def max_pool(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
+    """Adds a MaxPool. `kernel`, `stride`, `pad` and other keywords become its arguments."""
     return model.net.MaxPool(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))
 
 
@@ -24,4 +27,5 @@ def average_pool(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
+    """As `max_pool`, for an AveragePool."""
     return model.net.AveragePool(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))

@@ -5,6 +5,8 @@ from c2dropout.core.references import BlobLike, Blobs
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
 
+__all__ = ["accuracy", "add_weight_decay", "iter"]
+
 
 def iter(model: ModelHelper, blob_out: BlobLike, **kwargs: Any) -> Any:
     """A counter on the CPU that goes up by one at each run."""

@@ -41,7 +41,7 @@ class Mode:
 
 def bits_for(mask: Output, x: Tensor, axes: layout.Axes = ()) -> Tensor:
     """The last run's bits if they fit, or else new ones."""
-    last = mask.previous()
+    last = mask._previous()
     fits = isinstance(last, Mask) and (last.shape, last.axes, last.device) == (x.shape, axes, x.device)
     if fits and last.bits is not None:
         return last.bits  # type: ignore[no-any-return]

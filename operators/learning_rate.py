@@ -223,7 +223,8 @@ def _composite(op: Operator) -> Policy:
 def _warn_of_unknown(op: Operator, args: Arguments, prefix: str = "") -> None:
     """The optimizers send every keyword that they do not know here, so this is where a slip in one can be seen."""
     known = (*_ARGUMENTS, *HELPER_ARGUMENTS)
-    if unknown := [prefix + name for name in args.unread() if name not in known and not name.startswith("sub_policy_")]:
+    unread = (name for name in args._unread() if not name.startswith("sub_policy_"))
+    if unknown := [prefix + name for name in unread if name not in known]:
         warnings.warn(f"{op.label}: ignoring {', '.join(unknown)}, which no learning rate policy takes", stacklevel=2)
 
 

@@ -21,36 +21,40 @@ class HostTensor:
 
     def __init__(self, name: str, array: NDArray[Any] | None = None) -> None:
         self._name = name
-        self.array = array
+        self._array = array
 
     @property
     def data(self) -> NDArray[Any]:
-        if self.array is None:
+        if self._array is None:
             raise ValueError(f'output "{self._name}" has no shape yet; call its reshape, init or feed first')
-        return self.array
+        return self._array
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.data.shape)
 
     def fetch(self) -> NDArray[Any]:
+        """A copy of the values."""
         return self.data.copy()
 
     def feed(self, array: NDArray[Any]) -> None:
+        """Takes a copy of `array`, with its shape and type."""
         if not isinstance(array, np.ndarray | np.generic):
             raise TypeError(f'"{self._name}" must be fed a NumPy array, got {type(array).__name__}')
-        self.array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        self._array = np.array(array, array.dtype.newbyteorder("="), order="C")
 
     def init(self, dims: Sequence[int], data_type: int) -> None:
-        self.array = torch.zeros(tuple(dims), dtype=torch_dtype(data_type), device="cpu").numpy()
+        """Becomes zeros of this shape and DataType."""
+        self._array = torch.zeros(tuple(dims), dtype=torch_dtype(data_type), device="cpu").numpy()
 
     def reshape(self, dims: Sequence[int]) -> None:
         """Keeps the type, or takes float32. The values are kept if their number is, and are zeros if not."""
-        fresh = np.zeros(tuple(dims), np.float32 if self.array is None else self.array.dtype)
-        fits = self.array is not None and self.array.size == fresh.size
-        self.array = self.data.reshape(fresh.shape) if fits else fresh
+        fresh = np.zeros(tuple(dims), np.float32 if self._array is None else self._array.dtype)
+        fits = self._array is not None and self._array.size == fresh.size
+        self._array = self.data.reshape(fresh.shape) if fits else fresh
 
     def to_torch(self) -> torch.Tensor:
+        """A tensor that shares the memory of `data`."""
         return torch.from_numpy(self.data)
 
 
@@ -76,10 +80,10 @@ def _calling(op: Operator, function: Function) -> Run:
         results = [tensors.get(output.name) or HostTensor(output.name) for output in op.outputs]
         function([tensors[name] for name in names], list(results))
         for output, result in zip(op.outputs, results, strict=True):
-            if result.array is None:
+            if result._array is None:
                 output.set(None)
-            elif result.array.dtype.kind in "OSU":
-                strings = [item.encode() if isinstance(item, str) else bytes(item) for item in result.array.flat]
+            elif result._array.dtype.kind in "OSU":
+                strings = [item.encode() if isinstance(item, str) else bytes(item) for item in result._array.flat]
                 output.set(np.array(strings, dtype=object).reshape(result.shape))
             else:
                 output.copy(result.to_torch())

@@ -24,6 +24,8 @@ def _layer(helper: str, *attributes: str) -> Callable[..., Any]:
 
 
 class CNNModelHelper(ModelHelper):
+    """Each layer method calls a brew helper, with the model's `order` and cuDNN settings as its defaults."""
+
     def __init__(
         self,
         order: str = "NCHW",
@@ -76,6 +78,7 @@ class CNNModelHelper(ModelHelper):
         return "ConstantFill", {}
 
     def ConstantInit(self, value: float) -> Fill:
+        """A `weight_init` or `bias_init` that fills with `value`."""
         return "ConstantFill", {"value": value}
 
     @property

@@ -3,6 +3,8 @@
 import os
 import warnings
 
+__all__ = ["GetImportedOpsLibraries", "InitOpsLibrary"]
+
 _named: set[str] = set()
 
 

@@ -8,6 +8,11 @@ from c2dropout.core.net import as_net_definition
 from c2dropout.core.references import BlobLike
 from c2dropout.proto import caffe2_pb2, copy_of
 
+__all__ = [
+    "optimize_inference_fast", "optimize_inference_for_dag", "optimize_interference", "release_blobs_when_used",
+    "share_grad_blobs",
+]  # fmt: skip
+
 
 class Optimization(NamedTuple):
     net: caffe2_pb2.NetDef
@@ -28,20 +33,24 @@ def share_grad_blobs(
     share_activations: bool = False,
     blob_shapes: Mapping[str, Any] | None = None,
 ) -> caffe2_pb2.NetDef:
+    """A copy of the net's NetDef, in which no blobs are shared."""
     return _unchanged(net)
 
 
 def optimize_inference_for_dag(net: Net, input_blobs: Iterable[BlobLike], namescope: str = "") -> caffe2_pb2.NetDef:
+    """A copy of the net's NetDef, in which no blobs are shared."""
     return _unchanged(net)
 
 
 def optimize_inference_fast(net: caffe2_pb2.NetDef, static_blobs: Iterable[BlobLike]) -> caffe2_pb2.NetDef:
+    """A copy of the NetDef, in which no blobs are shared."""
     return _unchanged(net)
 
 
 def release_blobs_when_used(
     netproto: caffe2_pb2.NetDef, dont_free_blobs: Iterable[BlobLike], selector_fun: Callable[[str], bool] | None = None
 ) -> caffe2_pb2.NetDef:
+    """A copy of the NetDef, in which no blobs are freed."""
     return _unchanged(netproto)
 
 
@@ -52,4 +61,5 @@ def optimize_interference(
     blob_sizes: Mapping[str, int] | None = None,
     algo: object = None,
 ) -> Optimization:
+    """A copy of the NetDef, with no assignments."""
     return Optimization(_unchanged(net), [], {})

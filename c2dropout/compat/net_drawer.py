@@ -8,6 +8,10 @@ from typing import Any, TypeAlias
 from c2dropout.core import Net
 from c2dropout.proto import caffe2_pb2
 
+__all__ = [
+    "BLOB_STYLE", "OP_STYLE", "GetBlobNodeProducer", "GetOpNodeProducer", "GetPydotGraph", "GetPydotGraphMinimal",
+]  # fmt: skip
+
 OP_STYLE = {"shape": "box", "style": "filled", "fillcolor": "lightsteelblue"}
 BLOB_STYLE = {"shape": "ellipse"}
 
@@ -46,6 +50,7 @@ def GetOpNodeProducer(append_output: bool, **kwargs: Any) -> OpNodeProducer:
 
 
 def GetBlobNodeProducer(**kwargs: Any) -> BlobNodeProducer:
+    """Makes blobs' nodes with these Graphviz attributes."""
     return lambda node_name, label: _pydot().Node(node_name, label=label, **kwargs)
 
 

@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+__all__ = ["CompleteInTimeOrDie", "EuthanizeIfNecessary"]
+
 _GRACE_SECONDS = 60
 
 

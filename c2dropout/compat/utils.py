@@ -12,9 +12,16 @@ from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
 
 from c2dropout import core, workspace
-from c2dropout.core import MakeArgument as MakeArgument
+from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.references import BlobLike, full_name
 from c2dropout.proto import caffe2_pb2, copy_of
+
+__all__ = [
+    "ITERATION_MUTEX_NAME", "NCHW2NHWC", "NHWC2NCHW", "OPTIMIZER_ITERATION_NAME", "ArgsToDict", "BuildUniqueMutexIter",
+    "Caffe2TensorToNumpyArray", "CaffeBlobToNumpyArray", "ConvertProtoToBinary", "EnumClassKeyVals",
+    "GetContentFromProto", "GetContentFromProtoString", "MakeArgument", "NumpyArrayToCaffe2Tensor", "OpAlmostEqual",
+    "ResetBlobs", "TryReadProtoWithClass", "raiseIfNotEqual",
+]  # fmt: skip
 
 OPTIMIZER_ITERATION_NAME = "optimizer_iteration"
 ITERATION_MUTEX_NAME = "iteration_mutex"
@@ -32,6 +39,7 @@ _NUMPY_NAMES = {ours: numpy for numpy, (ours, _, _) in _STORAGE.items()}
 
 
 def NumpyArrayToCaffe2Tensor(arr: NDArray[Any], name: str | None = None) -> caffe2_pb2.TensorProto:
+    """The message for an array of numbers or bools."""
     if arr.dtype.name not in _STORAGE:
         raise TypeError(f"the array must hold one of {', '.join(_STORAGE)}, got {arr.dtype}")
     kind, field, stored = _STORAGE[arr.dtype.name]
@@ -40,6 +48,7 @@ def NumpyArrayToCaffe2Tensor(arr: NDArray[Any], name: str | None = None) -> caff
 
 
 def Caffe2TensorToNumpyArray(tensor: caffe2_pb2.TensorProto) -> NDArray[Any]:
+    """The numbers or bools in a message, with its shape and type."""
     kind = caffe2_pb2.TensorProto.DataType.Name(tensor.data_type)
     if kind not in _NUMPY_NAMES:
         raise TypeError(f"the tensor must hold one of {', '.join(_NUMPY_NAMES)}, got {kind}")
@@ -60,10 +69,12 @@ def _shaped(elements: Any, shape: list[int], dtype: str) -> NDArray[Any]:
 
 
 def NHWC2NCHW(tensor: NDArray[Any]) -> NDArray[Any]:
+    """A view with the last axis moved to second place."""
     return np.moveaxis(tensor, -1, 1)
 
 
 def NCHW2NHWC(tensor: NDArray[Any]) -> NDArray[Any]:
+    """A view with the second axis moved to last place."""
     return np.moveaxis(tensor, 1, -1)
 
 
@@ -98,6 +109,7 @@ def GetContentFromProtoString(s: str | bytes, function_map: Mapping[Any, Callabl
 def ConvertProtoToBinary(
     proto_class: Any, filename: str | os.PathLike[str], out_filename: str | os.PathLike[str]
 ) -> None:
+    """Reads a message of this class from a text or binary file, and writes its binary form."""
     message = TryReadProtoWithClass(proto_class, Path(filename).read_bytes())
     Path(out_filename).write_bytes(message.SerializeToString())
 
@@ -144,6 +156,7 @@ def BuildUniqueMutexIter(
 
 
 def raiseIfNotEqual(a: object, b: object, msg: str) -> None:
+    """Raises a ValueError that starts with `msg`, unless `a` equals `b`."""
     if a != b:
         raise ValueError(f"{msg}: {a} is not {b}")
 

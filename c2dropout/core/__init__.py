@@ -1,7 +1,7 @@
 """Builds nets, generates their gradients, and registers operators."""
 
 from c2dropout.core import scope
-from c2dropout.core.arguments import Arguments, MakeArgument
+from c2dropout.core.arguments import Arguments
 from c2dropout.core.backward import GradientRegistry
 from c2dropout.core.blobs import Output
 from c2dropout.core.datatypes import DataType
@@ -34,7 +34,7 @@ from c2dropout.files import handles as C
 __all__ = [
     "Arguments", "BlobReference", "C", "CreateOperator", "CreatePythonOperator", "CurrentDeviceScope",
     "CurrentNameScope", "DataType", "DeviceOption", "DeviceScope", "ExecutionStep", "GlobalInit", "Gradient",
-    "GradientRegistry", "GradientSlice", "IsGPUDeviceType", "IsOperator", "IsOperatorWithEngine", "MakeArgument",
+    "GradientRegistry", "GradientSlice", "IsGPUDeviceType", "IsOperator", "IsOperatorWithEngine",
     "NameScope", "Net", "Operator", "OperatorError", "Output", "Plan", "ScopedBlobReference", "ScopedName",
     "SetEnginePref", "SetGlobalEnginePref", "SetOpEnginePref", "SetPerOpEnginePref", "execution_step", "fuse_dropout",
     "register_engine", "register_gradient", "register_operator", "scope", "stops_gradient",

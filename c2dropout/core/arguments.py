@@ -74,7 +74,7 @@ class Arguments:
         """The names of all the arguments, in the definition's order."""
         return list(self._messages)
 
-    def unread(self) -> list[str]:
+    def _unread(self) -> list[str]:
         """The arguments that no getter has been asked for."""
         return [name for name in self._messages if name not in self._asked]
 

@@ -113,7 +113,7 @@ class Output:
         target = self.empty(source.shape, source.dtype, device)
         return target if target is source else target.copy_(source)
 
-    def previous(self) -> Any:
+    def _previous(self) -> Any:
         """The value that is about to be replaced, if its memory may be used again."""
         return self._blob.value if self._blob.owned else None
 

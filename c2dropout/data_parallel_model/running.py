@@ -7,6 +7,7 @@ from c2dropout.model_helper import ModelHelper
 
 
 def CreateNet(model: ModelHelper, overwrite: bool = False) -> None:
+    """Creates the model's net, and for a BMUF model the one that ends a block."""
     block_nets = replicas_of(model).block_nets or ()
     for net in (model.net, *block_nets[1:]):
         workspace.CreateNet(net, overwrite)

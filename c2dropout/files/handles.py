@@ -23,22 +23,28 @@ class Cursor:
         self.seek_to_first()
 
     def supports_seek(self) -> bool:
+        """False: a cursor cannot go to a given key."""
         return False
 
     def seek_to_first(self) -> None:
+        """Moves back to the first record."""
         self._rest = databases.any_records(self._path, self._db_type)
         self.next()
 
     def next(self) -> None:
+        """Moves to the next record, or past the last."""
         self._record = next(self._rest, None)
 
     def valid(self) -> bool:
+        """Whether it is on a record, and not past the last."""
         return self._record is not None
 
     def key(self) -> bytes:
+        """The current record's key."""
         return self._current()[0]
 
     def value(self) -> bytes:
+        """The current record's value."""
         return self._current()[1]
 
     def _current(self) -> minidb.Record:
@@ -54,6 +60,7 @@ class Transaction:
         self._db = db
 
     def put(self, key: str | bytes, value: str | bytes) -> None:
+        """Appends a record. Neither part may be empty."""
         file = self._db._writer()
         minidb.append(file, _as_bytes(key), _as_bytes(value))
         file.flush()
@@ -99,20 +106,24 @@ class DB:
         return self._file
 
     def new_transaction(self) -> Transaction:
+        """A handle for adding records. It needs Mode.write or Mode.new."""
         self._check_open(for_writing=True)
         return Transaction(self)
 
     def new_cursor(self) -> Cursor:
+        """A cursor on the first record. It needs Mode.read."""
         self._check_open(for_writing=False)
         return Cursor(self._path, self._db_type)
 
     def close(self) -> None:
+        """Closes the file, after which no transaction or cursor can be started."""
         self._closed = True
         if self._file is not None:
             self._file.close()
 
 
 def create_db(db_type: str, source: str | os.PathLike[str], mode: Mode) -> DB:
+    """Opens a database. A minidb can be read or written, and an lmdb only read."""
     if not isinstance(mode, Mode):
         raise TypeError(f"create_db: mode must be core.C.Mode.read, write or new, got {mode!r}")
     return DB(db_type, os.fspath(source), mode)

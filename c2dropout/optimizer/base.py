@@ -45,18 +45,22 @@ class Optimizer:
         param: ParameterInfo | BlobLike,
         grad: BlobReference | GradientSlice | None = None,
     ) -> None:
+        """Adds the update of one parameter. `grad` is needed unless `param` is a ParameterInfo."""
         info = param if isinstance(param, ParameterInfo) else ParameterInfo(None, BlobReference(param), grad=grad)
         if info.grad is None:
             raise ValueError(f'parameter "{info}" has no gradient')
         self._run(net, param_init_net, info)
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
+        """Adds the update to `net`, and the state that it needs to `param_init_net`."""
         raise NotImplementedError
 
     def get_cpu_blob_name(self, base_str: str, node_name: str = "") -> str:
+        """A name that is this optimizer's own on the CPU."""
         return f"{self._prefix}_{base_str}{node_name}_cpu"
 
     def get_gpu_blob_name(self, base_str: str, gpu_id: int, node_name: str) -> str:
+        """A name that is this optimizer's own on one GPU."""
         return f"{self._prefix}_{base_str}{node_name}_gpu{gpu_id}"
 
     def make_unique_blob_name(self, base_str: str) -> str:
@@ -106,6 +110,7 @@ class Optimizer:
 
     @staticmethod
     def dedup(net: Net, sparse_dedup_aggregator: str | None, grad: GradientSlice) -> GradientSlice:
+        """The gradient with each row once if an aggregator, "sum" or "mean", is given, and else as it is."""
         return net.DeduplicateGradientSlices(grad, sparse_dedup_aggregator) if sparse_dedup_aggregator else grad
 
     def _check_not_negative(self, **settings: float) -> None:

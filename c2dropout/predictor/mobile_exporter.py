@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from c2dropout.core import Arguments, MakeArgument
+from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.definitions import free_blobs
 from c2dropout.core.net import as_net_definition
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.proto import caffe2_pb2, copy_of
+
+__all__ = ["Export", "add_tensor"]
 
 # float64 is left out, since an argument would round it to float32.
 _FILLS = {

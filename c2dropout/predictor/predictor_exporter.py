@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from c2dropout import core, workspace
+from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.net import as_net_definition
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.predictor import constants
 from c2dropout.predictor.predictor_py_utils import GetNetOriginal, get_comp_name
 from c2dropout.proto import as_message, caffe2_pb2, copy_of
+
+__all__ = ["PredictorExportMeta", "get_meta_net_def", "load_from_db", "prepare_prediction_net", "save_to_db"]
 
 FileName = str | os.PathLike[str]
 
@@ -39,36 +42,42 @@ class PredictorExportMeta:
         self.name, self.net_type, self.num_workers = name, net_type, num_workers
         self.extra_init_net, self.global_init_net = extra_init_net, global_init_net
 
-    # The keys of this model's parts in a MetaNetDef.
-
     def inputs_name(self) -> str:
+        """The key of the list of inputs in a MetaNetDef."""
         return get_comp_name(constants.INPUTS_BLOB_TYPE, self.name)
 
     def outputs_name(self) -> str:
+        """The key of the list of outputs in a MetaNetDef."""
         return get_comp_name(constants.OUTPUTS_BLOB_TYPE, self.name)
 
     def parameters_name(self) -> str:
+        """The key of the list of parameters in a MetaNetDef."""
         return get_comp_name(constants.PARAMETERS_BLOB_TYPE, self.name)
 
     def global_init_name(self) -> str:
+        """The key of the net that loads the parameters in a MetaNetDef."""
         return get_comp_name(constants.GLOBAL_INIT_NET_TYPE, self.name)
 
     def predict_init_name(self) -> str:
+        """The key of the net that makes the inputs and outputs in a MetaNetDef."""
         return get_comp_name(constants.PREDICT_INIT_NET_TYPE, self.name)
 
     def predict_net_name(self) -> str:
+        """The key of the predict net in a MetaNetDef."""
         return get_comp_name(constants.PREDICT_NET_TYPE, self.name)
 
     def train_init_plan_name(self) -> str:
+        """The key of a plan that sets up training in a MetaNetDef."""
         return get_comp_name(constants.TRAIN_INIT_PLAN_TYPE, self.name)
 
     def train_plan_name(self) -> str:
+        """The key of a training plan in a MetaNetDef."""
         return get_comp_name(constants.TRAIN_PLAN_TYPE, self.name)
 
 
 def _operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> caffe2_pb2.OperatorDef:
     """Unlike CreateOperator, it ignores the caller's scopes, which must not leak into a file."""
-    messages = [core.MakeArgument(key, value) for key, value in arguments.items()]
+    messages = [MakeArgument(key, value) for key, value in arguments.items()]
     return caffe2_pb2.OperatorDef(type=kind, input=inputs, output=outputs, arg=messages)
 
 
@@ -80,6 +89,7 @@ def _placeholder(meta: PredictorExportMeta, name: str) -> caffe2_pb2.OperatorDef
 
 
 def get_meta_net_def(predictor_export_meta: PredictorExportMeta) -> caffe2_pb2.MetaNetDef:
+    """The nets and the lists of blobs that `save_to_db` stores."""
     meta, reader = predictor_export_meta, constants.PREDICTOR_DBREADER
     global_init = caffe2_pb2.NetDef(name="global-init", external_input=[reader], external_output=meta.parameters)
     global_init.op.append(_operator("Load", [reader], meta.parameters))

@@ -5,6 +5,8 @@ from typing import Any
 from c2dropout import core
 from c2dropout.proto import caffe2_pb2
 
+__all__ = ["GetBlobs", "GetNet", "GetNetOriginal", "get_comp_name"]
+
 
 def get_comp_name(string: str, name: str) -> str:
     """The key for a role in the model called `name`, which may be empty."""
@@ -12,6 +14,7 @@ def get_comp_name(string: str, name: str) -> str:
 
 
 def GetBlobs(meta_net_def: caffe2_pb2.MetaNetDef, key: str) -> list[str]:
+    """The names that are listed under `key`, or none."""
     return next((list(entry.value) for entry in meta_net_def.blobs if entry.key == key), [])
 
 

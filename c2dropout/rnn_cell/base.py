@@ -64,6 +64,7 @@ class RNNCell:
         self.recompute_blobs: list[BlobLike] = []
 
     def scope(self, name: str) -> str:
+        """The name with the cell's own before it."""
         return f"{self.name}/{name}" if self.name else name
 
     # Using a cell
@@ -118,6 +119,7 @@ class RNNCell:
         return self._prepare_output_sequence(model, results), results
 
     def get_state_names(self) -> Sequence[str]:
+        """The names of the states, in the order in which every method takes and returns them."""
         return [self.scope(name) for name in self.get_state_names_override()]
 
     def get_output_state_index(self) -> int:
@@ -125,6 +127,7 @@ class RNNCell:
         return 0
 
     def get_output_dim(self) -> int:
+        """The width of the output."""
         raise NotImplementedError(f"{type(self).__name__} does not define get_output_dim")
 
     # Defining a cell
@@ -134,6 +137,7 @@ class RNNCell:
         return input_blob
 
     def get_state_names_override(self) -> Sequence[str]:
+        """The names of the states, without the cell's own."""
         raise NotImplementedError(f"{type(self).__name__} must define get_state_names_override or get_state_names")
 
     def apply_override(
@@ -163,6 +167,7 @@ class RNNCell:
         timestep: BlobLike,
         extra_inputs: ExtraInputs | None = None,
     ) -> States:
+        """As `apply_override`, outside the cell's name scope."""
         arguments: list[Any]
         *arguments, extras = self._rectify_apply_inputs(input_t, seq_lengths, states, timestep, extra_inputs)
         if _takes(self.apply_override, 6):
@@ -185,9 +190,11 @@ class RNNCell:
         return pinned(input_t), pinned_or_none(seq_lengths), [*map(pinned, states)], pinned(timestep), extras
 
     def _prepare_output(self, model: ModelHelper, states: States) -> BlobReference:
+        """One step's output, from its new states."""
         return states[self.get_output_state_index()]
 
     def _prepare_output_sequence(self, model: ModelHelper, state_outputs: States) -> BlobReference:
+        """The output sequence, from each state's sequence and last value."""
         return state_outputs[2 * self.get_output_state_index()]
 
     # Between cells

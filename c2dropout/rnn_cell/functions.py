@@ -64,8 +64,15 @@ def build_layers(
     return *results[top if return_last_layer_only else 0 :], *names
 
 
-LSTM = functools.partial(build_layers, LSTMCell)
-BasicRNN = functools.partial(build_layers, BasicRNNCell)
+def builder_for(cell_class: Callable[..., RNNCell]) -> Callable[..., tuple[Any, ...]]:
+    """`build_layers` for one kind of cell."""
+    builder = functools.partial(build_layers, cell_class)
+    builder.__doc__ = build_layers.__doc__
+    return builder
+
+
+LSTM = builder_for(LSTMCell)
+BasicRNN = builder_for(BasicRNNCell)
 
 
 def LSTMWithAttention(

@@ -18,6 +18,7 @@ class LSTMInitializer:
         self.hidden_size = check_size(self, "hidden_size", hidden_size)
 
     def create_states(self, model: ModelHelper) -> States:
+        """Adds the parameters, and returns the hidden state and the cell."""
         zeros = Initializer("ConstantFill", value=0.0) if model.init_params else ExternalInitializer()
         return [model.create_param(f"initial_{state}_state", [self.hidden_size], zeros) for state in ("hidden", "cell")]
 
@@ -47,9 +48,11 @@ class LSTMCell(GatedCell):
         return ["hidden_t", "cell_t"]
 
     def get_input_params(self) -> dict[str, str]:
+        """The names of the input's "weights" and "biases"."""
         return self._parameter_names("i2h")
 
     def get_recurrent_params(self) -> dict[str, str]:
+        """The names of the hidden state's "weights" and "biases"."""
         return self._parameter_names("gates_t")
 
     def _parameter_names(self, layer: str) -> dict[str, str]:

@@ -18,6 +18,7 @@ class MultiRNNCellInitializer:
         self.cells = list(cells)
 
     def create_states(self, model: ModelHelper) -> States:
+        """All the layers' states, lowest first."""
         states: list[BlobReference] = []
         for layer, cell in enumerate(self.cells):
             with core.NameScope(f"layer_{layer}"):

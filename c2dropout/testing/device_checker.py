@@ -12,6 +12,8 @@ from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.proto import caffe2_pb2
 from c2dropout.testing import harness
 
+__all__ = ["DeviceChecker"]
+
 _logger = logging.getLogger(__name__)
 _WORKSPACE = "device_check"
 

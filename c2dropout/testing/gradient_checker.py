@@ -14,6 +14,8 @@ from c2dropout.proto import caffe2_pb2
 from c2dropout.testing import harness
 from c2dropout.testing.harness import DeviceOptions
 
+__all__ = ["GradientChecker", "NetGradientChecker"]
+
 Array = np.ndarray[Any, Any]
 
 
@@ -132,6 +134,8 @@ def check_inferred_shapes(op: caffe2_pb2.OperatorDef, required: bool) -> None:
 
 
 class NetGradientChecker:
+    """Checks a whole net. Its masks repeat from run to run, as GradientChecker's do."""
+
     @staticmethod
     def Check(
         net: core.Net,

@@ -64,6 +64,8 @@ def runOpOnInput(
 
 
 class HypothesisTestCase(TestCase):
+    """Assertions about one operator. Each runs it in a scratch workspace."""
+
     def assertDeviceChecks(
         self,
         device_options: Sequence[DeviceOption],
@@ -196,5 +198,6 @@ class HypothesisTestCase(TestCase):
         exception: Any = (Exception,),
         regexp: str | None = None,
     ) -> None:
+        """Creating or running the operator raises `exception`, with a message that matches `regexp`."""
         with self.assertRaisesRegex(exception, regexp or "."):
             runOpOnInput(device_option, op, inputs, input_device_options)

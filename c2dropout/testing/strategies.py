@@ -21,6 +21,7 @@ def floats(min_value: float | None = None, max_value: float | None = None, **kwa
 
 
 def dims(min_value: int = 1, max_value: int = 5) -> Strategy:
+    """Lengths of an axis."""
     return st.integers(min_value, max_value)
 
 
@@ -42,6 +43,7 @@ def elements_of_type(dtype: Any = np.float32, filter_: Callable[[Any], bool] | N
 def arrays(
     dims: Sequence[int], dtype: Any = np.float32, elements: Strategy | None = None, unique: bool = False
 ) -> Strategy:
+    """Arrays of the shape `dims`, filled from `elements` or else `elements_of_type`."""
     chosen = elements_of_type(dtype) if elements is None else elements
     # Old tests pass st.floats() of width 64 for float32 arrays, which hypothesis would refuse.
     kind = np.dtype(dtype)
@@ -69,6 +71,7 @@ def tensor(
 def tensor1d(
     min_len: int = 1, max_len: int = 64, dtype: Any = np.float32, elements: Strategy | None = None
 ) -> Strategy:
+    """Vectors from `min_len` to `max_len` long."""
     return tensor(1, 1, dtype, elements, min_value=min_len, max_value=max_len)
 
 
@@ -83,6 +86,7 @@ def tensors(
 def tensors1d(
     n: int, min_len: int = 1, max_len: int = 64, dtype: Any = np.float32, elements: Strategy | None = None
 ) -> Strategy:
+    """Lists of `n` vectors of one length."""
     return tensors(n, 1, 1, dtype, elements, min_value=min_len, max_value=max_len)
 
 
@@ -94,10 +98,12 @@ expanded_device_options = [cpu_do, *_gpus]
 
 
 def device_checker_device_options() -> Strategy:
+    """The list of the CPU and, if there is one, the first GPU."""
     return st.just(device_options)
 
 
 def gradient_checker_device_option() -> Strategy:
+    """One of those devices."""
     return st.sampled_from(device_options)
 
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from c2dropout import workspace
 
+__all__ = ["TestCase", "rand_array"]
+
 
 def rand_array(*dims: int) -> Any:
     """A float32 array of values between -0.5 and 0.5."""
@@ -14,6 +16,8 @@ def rand_array(*dims: int) -> Any:
 
 
 class TestCase(unittest.TestCase):
+    """Empties the current workspace before and after each test."""
+
     def setUp(self) -> None:
         workspace.ResetWorkspace()
 

@@ -7,7 +7,7 @@ weight's gradient, becomes one large operation.
 from dataclasses import dataclass, field
 from typing import Any
 
-from c2dropout.core import Arguments, MakeArgument
+from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.dropout_arguments import shares_its_mask
 from c2dropout.core.gradient import operator_beside
 from c2dropout.operators.recurrent.layout import Layout

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from c2dropout import cli, core, workspace
 from c2dropout.core import registry
+from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.survey import survey
 from c2dropout.proto import caffe2_pb2, net_files, read_net
 from tests.files.support import RECORDED
@@ -168,7 +169,7 @@ def test_check_refuses_just_the_operators_that_creation_refuses():
         inputs, outputs = [f"x{n}" for n in range(counts[0])], [f"y{n}" for n in range(counts[1])]
         for arguments in ({}, *({name: value} for name in schema.arguments for value in (-2, "text"))):
             net = caffe2_pb2.NetDef(op=[core.CreateOperator(kind, inputs, outputs)])
-            net.op[0].arg.extend(core.MakeArgument(*each) for each in arguments.items())
+            net.op[0].arg.extend(MakeArgument(*each) for each in arguments.items())
             refused += len(assert_check_agrees_with_creation(net))
     assert refused > 500
 
