@@ -91,14 +91,15 @@ class ModelHelper:
         batch_size: int,
         db: str | os.PathLike[str] = "",
         db_type: str = "",
+        **kwargs: Any,
     ) -> Any:
-        """Reads a batch at each run, through the new reader `dbreader_<db>`."""
+        """Reads a batch at each run, through the new reader `dbreader_<db>`. Other keywords go to the operator."""
         if unused_blob_in:
             raise ValueError("TensorProtosDBInput makes its own reader; give yours to model.net.TensorProtosDBInput")
         if not db or not db_type:
             raise TypeError("TensorProtosDBInput needs db and db_type")
         reader = ModelHelper.CreateDB(self, f"dbreader_{os.fspath(db)}", db, db_type)
-        return self.net.TensorProtosDBInput(reader, blob_out, batch_size=batch_size)
+        return self.net.TensorProtosDBInput(reader, blob_out, batch_size=batch_size, **kwargs)
 
     def __getattr__(self, operator_type: str) -> Any:
         if operator_type.startswith("_") or not core.IsOperator(operator_type):

@@ -1,3 +1,4 @@
+import collections
 from typing import Any
 
 from c2dropout import core
@@ -24,12 +25,21 @@ def accuracy(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: A
 
 
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
-    """Adds `weight_decay` times each weight to its gradient. Biases are left alone."""
+    """Adds `weight_decay` times each weight to its gradient. Biases are left alone.
+
+    Within a name scope it takes only the weights directly in that scope, so each replica's builder decays its own.
+    """
     if weight_decay <= 0:
         return
-    decay = model.param_init_net.ConstantFill([], "wd", shape=[1], value=float(weight_decay))
-    one = model.param_init_net.ConstantFill([], "ONE", shape=[1], value=1.0)
-    for weight in model.weights:
+    scope, init_net = core.CurrentNameScope(), model.param_init_net
+    decay = init_net.ConstantFill([], init_net.NextScopedBlob("wd"), shape=[1], value=float(weight_decay))
+    one = init_net.ConstantFill([], "ONE", shape=[1], value=1.0)
+    uses = collections.Counter(
+        str(grad.values if isinstance(grad, core.GradientSlice) else grad) for grad in model.param_to_grad.values()
+    )
+    for weight in (weight for weight in model.weights if not scope or weight.GetNameScope() == scope):
         if not isinstance(gradient := model.param_to_grad.get(weight), core.BlobReference):
             raise ValueError(f'weight decay: "{weight}" has no dense gradient; call AddGradientOperators first')
-        model.net.WeightedSum([gradient, one, weight, decay], gradient)
+        # The inputs of a Sum have one gradient blob, and each needs its own term.
+        total = model.net.NextBlob(f"{gradient}_decayed") if uses[str(gradient)] > 1 else gradient
+        model.param_to_grad[weight] = model.net.WeightedSum([gradient, one, weight, decay], total)

@@ -222,3 +222,39 @@ def test_weight_decay_needs_gradients():
     brew.fc(model := model_helper.ModelHelper(), "x", "y", 2, 2)
     with pytest.raises(ValueError, match='"y_w" has no dense gradient'):
         brew.add_weight_decay(model, 0.1)
+
+
+def decayed_gradients(model):
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.RunNetOnce(model.net)
+    return [workspace.FetchBlob(model.param_to_grad[weight]).item() for weight in model.weights]
+
+
+def constant_weight(model, name, value):
+    return model.create_param(name, [1], Initializer("ConstantFill", value=value), ParameterTags.WEIGHT)
+
+
+def test_weight_decay_keeps_to_its_name_scope():
+    model = model_helper.ModelHelper()
+    weights = [constant_weight(model, name, 2.0) for name in ("cpu_0/w", "cpu_1/w", "cpu_1/inner/w")]
+    model.AddGradientOperators([weight.SumElements() for weight in map(model.net.Copy, weights)])
+    for replica in ("cpu_0", "cpu_1"):
+        with core.NameScope(replica):
+            brew.add_weight_decay(model, 0.25)
+    assert decayed_gradients(model) == [1.5, 1.5, 1]
+
+
+def test_weight_decay_gives_each_term_of_a_sum_its_own_gradient():
+    model = model_helper.ModelHelper()
+    total = model.net.Sum([constant_weight(model, "a", 2.0), constant_weight(model, "b", 4.0)], "total")
+    model.AddGradientOperators([total.SumElements()])
+    brew.add_weight_decay(model, 0.25)
+    assert decayed_gradients(model) == [1.5, 2]
+
+
+def test_weight_decay_twice_uses_both_factors():
+    model = model_helper.ModelHelper()
+    model.AddGradientOperators([model.net.SumElements(constant_weight(model, "w", 2.0))])
+    for factor in (0.25, 1):
+        brew.add_weight_decay(model, factor)
+    assert decayed_gradients(model) == [3.5]

@@ -37,8 +37,8 @@ def _results(net: caffe2_pb2.NetDef) -> list[str]:
     for op in net.op:
         for name in op.input:
             unread.pop(name, None)
-        # Test mode never writes the mask, and Caffe2's Predictor fails on an output with no value.
-        no_mask = op.type == "Dropout" and Arguments(op.arg).bool("is_test", False)
+        # Test mode has no mask to give, and Caffe2's Predictor fails on an output with no value.
+        no_mask = op.type.endswith("Dropout") and Arguments(op.arg).bool("is_test", False)
         unread.update(dict.fromkeys(op.output[:1] if no_mask else op.output))
     return list(unread)
 

@@ -126,3 +126,9 @@ def test_a_net_with_input_and_checkpoints_has_a_gradient():
     assert workspace.FetchBlob("w_grad").ravel().tolist() == [0, 50, 0.25, 50]
     assert os.listdir() == ["at1"]
     assert workspace.InferShapesAndTypes([net])[0]["w"] == [2, 1, 2]
+
+
+def test_a_models_input_takes_an_operators_keywords():
+    model = model_helper.ModelHelper()
+    model.TensorProtosDBInput([], ["image", "label"], 2, "db", "minidb", name="input")
+    assert [op.name for op in model.Proto().op] == ["input"]

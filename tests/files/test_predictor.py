@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from c2dropout import core, workspace
+from c2dropout import brew, core, model_helper, workspace
 from c2dropout.predictor import constants, mobile_exporter, predictor_exporter, predictor_py_utils
 from c2dropout.proto import caffe2_pb2
 from tests.files.support import RECORDED, RESULTS, cases
@@ -124,3 +124,10 @@ def test_the_exporters_have_caffe2s_names():
     from caffe2.python.predictor import predictor_exporter as aliased
 
     assert aliased is predictor_exporter
+
+
+@pytest.mark.parametrize("helper", ["dropout", "alpha_dropout", "fused_dropout"])
+def test_no_mask_of_test_mode_becomes_an_output(helper):
+    getattr(brew, helper)(model := model_helper.ModelHelper(), "data", "y", is_test=True)
+    (y,) = workspace.Predictor(*mobile_exporter.Export(workspace, model.net, [])).run([cases.X])
+    assert np.array_equal(y, cases.X)
