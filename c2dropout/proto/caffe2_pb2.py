@@ -46,6 +46,5 @@ CUDA: int = DeviceTypeProto.Value("PROTO_CUDA")
 globals().update(DeviceTypeProto.items())
 globals().update({name.removeprefix("PROTO_"): number for name, number in DeviceTypeProto.items()})
 
-__all__ = ["DESCRIPTOR", "DeviceTypeProto"]
-__all__ += [*DESCRIPTOR.message_types_by_name, *DeviceTypeProto.keys()]
-__all__ += [name.removeprefix("PROTO_") for name in DeviceTypeProto.keys()]  # noqa: SIM118
+_DEVICE_NAMES = [name for full, _ in DeviceTypeProto.items() for name in (full, full.removeprefix("PROTO_"))]
+__all__ = ["DESCRIPTOR", "DeviceTypeProto", *DESCRIPTOR.message_types_by_name, *_DEVICE_NAMES]  # noqa: PLE0604
