@@ -1,7 +1,7 @@
 from typing import Any
 
 from c2dropout.core.references import BlobLike, Blobs
-from c2dropout.helpers.nonlinearity import with_engine
+from c2dropout.helpers.engines import with_engine
 from c2dropout.model_helper import ModelHelper
 
 __all__ = ["batch_mat_mul", "mat_mul", "reduce_sum", "sub", "sum", "transpose"]

@@ -1,18 +1,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from c2dropout import initializers
 from c2dropout.core.references import BlobLike, BlobReference
-from c2dropout.helpers.nonlinearity import with_engine
-from c2dropout.helpers.parameters import Fill
+from c2dropout.helpers.engines import with_engine
+from c2dropout.helpers.parameters import Choice, Fill, InitializerClass, bias_of, weight_of
 from c2dropout.model_helper import ModelHelper
-from c2dropout.parameter_info import ParameterTags
 
 __all__ = ["conv", "conv_nd", "conv_transpose", "group_conv"]
 
 Kernel = int | Sequence[int]
 Name = str | BlobReference | None
-InitializerClass = type[initializers.Initializer] | None
 Transform = Callable[[ModelHelper, Any, list[BlobLike]], object] | None
 
 
@@ -24,8 +21,8 @@ def _layer(
     dim_in: int,
     dim_out: int,
     sizes: Sequence[int],
-    weights: tuple[InitializerClass, Fill | None],
-    biases: tuple[InitializerClass, Fill | None],
+    weights: Choice,
+    biases: Choice,
     /,
     group: int = 1,
     transform_inputs: Transform = None,
@@ -42,19 +39,11 @@ def _layer(
     if group < 1 or dim_in % group or dim_out % group:
         raise ValueError(f"{dim_in} input and {dim_out} output channels cannot be split into {group} groups")
     name = blob_out or model.net.NextName()
-
-    def parameter(
-        suffix: str, shape: list[int], choice: tuple[InitializerClass, Fill | None], fill: str, tag: str
-    ) -> BlobReference:
-        own = initializers.update_initializer(*choice, (fill, {}))
-        chosen = own if model.init_params else initializers.ExternalInitializer()
-        return model.create_param(name + suffix, shape, chosen, tag)
-
     count, depth = (dim_out, dim_in // group) if kind == "Conv" else (dim_in, dim_out // group)
     shape = [count, depth, *sizes] if order == "NCHW" else [count, *sizes, depth]
-    inputs = [blob_in, parameter("_w", shape, weights, "XavierFill", ParameterTags.WEIGHT)]
+    inputs = [blob_in, weight_of(model, name, shape, weights)]
     if not no_bias:
-        inputs.append(parameter("_b", [dim_out], biases, "ConstantFill", ParameterTags.BIAS))
+        inputs.append(bias_of(model, name, dim_out, biases))
     if transform_inputs is not None:
         transform_inputs(model, name, inputs)
     # An argument of None is left out of the operator.

@@ -19,6 +19,6 @@ def elementwise_linear(
 ) -> Any:
     """Multiplies each of `dim` features by `<blob_out>_w`, which starts at 1, and adds `<blob_out>_b`."""
     name = blob_out or model.net.NextName()
-    weight = filled_parameter(model, name + "_w", dim, weight_init, 1.0, ParameterTags.WEIGHT)
-    bias = filled_parameter(model, name + "_b", dim, bias_init, 0.0, ParameterTags.BIAS)
+    weight = filled_parameter(model, name + "_w", dim, (None, weight_init), 1.0, ParameterTags.WEIGHT)
+    bias = filled_parameter(model, name + "_b", dim, (None, bias_init), 0.0, ParameterTags.BIAS)
     return model.net.ElementwiseLinear([blob_in, weight, bias], name, **kwargs)

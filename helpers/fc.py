@@ -1,8 +1,7 @@
 from typing import Any
 
-from c2dropout import initializers
 from c2dropout.core.references import BlobLike, BlobReference
-from c2dropout.helpers.parameters import Fill
+from c2dropout.helpers.parameters import Fill, InitializerClass, bias_of, weight_of
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 
@@ -17,8 +16,8 @@ def fc(
     dim_out: int,
     weight_init: Fill | None = None,
     bias_init: Fill | None = None,
-    WeightInitializer: type[initializers.Initializer] | None = None,
-    BiasInitializer: type[initializers.Initializer] | None = None,
+    WeightInitializer: InitializerClass = None,
+    BiasInitializer: InitializerClass = None,
     enable_tensor_core: bool = False,
     float16_compute: bool = False,
     **kwargs: Any,
@@ -30,16 +29,9 @@ def fc(
     computed parameter, which optimizers leave alone.
     """
     blob_out = blob_out or model.net.NextName()
-
-    def parameter(suffix: str, shape: list[int], initializer: initializers.Initializer, *tags: str) -> BlobReference:
-        chosen = initializer if model.init_params else initializers.ExternalInitializer()
-        return model.create_param(blob_out + suffix, shape, chosen, tags)
-
-    weights = initializers.update_initializer(WeightInitializer, weight_init, ("XavierFill", {}))
-    biases = initializers.update_initializer(BiasInitializer, bias_init, ("ConstantFill", {}))
-    weight = parameter("_w", [dim_out, dim_in], weights, ParameterTags.WEIGHT)
     frozen = [ParameterTags.COMPUTED_PARAM] if kwargs.get("freeze_bias") else []
-    bias = parameter("_b", [dim_out], biases, ParameterTags.BIAS, *frozen)
+    weight = weight_of(model, blob_out, [dim_out, dim_in], (WeightInitializer, weight_init))
+    bias = bias_of(model, blob_out, dim_out, (BiasInitializer, bias_init), *frozen)
     if enable_tensor_core:
         kwargs.setdefault("engine", "TENSORCORE")
     output: BlobReference = model.net.FC([blob_in, weight, bias], blob_out, **kwargs)

@@ -1,15 +1,11 @@
 from typing import Any
 
 from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.helpers.engines import with_engine
 from c2dropout.helpers.parameters import Fill, filled_parameter
 from c2dropout.model_helper import ModelHelper
 
 __all__ = ["prelu", "relu", "tanh"]
-
-
-def with_engine(use_cudnn: bool, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Names the CUDNN engine as Caffe2's helpers do, unless the caller has named one."""
-    return {"engine": "CUDNN", **kwargs} if use_cudnn else kwargs
 
 
 def relu(
@@ -35,7 +31,7 @@ def prelu(
     **kwargs: Any,
 ) -> Any:
     """Adds a PRelu and its parameter `<blob_out>_slope`, which starts at 0.25 and is not a weight to be decayed."""
-    slopes = filled_parameter(model, blob_out + "_slope", num_channels, slope_init, 0.25)
+    slopes = filled_parameter(model, blob_out + "_slope", num_channels, (None, slope_init), 0.25)
     arguments = {"order": None if order == "NCHW" else order, "device_option": kwargs.get("device_option")}
     return model.net.PRelu([blob_in, slopes], blob_out, **arguments)
 

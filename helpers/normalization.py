@@ -3,9 +3,8 @@ from typing import Any
 
 from c2dropout.core import scope
 from c2dropout.core.references import BlobLike, BlobReference, blob_name
-from c2dropout.helpers.nonlinearity import with_engine
-from c2dropout.helpers.parameters import filled_parameter
-from c2dropout.initializers import ExternalInitializer, Initializer
+from c2dropout.helpers.engines import with_engine
+from c2dropout.helpers.parameters import InitializerClass, filled_parameter
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 from c2dropout.proto import caffe2_pb2
@@ -42,10 +41,10 @@ def spatial_bn(
     dim_in: int,
     init_scale: float = 1.0,
     init_bias: float = 0.0,
-    ScaleInitializer: type[Initializer] | None = None,
-    BiasInitializer: type[Initializer] | None = None,
-    RunningMeanInitializer: type[Initializer] | None = None,
-    RunningVarianceInitializer: type[Initializer] | None = None,
+    ScaleInitializer: InitializerClass = None,
+    BiasInitializer: InitializerClass = None,
+    RunningMeanInitializer: InitializerClass = None,
+    RunningVarianceInitializer: InitializerClass = None,
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
@@ -55,15 +54,11 @@ def spatial_bn(
     `<blob_out>_rm` and `<blob_out>_riv`.
     """
     name = blob_out or model.net.NextName()
-
-    def parameter(suffix: str, given: type[Initializer] | None, value: float, tag: str) -> BlobReference:
-        own = (given or Initializer)("ConstantFill", value=float(value))
-        return model.create_param(name + suffix, [dim_in], own if model.init_params else ExternalInitializer(), tag)
-
-    scale = parameter("_s", ScaleInitializer, init_scale, ParameterTags.WEIGHT)
-    bias = parameter("_b", BiasInitializer, init_bias, ParameterTags.BIAS)
-    mean = parameter("_rm", RunningMeanInitializer, 0, ParameterTags.COMPUTED_PARAM)
-    variance = parameter("_riv", RunningVarianceInitializer, 1, ParameterTags.COMPUTED_PARAM)
+    computed = ParameterTags.COMPUTED_PARAM
+    scale = filled_parameter(model, name + "_s", dim_in, (ScaleInitializer, None), init_scale, ParameterTags.WEIGHT)
+    bias = filled_parameter(model, name + "_b", dim_in, (BiasInitializer, None), init_bias, ParameterTags.BIAS)
+    mean = filled_parameter(model, name + "_rm", dim_in, (RunningMeanInitializer, None), 0, computed)
+    variance = filled_parameter(model, name + "_riv", dim_in, (RunningVarianceInitializer, None), 1, computed)
     inputs = [blob_in, scale, bias, mean, variance]
     if kwargs.get("is_test"):
         return model.net.SpatialBN(inputs, name, order=order, **kwargs)
@@ -84,7 +79,7 @@ def layer_norm(
 
     It trains `<blob_out>_scale` and `<blob_out>_bias`.
     """
-    scale = filled_parameter(model, blob_out + "_scale", dim_in, None, initial_scale, ParameterTags.WEIGHT)
-    bias = filled_parameter(model, blob_out + "_bias", dim_in, None, initial_bias, ParameterTags.BIAS)
+    scale = filled_parameter(model, blob_out + "_scale", dim_in, (None, None), initial_scale, ParameterTags.WEIGHT)
+    bias = filled_parameter(model, blob_out + "_bias", dim_in, (None, None), initial_bias, ParameterTags.BIAS)
     outputs = [blob_out, blob_out + "_mean", blob_out + "_std"]
     return model.net.LayerNorm([blob_in, scale, bias], outputs, axis=axis, epsilon=epsilon, elementwise_affine=True)

@@ -6,13 +6,32 @@ from typing import Any
 from c2dropout import initializers
 from c2dropout.core.references import BlobLike, BlobReference
 from c2dropout.model_helper import ModelHelper
+from c2dropout.parameter_info import ParameterTags
 
 Fill = tuple[str, dict[str, Any]]
+InitializerClass = type[initializers.Initializer] | None
+Choice = tuple[InitializerClass, Fill | None]
+"""What a helper's caller has asked for."""
+
+
+def chosen_parameter(
+    model: ModelHelper, name: BlobLike, shape: Sequence[int] | int, choice: Choice, usual: Fill, *tags: str
+) -> BlobReference:
+    """A parameter that starts as the caller chose, or else from `usual`. Without `init_params`, nothing fills it."""
+    own = initializers.update_initializer(*choice, usual)
+    return model.create_param(name, shape, own if model.init_params else initializers.ExternalInitializer(), tags)
 
 
 def filled_parameter(
-    model: ModelHelper, name: BlobLike, shape: Sequence[int] | int, fill: Fill | None, value: float, *tags: str
+    model: ModelHelper, name: BlobLike, shape: Sequence[int] | int, choice: Choice, value: float, *tags: str
 ) -> BlobReference:
-    """A parameter that starts from `fill`, or else from a constant `value`."""
-    own = initializers.update_initializer(None, fill, ("ConstantFill", {"value": float(value)}))
-    return model.create_param(name, shape, own if model.init_params else initializers.ExternalInitializer(), tags)
+    """The same, where the usual start is a constant."""
+    return chosen_parameter(model, name, shape, choice, ("ConstantFill", {"value": float(value)}), *tags)
+
+
+def weight_of(model: ModelHelper, layer: str | BlobReference, shape: Sequence[int], choice: Choice) -> BlobReference:
+    return chosen_parameter(model, layer + "_w", shape, choice, ("XavierFill", {}), ParameterTags.WEIGHT)
+
+
+def bias_of(model: ModelHelper, layer: str | BlobReference, size: int, choice: Choice, *tags: str) -> BlobReference:
+    return chosen_parameter(model, layer + "_b", [size], choice, ("ConstantFill", {}), ParameterTags.BIAS, *tags)

@@ -1,7 +1,7 @@
 from typing import Any
 
 from c2dropout.core.references import BlobLike
-from c2dropout.helpers.nonlinearity import with_engine
+from c2dropout.helpers.engines import with_engine
 from c2dropout.model_helper import ModelHelper
 
 __all__ = ["average_pool", "max_pool"]

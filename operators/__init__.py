@@ -10,6 +10,7 @@ from c2dropout.operators import (  # noqa: F401
     collectives,
     convolution,
     copies,
+    counters,
     db_input,
     dropout,
     dropout_mt19937,

@@ -13,7 +13,8 @@ from c2dropout.operators.common import as_matrix, check_alike
 _aten = torch.ops.aten
 
 
-def _from_output(g: Gradient) -> None:
+def from_output(g: Gradient) -> None:
+    """The rule of an operator whose gradient is worked out from its output."""
     g.emit(f"{g.forward.type}Gradient", [g.outputs[0], g.output_grad()], [g.input_grad()])
 
 
@@ -35,7 +36,7 @@ def _register(name: str, forward: Callable[..., object], backward: Callable[...,
 
         return run
 
-    register_gradient(name)(_from_output)
+    register_gradient(name)(from_output)
 
 
 _register(
@@ -118,4 +119,4 @@ def softmax_gradient(op: Operator) -> Run:
     return run
 
 
-register_gradient("Softmax")(_from_output)
+register_gradient("Softmax")(from_output)

@@ -7,6 +7,7 @@ from c2dropout.core.operator import Operator
 from c2dropout.core.registry import Run, register_operator, stops_gradient
 from c2dropout.files import databases, tensors
 from c2dropout.files.databases import DBReader
+from c2dropout.operators.common import unknown_shapes
 from c2dropout.proto import as_message, caffe2_pb2
 
 
@@ -15,7 +16,7 @@ from c2dropout.proto import as_message, caffe2_pb2
     inputs=0,
     outputs=1,
     arguments=("db", "db_type", "num_shards", "shard_id"),
-    shapes=lambda *_: (),
+    shapes=unknown_shapes,
     side_effects=True,
 )
 def create_db(op: Operator) -> Run:
@@ -47,7 +48,7 @@ def _next_example(reader: DBReader, count: int) -> list[tensors.Array]:
     outputs=(1, None),
     arguments=["batch_size"],
     opaque=[0],
-    shapes=lambda *_: (),
+    shapes=unknown_shapes,
     side_effects=True,
 )
 def tensor_protos_db_input(op: Operator) -> Run:

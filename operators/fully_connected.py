@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
 from c2dropout.core.registry import Run
 from c2dropout.operators.common import as_matrix, check_bias_type
 
@@ -39,34 +39,33 @@ def fc(op: Operator) -> Run:
     return run
 
 
-@register_operator("FCGradient", inputs=3, outputs=(2, 3), arguments=_ARGUMENTS)
-def fc_gradient(op: Operator) -> Run:
-    """dW, db[, dX] = FCGradient(X, W, dY)"""
-    dw, db, *dx = op.outputs
+def _gradient(op: Operator, of_parameters: list[Output], of_input: list[Output]) -> Run:
+    """Writes dW and db, or dX, or all three. The list of those that are not wanted is empty."""
     axis, axis_w = op.args.int("axis", 1), op.args.int("axis_w", 1)
 
     def run(x: Tensor, w: Tensor, dy: Tensor) -> None:
         rows, weights = _matrices(x, w, axis, axis_w)
         dy = dy.reshape(rows.shape[0], weights.shape[0])
-        torch.mm(dy.t(), rows, out=dw.like(w).view(weights.shape))
-        torch.sum(dy, 0, out=db.empty(weights.shape[:1], w.dtype))
-        if dx:
-            torch.mm(dy, weights, out=dx[0].like(x).view(rows.shape))
+        if of_parameters:
+            dw, db = of_parameters
+            torch.mm(dy.t(), rows, out=dw.like(w).view(weights.shape))
+            torch.sum(dy, 0, out=db.empty(weights.shape[:1], w.dtype))
+        if of_input:
+            torch.mm(dy, weights, out=of_input[0].like(x).view(rows.shape))
 
     return run
+
+
+@register_operator("FCGradient", inputs=3, outputs=(2, 3), arguments=_ARGUMENTS)
+def fc_gradient(op: Operator) -> Run:
+    """dW, db[, dX] = FCGradient(X, W, dY)"""
+    return _gradient(op, op.outputs[:2], op.outputs[2:])
 
 
 @register_operator("_FCInputGradient", inputs=3, outputs=1, arguments=_ARGUMENTS)
 def fc_input_gradient(op: Operator) -> Run:
     """FCGradient's dX alone, which a data-parallel net works out while dW travels."""
-    (dx,) = op.outputs
-    axis, axis_w = op.args.int("axis", 1), op.args.int("axis_w", 1)
-
-    def run(x: Tensor, w: Tensor, dy: Tensor) -> None:
-        rows, weights = _matrices(x, w, axis, axis_w)
-        torch.mm(dy.reshape(rows.shape[0], weights.shape[0]), weights, out=dx.like(x).view(rows.shape))
-
-    return run
+    return _gradient(op, [], op.outputs)
 
 
 @register_gradient("FC")

@@ -13,9 +13,9 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.operator import Operator
 from c2dropout.core.registry import Run, register_operator, stops_gradient
 from c2dropout.files import databases, minidb
+from c2dropout.operators.common import EVERY_INPUT, unknown_shapes
 from c2dropout.operators.saved_blobs import CHUNK_MARK, SavedBlob, to_records
 
-_EVERY_INPUT = range(2**31)
 _SAVE_ARGUMENTS = ("db", "db_type", "absolute_path", "strip_prefix", "blob_name_overrides", "chunk_size")
 _LOAD_ARGUMENTS = (
     *("db", "dbs", "db_type", "absolute_path", "load_all", "keep_device", "allow_incomplete"),
@@ -73,8 +73,8 @@ def _saver(op: Operator) -> Callable[[str, Sequence[object]], None]:
     inputs=(1, None),
     outputs=0,
     arguments=_SAVE_ARGUMENTS,
-    opaque=_EVERY_INPUT,
-    shapes=lambda *_: (),
+    opaque=EVERY_INPUT,
+    shapes=unknown_shapes,
     side_effects=True,
 )
 def save(op: Operator) -> Run:
@@ -87,8 +87,8 @@ def save(op: Operator) -> Run:
     inputs=(1, None),
     outputs=0,
     arguments=(*_SAVE_ARGUMENTS, "every"),
-    opaque=_EVERY_INPUT,
-    shapes=lambda *_: (),
+    opaque=EVERY_INPUT,
+    shapes=unknown_shapes,
     side_effects=True,
 )
 def checkpoint(op: Operator) -> Run:
@@ -136,8 +136,8 @@ def _source_of(reader: object) -> tuple[str, str]:
     inputs=(0, None),
     outputs=(0, None),
     arguments=_LOAD_ARGUMENTS,
-    opaque=_EVERY_INPUT,
-    shapes=lambda *_: (),
+    opaque=EVERY_INPUT,
+    shapes=unknown_shapes,
     side_effects=True,
 )
 def load(op: Operator) -> Run:

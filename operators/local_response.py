@@ -17,7 +17,7 @@ def _response(op: Operator) -> Response:
     size = op.args.int("size")
     if size < 1:
         raise ValueError(f"size must be at least 1, got {size}")
-    axis, weight = -1 if Order.of(op).channels_last else 1, op.args.float("alpha", 0.0) / size
+    axis, weight = Order.of(op).channel_axis, op.args.float("alpha", 0.0) / size
     return Response(axis, (size - 1) // 2, size // 2, weight, op.args.float("beta", 0.0), op.args.float("bias", 1.0))
 
 

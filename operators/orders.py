@@ -21,6 +21,10 @@ class Order:
             raise ValueError(f"order must be NCHW or NHWC, got {name!r}")
         return cls(name.upper() == "NHWC")
 
+    @property
+    def channel_axis(self) -> int:
+        return -1 if self.channels_last else 1
+
     def to_aten(self, tensor: Tensor) -> Tensor:
         if tensor.dim() < 2:
             raise ValueError(f"needs a batch axis and a channel axis, got shape {list(tensor.shape)}")

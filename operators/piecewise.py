@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
+from c2dropout.core import Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.operators.activations import from_output
 from c2dropout.operators.common import check_alike, check_floating
 
 
@@ -81,6 +82,4 @@ def clip_gradient(op: Operator) -> Run:
     return run
 
 
-@register_gradient("LeakyRelu", "Elu", "Clip")
-def piecewise_rule(g: Gradient) -> None:
-    g.emit(f"{g.forward.type}Gradient", [g.outputs[0], g.output_grad()], [g.input_grad()])
+register_gradient("LeakyRelu", "Elu", "Clip")(from_output)

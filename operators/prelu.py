@@ -6,12 +6,7 @@ from torch import Tensor
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
 from c2dropout.operators.common import check_alike, check_floating
-
-
-def _channel_axis(op: Operator) -> int:
-    if (order := op.args.string("order", "NCHW")) not in ("NCHW", "NHWC"):
-        raise ValueError(f"order must be NCHW or NHWC, got {order!r}")
-    return 1 if order == "NCHW" else -1
+from c2dropout.operators.orders import Order
 
 
 def _aligned(slopes: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -32,14 +27,14 @@ def _aligned(slopes: Tensor, x: Tensor, axis: int) -> Tensor:
 @register_operator("PRelu", inputs=2, outputs=1, arguments=["order"], in_place=[(0, 0)])
 def prelu(op: Operator) -> Run:
     """Y = PRelu(X, slopes)"""
-    (y,), axis = op.outputs, _channel_axis(op)
+    (y,), axis = op.outputs, Order.of(op).channel_axis
     return lambda x, slopes: torch.where(x > 0, x, _aligned(slopes, x, axis) * x, out=y.like(x))
 
 
 @register_operator("PReluGradient", inputs=4, outputs=2, arguments=["order"])
 def prelu_gradient(op: Operator) -> Run:
     """dX, dslopes = PReluGradient(Y, dY, X, slopes)"""
-    (dx, dslopes), axis = op.outputs, _channel_axis(op)
+    (dx, dslopes), axis = op.outputs, Order.of(op).channel_axis
 
     def run(y: Tensor, dy: Tensor, x: Tensor, slopes: Tensor) -> None:
         check_alike((x, dy), "the input and the output's gradient")

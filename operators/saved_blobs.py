@@ -13,7 +13,7 @@ from c2dropout.core.devices import torch_device
 from c2dropout.files import tensors
 from c2dropout.files.databases import DBReader
 from c2dropout.files.minidb import Record
-from c2dropout.operators.sgd import Mutex
+from c2dropout.operators.counters import Mutex
 from c2dropout.proto import as_message, caffe2_pb2
 
 CHUNK_MARK = "#%"

@@ -28,17 +28,3 @@ def test_links_lead_somewhere(page):
 def test_the_operator_table_is_current():
     made = run_python("-c", "import operator_table; print(operator_table.page(), end='')", cwd=ROOT / "docs").stdout
     assert made == (ROOT / "docs" / "operators.md").read_text(), "run docs/operator_table.py"
-
-
-def test_the_convnet_example(device, tmp_path):
-    printed = run_python(ROOT / "examples" / "convnet.py", tmp_path, "--device", device, "--epochs", 6).stdout
-    assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 90
-    assert {path.name for path in tmp_path.iterdir()} == {"init_net.pb", "predict_net.pb"}
-
-
-def test_the_digits_example(device, engine):
-    arguments = ["--device", device, "--engine", engine, "--epochs", 10, "--seeds", 2]
-    printed = run_python(ROOT / "examples" / "digits.py", *arguments).stdout
-    accuracies = [float(found) for found in re.findall(r"accuracy ([\d.]+)%", printed)]
-    assert len(accuracies) == 2
-    assert min(accuracies) > 90

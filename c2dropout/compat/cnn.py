@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from c2dropout import brew, core
+from c2dropout.helpers.parameters import Fill
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
 
 __all__ = ["CNNModelHelper"]
 
-Fill = tuple[str, dict[str, Any]]
 _CONVOLUTION = ("order", "use_cudnn", "cudnn_exhaustive_search", "ws_nbytes_limit")
 
 

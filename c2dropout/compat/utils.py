@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from c2dropout import core, workspace
 from c2dropout.core.arguments import MakeArgument
-from c2dropout.core.references import BlobLike, full_name
+from c2dropout.core.references import BlobLike
+from c2dropout.optimizer.base import ITERATION, ITERATION_MUTEX, iteration_counter
 from c2dropout.proto import caffe2_pb2, copy_of
 
 __all__ = [
@@ -23,8 +24,8 @@ __all__ = [
     "ResetBlobs", "TryReadProtoWithClass", "raiseIfNotEqual",
 ]  # fmt: skip
 
-OPTIMIZER_ITERATION_NAME = "optimizer_iteration"
-ITERATION_MUTEX_NAME = "iteration_mutex"
+OPTIMIZER_ITERATION_NAME = ITERATION
+ITERATION_MUTEX_NAME = ITERATION_MUTEX
 
 # By NumPy's name for a type: Caffe2's name, the field that holds the elements, and the type that they have there.
 _STORAGE = {
@@ -147,12 +148,7 @@ def BuildUniqueMutexIter(
     iter_val: int = 0,
 ) -> core.BlobReference:
     """The blob that counts the runs of `net`. Its operators are added unless `init_net` has it already."""
-    counter = core.BlobReference(full_name(iter or OPTIMIZER_ITERATION_NAME), init_net)
-    if not init_net.BlobIsDefined(counter):
-        with core.DeviceScope(core.DeviceOption(caffe2_pb2.CPU, extra_info=["device_type_override:cpu"])):
-            init_net.ConstantFill([], counter, shape=[1], value=iter_val, dtype=caffe2_pb2.TensorProto.INT64)
-            net.AtomicIter([init_net.CreateMutex([], iter_mutex or ITERATION_MUTEX_NAME), counter], counter)
-    return counter
+    return iteration_counter(init_net, net, iter or ITERATION, iter_mutex or ITERATION_MUTEX, iter_val)
 
 
 def raiseIfNotEqual(a: object, b: object, msg: str) -> None:

@@ -2,10 +2,11 @@
 
 from c2dropout.optimizer.adagrad import AdagradOptimizer, build_adagrad
 from c2dropout.optimizer.adam import AdamOptimizer, build_adam
-from c2dropout.optimizer.base import Optimizer, get_lr_injection, set_lr_injection
+from c2dropout.optimizer.base import Optimizer
 from c2dropout.optimizer.multi_precision import MultiPrecisionSgdOptimizer, build_multi_precision_sgd
 from c2dropout.optimizer.rms_prop import RmsPropOptimizer, build_rms_prop
 from c2dropout.optimizer.sgd import SgdOptimizer, build_sgd
+from c2dropout.optimizer.updates import get_lr_injection, set_lr_injection
 from c2dropout.optimizer.weight_decay import WeightDecayBuilder, add_weight_decay
 
 __all__ = [

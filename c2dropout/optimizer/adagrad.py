@@ -7,11 +7,12 @@ from typing import Any
 from c2dropout import workspace
 from c2dropout.core import GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
-from c2dropout.optimizer.base import Optimizer, add_updates
+from c2dropout.optimizer.base import AdaptiveOptimizer
+from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
 
-class AdagradOptimizer(Optimizer):
+class AdagradOptimizer(AdaptiveOptimizer):
     """Divides each step by the root of the sum of the squared gradients so far. Other keywords go to the `policy`.
 
     `decay` multiplies that sum at each step. `weight_decay` spares parameters of one dimension, which are mostly
@@ -38,8 +39,8 @@ class AdagradOptimizer(Optimizer):
         counter_halflife: int = -1,
         **kwargs: Any,
     ) -> None:
-        super().__init__()
-        self._check_not_negative(learning_rate=alpha, epsilon=epsilon, weight_decay=weight_decay, lars=lars or 0)
+        super().__init__(alpha, policy, engine, kwargs)
+        self._check_not_negative(epsilon=epsilon, weight_decay=weight_decay, lars=lars or 0)
         self._refuse(
             rowWise=rowWise,
             pruning_options=pruning_options,
@@ -50,21 +51,13 @@ class AdagradOptimizer(Optimizer):
         )
         if lars is not None and weight_decay:
             raise ValueError("AdagradOptimizer: lars and weight_decay cannot be used together")
-        self.alpha = alpha
         self.epsilon = epsilon
         self.decay = decay
         self.weight_decay = weight_decay
-        self.policy = policy
         self.sparse_dedup_aggregator = sparse_dedup_aggregator
-        self.engine = engine
         self.lars = lars
         self.output_effective_lr = output_effective_lr
         self.output_effective_lr_and_update = output_effective_lr_and_update
-        self.init_kwargs = kwargs
-
-    def scale_learning_rate(self, scale: float) -> None:
-        """Affects the updates that are added after this."""
-        self.alpha *= scale
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         if self.alpha == 0:
@@ -107,6 +100,4 @@ def build_adagrad(
     """As `build_sgd`, with AdagradOptimizer's keywords. `parameters` has no effect, here or in Caffe2."""
     if parameters is not None:
         warnings.warn("build_adagrad ignores `parameters`, and updates all those of the model", stacklevel=2)
-    optimizer = AdagradOptimizer(base_learning_rate, **kwargs)
-    add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
-    return optimizer
+    return add_updates(model, AdagradOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)

@@ -5,11 +5,12 @@ from typing import Any
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
-from c2dropout.optimizer.base import Optimizer, add_updates
+from c2dropout.optimizer.base import AdaptiveOptimizer
+from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
 
-class AdamOptimizer(Optimizer):
+class AdamOptimizer(AdaptiveOptimizer):
     """Adam with Caffe2's update rule. Other keywords go to the `policy`.
 
     Unlike torch's, it adds `epsilon` before it corrects the moments' bias, and its first step counts as the second.
@@ -32,23 +33,15 @@ class AdamOptimizer(Optimizer):
         use_smart_decay: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__()
-        self._check_not_negative(learning_rate=alpha, beta1=beta1, beta2=beta2, epsilon=epsilon)
+        super().__init__(alpha, policy, engine, kwargs)
+        self._check_not_negative(beta1=beta1, beta2=beta2, epsilon=epsilon)
         self._refuse(
             use_lr_adaption=use_lr_adaption, rowWise=rowWise, enableRAdam=enableRAdam, use_smart_decay=use_smart_decay
         )
-        self.alpha = alpha
         self.beta1 = beta1
         self.beta2 = beta2
         self.epsilon = epsilon
-        self.policy = policy
         self.sparse_dedup_aggregator = sparse_dedup_aggregator
-        self.engine = engine
-        self.init_kwargs = kwargs
-
-    def scale_learning_rate(self, scale: float) -> None:
-        """Affects the updates that are added after this."""
-        self.alpha *= scale
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         if self.alpha == 0:
@@ -84,6 +77,4 @@ def build_adam(
     **kwargs: Any,
 ) -> AdamOptimizer:
     """As `build_sgd`, with AdamOptimizer's keywords."""
-    optimizer = AdamOptimizer(base_learning_rate, **kwargs)
-    add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
-    return optimizer
+    return add_updates(model, AdamOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)

@@ -1,21 +1,19 @@
-"""What every optimizer shares: the iteration counter, the learning rate, and the walk over a model's parameters."""
+"""What every optimizer shares: the iteration counter, the learning rate, and the names of its own blobs."""
 
 import collections
-from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from c2dropout import core, workspace
+from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice, Net
-from c2dropout.core.references import BlobLike
-from c2dropout.model_helper import ModelHelper
+from c2dropout.core.references import BlobLike, full_name
 from c2dropout.parameter_info import ParameterInfo
 from c2dropout.proto import caffe2_pb2
 
 ITERATION = "optimizer_iteration"
-LR_INJECTION = "lr_injection"
-_HOST = core.DeviceOption(caffe2_pb2.CPU)
+ITERATION_MUTEX = "iteration_mutex"
+HOST = core.DeviceOption(caffe2_pb2.CPU)
 
 
 class AuxOptimizerParams(NamedTuple):
@@ -65,7 +63,7 @@ class Optimizer:
 
     def make_unique_blob_name(self, base_str: str) -> str:
         """A name that is this optimizer's own on the current device."""
-        device = core.CurrentDeviceScope() or _HOST
+        device = core.CurrentDeviceScope() or HOST
         if core.IsGPUDeviceType(device.device_type):
             return self.get_gpu_blob_name(base_str, device.device_id, device.node_name)
         return self.get_cpu_blob_name(base_str, device.node_name)
@@ -81,13 +79,7 @@ class Optimizer:
         **kwargs: Any,
     ) -> tuple[BlobReference, BlobReference]:
         """The learning rate on the current device, and the iteration counter. Each is added once."""
-        iteration = core.ScopedBlobReference(ITERATION)
-        if not param_init_net.BlobIsDefined(iteration):
-            with core.DeviceScope(core.DeviceOption(caffe2_pb2.CPU, extra_info=["device_type_override:cpu"])):
-                param_init_net.ConstantFill(
-                    [], iteration, shape=[1], value=iter_val, dtype=caffe2_pb2.TensorProto.INT64
-                )
-                net.AtomicIter([param_init_net.CreateMutex([], "iteration_mutex"), iteration], iteration)
+        iteration = iteration_counter(param_init_net, net, first=iter_val)
 
         rate = core.ScopedBlobReference(learning_rate_blob or self.make_unique_blob_name("lr"), net)
         if not net.BlobIsDefined(rate):
@@ -150,96 +142,40 @@ class Optimizer:
         return net.Mul([rate, factor], self.make_unique_blob_name("local_scaled_lr"), broadcast=1)
 
 
+class AdaptiveOptimizer(Optimizer):
+    """The base of those that call their learning rate `alpha`. `init_kwargs` go to the `policy`."""
+
+    def __init__(self, alpha: float, policy: str, engine: str, init_kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self._check_not_negative(learning_rate=alpha)
+        self.alpha = alpha
+        self.policy = policy
+        self.engine = engine
+        self.init_kwargs = init_kwargs
+
+    def scale_learning_rate(self, scale: float) -> None:
+        """Affects the updates that are added after this."""
+        self.alpha *= scale
+
+
+def iteration_counter(
+    init_net: Net, net: Net, name: BlobLike = ITERATION, mutex: BlobLike = ITERATION_MUTEX, first: int = 0
+) -> BlobReference:
+    """The blob that counts the runs of `net`. Its operators are added unless `init_net` has it already."""
+    counter = BlobReference(full_name(name), init_net)
+    if not init_net.BlobIsDefined(counter):
+        with core.DeviceScope(core.DeviceOption(caffe2_pb2.CPU, extra_info=["device_type_override:cpu"])):
+            init_net.ConstantFill([], counter, shape=[1], value=first, dtype=caffe2_pb2.TensorProto.INT64)
+            net.AtomicIter([init_net.CreateMutex([], mutex), counter], counter)
+    return counter
+
+
 def device_suffix() -> str:
     """What tells the current device's constants from those of others."""
-    device = core.CurrentDeviceScope() or _HOST
+    device = core.CurrentDeviceScope() or HOST
     return f"{device.device_type}_{device.device_id}{device.node_name}"
 
 
 def float32_copy(info: ParameterInfo) -> BlobReference | None:
     """The full-precision copy of a float16 parameter, if it has one."""
     return (info.blob_copy or {}).get(caffe2_pb2.TensorProto.FLOAT)
-
-
-def devices_of(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[caffe2_pb2.DeviceOption]:
-    """Where each parameter is written, or failing that its gradient."""
-    written = {
-        name: definition.device_option
-        for net in (model.net, model.param_init_net)
-        for definition in net._net.op
-        for name in definition.output
-    }
-    return [written.get(info.name) or written.get(str(_values(info))) or _HOST for info in infos]
-
-
-def shared_gradients(infos: Sequence[ParameterInfo]) -> set[str]:
-    uses = collections.Counter(str(_values(info)) for info in infos)
-    return {name for name, count in uses.items() if count > 1}
-
-
-def add_updates(
-    model: ModelHelper, optimizer: Optimizer, max_gradient_norm: float | None, allow_lr_injection: bool
-) -> None:
-    """Has `optimizer` update each of the model's parameters, on that parameter's device."""
-    model.Validate()
-    infos = model.GetOptimizationParamInfo()
-    devices = devices_of(model, infos)
-
-    # A model on one device works out its multiplier there, so that a step never waits for the CPU.
-    places = {(device.HasField("device_type"), device.device_type, device.device_id) for device in devices}
-    home = devices[0] if len(places) == 1 else _HOST
-    multiplier = None
-    if max_gradient_norm is not None:
-        multiplier = _clipping_factor(model, infos, devices, home, max_gradient_norm)
-    if allow_lr_injection:
-        injected = model.param_init_net.ConstantFill([], LR_INJECTION, shape=[1], value=1.0, device_option=_HOST)
-        with core.DeviceScope(home):
-            injected = model.net.CopyFromCPUInput(injected)
-            multiplier = model.net.Mul([multiplier, injected], "lr_multiplier", broadcast=1) if multiplier else injected
-    optimizer.add_lr_multiplier(multiplier)
-
-    shared = shared_gradients(infos)
-    for info, device in zip(infos, devices, strict=True):
-        chosen = info.optimizer or optimizer
-        chosen._shared_gradients = shared
-        with core.DeviceScope(device):
-            chosen(model.net, model.param_init_net, info)
-
-
-def set_lr_injection(lr_injection_value: float) -> None:
-    """Sets the factor on the learning rate of optimizers built with `allow_lr_injection`. It starts at 1."""
-    workspace.FeedBlob(LR_INJECTION, np.array([float(lr_injection_value)], np.float32), _HOST)
-
-
-def get_lr_injection() -> Any:
-    """That factor, as an array of one element."""
-    return workspace.FetchBlob(LR_INJECTION)
-
-
-def _values(info: ParameterInfo) -> Any:
-    return info.grad.values if isinstance(info.grad, GradientSlice) else info.grad
-
-
-def _clipping_factor(
-    model: ModelHelper,
-    infos: Sequence[ParameterInfo],
-    devices: Sequence[caffe2_pb2.DeviceOption],
-    home: caffe2_pb2.DeviceOption,
-    limit: float,
-) -> Any:
-    """A blob on `home` with what the gradients must be multiplied by, for their joint norm to be at most `limit`."""
-    if not limit > 0:
-        raise ValueError(f"max_gradient_norm must be positive, got {limit}")
-    net, squares = model.net, []
-    with core.NameScope("norm_clipped_grad_update"):
-        for position, (info, device) in enumerate(zip(infos, devices, strict=True)):
-            with core.DeviceScope(device):
-                values = _values(info)
-                if float32_copy(info) is not None:  # In float16, a norm above 256 would overflow when squared.
-                    values = net.HalfToFloat(values, f"grad_{position}_fp32")
-                square = net.SumSqrElements(values, f"grad_{position}_squared_sum")
-                squares.append(net.EnsureCPUOutput(square) if home is _HOST else square)
-        with core.DeviceScope(home):
-            norm = net.Pow(net.Sum(squares, "grad_squared_full_sum"), "global_norm", exponent=0.5)
-            allowed = model.param_init_net.ConstantFill([], "clip_norm", shape=[], value=float(limit))
-            return net.Div([allowed, net.Max([norm, allowed], "max_norm")], "norm_ratio")

@@ -4,8 +4,9 @@ from typing import Any
 
 from c2dropout.core import BlobReference, GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
-from c2dropout.optimizer.base import add_updates, float32_copy
+from c2dropout.optimizer.base import float32_copy
 from c2dropout.optimizer.sgd import SgdOptimizer
+from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
 
@@ -62,6 +63,6 @@ def build_multi_precision_sgd(
     **kwargs: Any,
 ) -> MultiPrecisionSgdOptimizer:
     """As `build_sgd`, for a model with parameters from PseudoFP16Initializer."""
-    optimizer = MultiPrecisionSgdOptimizer(base_learning_rate, **kwargs)
-    add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
-    return optimizer
+    return add_updates(
+        model, MultiPrecisionSgdOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection
+    )

@@ -4,11 +4,12 @@ from typing import Any
 
 from c2dropout.core import GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
-from c2dropout.optimizer.base import Optimizer, add_updates
+from c2dropout.optimizer.base import AdaptiveOptimizer
+from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
 
-class RmsPropOptimizer(Optimizer):
+class RmsPropOptimizer(AdaptiveOptimizer):
     """Divides each step by the root of a running mean of the squared gradient. Other keywords go to the `policy`.
 
     As in Caffe2, the momentum that is carried over is multiplied by the learning rate again at each step.
@@ -24,19 +25,11 @@ class RmsPropOptimizer(Optimizer):
         engine: str = "",
         **kwargs: Any,
     ) -> None:
-        super().__init__()
-        self._check_not_negative(learning_rate=alpha, decay=decay, momentum=momentum, epsilon=epsilon)
-        self.alpha = alpha
+        super().__init__(alpha, policy, engine, kwargs)
+        self._check_not_negative(decay=decay, momentum=momentum, epsilon=epsilon)
         self.decay = decay
         self.momentum = momentum
         self.epsilon = epsilon
-        self.policy = policy
-        self.engine = engine
-        self.init_kwargs = kwargs
-
-    def scale_learning_rate(self, scale: float) -> None:
-        """Affects the updates that are added after this."""
-        self.alpha *= scale
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         if self.alpha == 0:
@@ -62,6 +55,4 @@ def build_rms_prop(
     **kwargs: Any,
 ) -> RmsPropOptimizer:
     """As `build_sgd`, with RmsPropOptimizer's keywords. The gradients must be dense."""
-    optimizer = RmsPropOptimizer(base_learning_rate, **kwargs)
-    add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
-    return optimizer
+    return add_updates(model, RmsPropOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)

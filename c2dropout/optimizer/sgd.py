@@ -4,7 +4,8 @@ from typing import Any
 
 from c2dropout.core import GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
-from c2dropout.optimizer.base import Optimizer, add_updates
+from c2dropout.optimizer.base import Optimizer
+from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
 
@@ -81,6 +82,4 @@ def build_sgd(
     `max_gradient_norm` scales a step down when the joint norm of all gradients exceeds it. `allow_lr_injection`
     multiplies the rate by the blob "lr_injection", which the caller may feed between runs.
     """
-    optimizer = SgdOptimizer(base_learning_rate, **kwargs)
-    add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
-    return optimizer
+    return add_updates(model, SgdOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)

@@ -3,7 +3,8 @@
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
-from c2dropout.optimizer.base import Optimizer, device_suffix, devices_of, shared_gradients
+from c2dropout.optimizer.base import Optimizer, device_suffix
+from c2dropout.optimizer.updates import devices_of, shared_gradients
 from c2dropout.parameter_info import ParameterInfo
 
 

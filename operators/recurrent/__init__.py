@@ -3,7 +3,6 @@
 Engine LAYERWISE runs stacked LSTMs a layer at a time, and STEPWISE runs any step net. DEFAULT is the first that fits.
 """
 
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,13 +20,12 @@ from c2dropout.core import (
 )
 from c2dropout.core.registry import Run
 from c2dropout.kernels.fallback import PerformanceWarning
-from c2dropout.operators.common import check_shape
+from c2dropout.operators.common import EVERY_INPUT, check_shape
 from c2dropout.operators.recurrent import layerwise, stepwise
 from c2dropout.operators.recurrent.layout import ARGUMENTS, Layout
 from c2dropout.operators.recurrent.rewrite import NotLayeredError, SequenceNet, as_sequence_net
 
 LAYERWISE, STEPWISE = "LAYERWISE", "STEPWISE"
-_ALL = range(sys.maxsize)
 
 
 def _plan(op: Operator, layout: Layout) -> SequenceNet | None:
@@ -118,9 +116,8 @@ def _gradient_shapes(args: Arguments, *values: Tensor) -> list[Tensor]:
 
 
 def _register(name: str, factory: Callable[[Operator], Run], shapes: Callable[..., list[Tensor]]) -> None:
-    register_operator(name, inputs=(1, None), outputs=(1, None), arguments=ARGUMENTS, opaque=_ALL, shapes=shapes)(
-        factory
-    )
+    some = (1, None)
+    register_operator(name, inputs=some, outputs=some, arguments=ARGUMENTS, opaque=EVERY_INPUT, shapes=shapes)(factory)
     for engine in (LAYERWISE, STEPWISE):
         register_engine(name, engine)(factory)
 

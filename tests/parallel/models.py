@@ -112,3 +112,15 @@ def assert_alike(found, expected, tolerance=0.0):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+def nothing(model):
+    pass
+
+
+def fetch_parameters(model):
+    return {str(param): workspace.FetchBlob(param) for param in model.params}
+
+
+def masks(model):
+    return np.stack(fetch_each(model, "_drop_mask"))
