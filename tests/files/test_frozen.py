@@ -1,5 +1,6 @@
 """Files that earlier releases wrote still open, and mean what they meant."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -7,8 +8,12 @@ import pytest
 import torch
 
 from c2dropout import data_parallel_model, workspace
+from c2dropout.predictor import predictor_exporter
+from c2dropout.proto import read_net
+from tests.files import freeze_torch
 from tests.files.freeze import FROZEN, LAYERS, RATIO, RUNS, SEED, SIZE, TENSORS, created_net, replicated_model
-from tests.files.support import RECORDED, load, run
+from tests.files.freeze_torch import Block, KeyedBlock, X, parts
+from tests.files.support import RECORDED, RESULTS, cases, load, run
 from tests.spec import mask_stream
 from tests.support import reference_mask
 
@@ -48,3 +53,50 @@ def test_each_replicas_masks_go_on_from_a_checkpoint(folder):
         for mask in (f"_{name}_mask" for name in LAYERS):
             expected = reference_mask([SIZE], RATIO, mask_stream.operator_seed(SEED, mask, 0, replica), 8 * RUNS)
             assert np.array_equal(workspace.FetchBlob(f"cpu_{replica}/{mask}"), expected)
+
+
+def test_a_training_net_takes_the_same_steps(folder):
+    load([], folder / "training_start.minidb", load_all=True)
+    workspace.CreateNet(net := read_net(folder / "training.pb"))
+    workspace.RunNet(net, RUNS)
+    load([], folder / "training_end.minidb", load_all=True, add_prefix="expected/")
+    names = [name.removeprefix("expected/") for name in workspace.Blobs() if name.startswith("expected/")]
+    assert "cpu_1/bias" in names
+    for name in names:
+        np.testing.assert_allclose(*workspace.FetchBlobs([name, f"expected/{name}"]), 1e-4, 1e-5, err_msg=name)
+
+
+def test_both_kinds_of_predictor(folder):
+    predictor = workspace.Predictor(*((folder / name).read_bytes() for name in ("init_net.pb", "predict_net.pb")))
+    np.testing.assert_allclose(predictor.run([cases.X])[-1], RESULTS["y"], rtol=1e-5)
+    net = predictor_exporter.prepare_prediction_net(folder / "predictor.minidb", "minidb")
+    workspace.FeedBlob("data", cases.X)
+    workspace.RunNet(net)
+    np.testing.assert_allclose(workspace.FetchBlob("y"), RESULTS["y"], rtol=1e-5)
+
+
+def test_pickled_keys_messages_and_functions(folder):
+    assert pickle.loads((folder / "values.pickle").read_bytes()) == freeze_torch.values()
+
+
+def assert_trains_alike(stored, fresh):
+    results = []
+    for model in (stored, fresh):
+        torch.manual_seed(SEED)
+        y = model(x := X.clone().requires_grad_())
+        results.append((y, *torch.autograd.grad(y, x, X)))
+    torch.testing.assert_close(*results)
+
+
+def test_pickled_modules(folder):
+    stored = torch.load(folder / "modules.pt", weights_only=False)
+    assert repr(stored) == repr(parts())
+    assert_trains_alike(Block(*stored), Block(*parts()))
+
+
+def test_a_scripted_model(folder):
+    assert_trains_alike(torch.jit.load(folder / "scripted.pt"), Block(*parts()))
+
+
+def test_an_exported_model(folder):
+    assert_trains_alike(torch.export.load(folder / "exported.pt2").module(), KeyedBlock(*parts()))
