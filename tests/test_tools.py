@@ -106,3 +106,10 @@ def test_dyndep_warns_once_for_each_library(tmp_path):
             dyndep.InitOpsLibrary(tmp_path / "ops.so")
     assert len(caught) == 1
     assert str(tmp_path / "ops.so") in dyndep.GetImportedOpsLibraries()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_text_net_is_read_as_windows_saves_it(net, encoding):
+    text = f"{net.Proto()}device_option {{ cuda_gpu_id: 1 }}".replace("\n", "\r\n")
+    net.Proto().device_option.device_id = 1
+    assert utils.TryReadProtoWithClass(caffe2_pb2.NetDef, text.encode(encoding)) == net.Proto()

@@ -16,6 +16,7 @@ from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.references import BlobLike
 from c2dropout.optimizer.base import ITERATION, ITERATION_MUTEX, iteration_counter
 from c2dropout.proto import caffe2_pb2, copy_of
+from c2dropout.proto.net_files import parse_net
 
 __all__ = [
     "ITERATION_MUTEX_NAME", "NCHW2NHWC", "NHWC2NCHW", "OPTIMIZER_ITERATION_NAME", "ArgsToDict", "BuildUniqueMutexIter",
@@ -81,8 +82,13 @@ def NCHW2NHWC(tensor: NDArray[Any]) -> NDArray[Any]:
 
 def TryReadProtoWithClass(cls: Any, s: str | bytes) -> Any:
     """A message of this class, from its text or its binary form. Raises DecodeError if `s` is neither."""
+    if cls is caffe2_pb2.NetDef:
+        try:
+            return parse_net(s.encode() if isinstance(s, str) else s, "it")
+        except ValueError as error:
+            raise DecodeError(f"this is not a binary NetDef, nor the text of one: {error}") from None
     try:
-        return text_format.Parse(s if isinstance(s, str) else s.decode(), cls())
+        return text_format.Parse(s if isinstance(s, str) else s.decode("utf-8-sig"), cls())
     except (text_format.ParseError, UnicodeDecodeError) as error:
         as_text = error
     try:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from google.protobuf import text_format
 from torch import Tensor
 
 from c2dropout.core import Arguments
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.operators.common import checked_indices
 from c2dropout.proto import caffe2_pb2, copy_of
+from c2dropout.proto.net_files import parse_net
 
 ARGUMENTS = (
     *("step_net", "backward_step_net", "timestep", "recurrent_states", "initial_recurrent_state_ids"),
@@ -60,7 +60,7 @@ def _links(args: Arguments, prefix: str) -> list[Link]:
 
 def _net(args: Arguments, name: str) -> caffe2_pb2.NetDef:
     if args.field(name) == "s":  # Older files hold it as text.
-        return text_format.Parse(args.string(name), caffe2_pb2.NetDef())
+        return parse_net(args.byte_strings(name)[0], name)
     return copy_of(args.net(name))
 
 

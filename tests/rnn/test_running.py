@@ -231,3 +231,16 @@ def test_step_nets_as_text_clones_and_shapes():
         argument.ClearField("n")
     workspace.CreateNet(stack.net)
     assert_all_close(stack.run(), expected)
+
+
+def test_a_step_net_stored_as_text_may_have_the_old_name_for_a_device():
+    step, net = core.Net("step"), core.Net("sums")
+    step.Add(["row", "before"], "after")
+    _, total = recurrent.recurrent_net(net, step, [("row", "x")], [("before", "start")], {"before": "after"})
+    (argument,) = (each for each in net.Proto().op[0].arg if each.name == "step_net")
+    argument.s = f"{argument.n}device_option {{ cuda_gpu_id: 0 }}".encode()
+    argument.ClearField("n")
+    workspace.FeedBlob("x", np.ones((3, 1, 2), np.float32))
+    workspace.FeedBlob("start", np.zeros(2, np.float32))
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlob(total).tolist() == [[[3, 3]]]
