@@ -98,5 +98,6 @@ def test_a_scripted_model(folder):
     assert_trains_alike(torch.jit.load(folder / "scripted.pt"), Block(*parts()))
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # From the loader of torch 2.11.
 def test_an_exported_model(folder):
     assert_trains_alike(torch.export.load(folder / "exported.pt2").module(), KeyedBlock(*parts()))
