@@ -1,13 +1,11 @@
 from typing import Any
 
 from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.helpers.engines import with_engine
 from c2dropout.helpers.parameters import Fill, filled_parameter
 from c2dropout.model_helper import ModelHelper
 
-
-def with_engine(use_cudnn: bool, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Names the CUDNN engine as Caffe2's helpers do, unless the caller has named one."""
-    return {"engine": "CUDNN", **kwargs} if use_cudnn else kwargs
+__all__ = ["prelu", "relu", "tanh"]
 
 
 def relu(
@@ -18,6 +16,7 @@ def relu(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
+    """Adds a Relu, which may work in place."""
     return model.net.Relu(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))
 
 
@@ -27,11 +26,12 @@ def prelu(
     blob_out: str | BlobReference,
     num_channels: int = 1,
     slope_init: Fill | None = None,
+    *,
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
     """Adds a PRelu and its parameter `<blob_out>_slope`, which starts at 0.25 and is not a weight to be decayed."""
-    slopes = filled_parameter(model, blob_out + "_slope", num_channels, slope_init, 0.25)
+    slopes = filled_parameter(model, blob_out + "_slope", num_channels, (None, slope_init), 0.25)
     arguments = {"order": None if order == "NCHW" else order, "device_option": kwargs.get("device_option")}
     return model.net.PRelu([blob_in, slopes], blob_out, **arguments)
 
@@ -44,4 +44,5 @@ def tanh(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
+    """Adds a Tanh, which may work in place."""
     return model.net.Tanh(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from c2dropout import brew, core
+from c2dropout.helpers.parameters import Fill
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
 
 __all__ = ["CNNModelHelper"]
 
-Fill = tuple[str, dict[str, Any]]
 _CONVOLUTION = ("order", "use_cudnn", "cudnn_exhaustive_search", "ws_nbytes_limit")
 
 
@@ -24,6 +24,8 @@ def _layer(helper: str, *attributes: str) -> Callable[..., Any]:
 
 
 class CNNModelHelper(ModelHelper):
+    """Each layer method calls a brew helper, with the model's `order` and cuDNN settings as its defaults."""
+
     def __init__(
         self,
         order: str = "NCHW",
@@ -76,6 +78,7 @@ class CNNModelHelper(ModelHelper):
         return "ConstantFill", {}
 
     def ConstantInit(self, value: float) -> Fill:
+        """A `weight_init` or `bias_init` that fills with `value`."""
         return "ConstantFill", {"value": value}
 
     @property

@@ -12,12 +12,21 @@ from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
 
 from c2dropout import core, workspace
-from c2dropout.core import MakeArgument as MakeArgument
-from c2dropout.core.references import BlobLike, full_name
+from c2dropout.core.arguments import MakeArgument
+from c2dropout.core.references import BlobLike
+from c2dropout.optimizer.base import ITERATION, ITERATION_MUTEX, iteration_counter
 from c2dropout.proto import caffe2_pb2, copy_of
+from c2dropout.proto.net_files import parse_net
 
-OPTIMIZER_ITERATION_NAME = "optimizer_iteration"
-ITERATION_MUTEX_NAME = "iteration_mutex"
+__all__ = [
+    "ITERATION_MUTEX_NAME", "NCHW2NHWC", "NHWC2NCHW", "OPTIMIZER_ITERATION_NAME", "ArgsToDict", "BuildUniqueMutexIter",
+    "Caffe2TensorToNumpyArray", "CaffeBlobToNumpyArray", "ConvertProtoToBinary", "EnumClassKeyVals",
+    "GetContentFromProto", "GetContentFromProtoString", "MakeArgument", "NumpyArrayToCaffe2Tensor", "OpAlmostEqual",
+    "ResetBlobs", "TryReadProtoWithClass", "raiseIfNotEqual",
+]  # fmt: skip
+
+OPTIMIZER_ITERATION_NAME = ITERATION
+ITERATION_MUTEX_NAME = ITERATION_MUTEX
 
 # By NumPy's name for a type: Caffe2's name, the field that holds the elements, and the type that they have there.
 _STORAGE = {
@@ -32,6 +41,7 @@ _NUMPY_NAMES = {ours: numpy for numpy, (ours, _, _) in _STORAGE.items()}
 
 
 def NumpyArrayToCaffe2Tensor(arr: NDArray[Any], name: str | None = None) -> caffe2_pb2.TensorProto:
+    """The message for an array of numbers or bools."""
     if arr.dtype.name not in _STORAGE:
         raise TypeError(f"the array must hold one of {', '.join(_STORAGE)}, got {arr.dtype}")
     kind, field, stored = _STORAGE[arr.dtype.name]
@@ -40,6 +50,7 @@ def NumpyArrayToCaffe2Tensor(arr: NDArray[Any], name: str | None = None) -> caff
 
 
 def Caffe2TensorToNumpyArray(tensor: caffe2_pb2.TensorProto) -> NDArray[Any]:
+    """The numbers or bools in a message, with its shape and type."""
     kind = caffe2_pb2.TensorProto.DataType.Name(tensor.data_type)
     if kind not in _NUMPY_NAMES:
         raise TypeError(f"the tensor must hold one of {', '.join(_NUMPY_NAMES)}, got {kind}")
@@ -60,17 +71,24 @@ def _shaped(elements: Any, shape: list[int], dtype: str) -> NDArray[Any]:
 
 
 def NHWC2NCHW(tensor: NDArray[Any]) -> NDArray[Any]:
+    """A view with the last axis moved to second place."""
     return np.moveaxis(tensor, -1, 1)
 
 
 def NCHW2NHWC(tensor: NDArray[Any]) -> NDArray[Any]:
+    """A view with the second axis moved to last place."""
     return np.moveaxis(tensor, 1, -1)
 
 
 def TryReadProtoWithClass(cls: Any, s: str | bytes) -> Any:
     """A message of this class, from its text or its binary form. Raises DecodeError if `s` is neither."""
+    if cls is caffe2_pb2.NetDef:
+        try:
+            return parse_net(s.encode() if isinstance(s, str) else s, "it")
+        except ValueError as error:
+            raise DecodeError(f"this is not a binary NetDef, nor the text of one: {error}") from None
     try:
-        return text_format.Parse(s if isinstance(s, str) else s.decode(), cls())
+        return text_format.Parse(s if isinstance(s, str) else s.decode("utf-8-sig"), cls())
     except (text_format.ParseError, UnicodeDecodeError) as error:
         as_text = error
     try:
@@ -98,6 +116,7 @@ def GetContentFromProtoString(s: str | bytes, function_map: Mapping[Any, Callabl
 def ConvertProtoToBinary(
     proto_class: Any, filename: str | os.PathLike[str], out_filename: str | os.PathLike[str]
 ) -> None:
+    """Reads a message of this class from a text or binary file, and writes its binary form."""
     message = TryReadProtoWithClass(proto_class, Path(filename).read_bytes())
     Path(out_filename).write_bytes(message.SerializeToString())
 
@@ -135,15 +154,11 @@ def BuildUniqueMutexIter(
     iter_val: int = 0,
 ) -> core.BlobReference:
     """The blob that counts the runs of `net`. Its operators are added unless `init_net` has it already."""
-    counter = core.BlobReference(full_name(iter or OPTIMIZER_ITERATION_NAME), init_net)
-    if not init_net.BlobIsDefined(counter):
-        with core.DeviceScope(core.DeviceOption(caffe2_pb2.CPU, extra_info=["device_type_override:cpu"])):
-            init_net.ConstantFill([], counter, shape=[1], value=iter_val, dtype=caffe2_pb2.TensorProto.INT64)
-            net.AtomicIter([init_net.CreateMutex([], iter_mutex or ITERATION_MUTEX_NAME), counter], counter)
-    return counter
+    return iteration_counter(init_net, net, iter or ITERATION, iter_mutex or ITERATION_MUTEX, iter_val)
 
 
 def raiseIfNotEqual(a: object, b: object, msg: str) -> None:
+    """Raises a ValueError that starts with `msg`, unless `a` equals `b`."""
     if a != b:
         raise ValueError(f"{msg}: {a} is not {b}")
 

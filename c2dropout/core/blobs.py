@@ -105,6 +105,7 @@ class Output:
         return tensor
 
     def like(self, model: Tensor) -> Tensor:
+        """As `empty`, with the shape and type of `model`."""
         return self.empty(model.shape, model.dtype)
 
     def copy(self, source: Tensor, device: torch.device | None = None) -> Tensor:
@@ -112,7 +113,7 @@ class Output:
         target = self.empty(source.shape, source.dtype, device)
         return target if target is source else target.copy_(source)
 
-    def previous(self) -> Any:
+    def _previous(self) -> Any:
         """The value that is about to be replaced, if its memory may be used again."""
         return self._blob.value if self._blob.owned else None
 

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from c2dropout.core import Arguments, MakeArgument
+from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.definitions import free_blobs
 from c2dropout.core.net import as_net_definition
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.proto import caffe2_pb2, copy_of
+
+__all__ = ["Export", "add_tensor"]
 
 # float64 is left out, since an argument would round it to float32.
 _FILLS = {
@@ -35,8 +37,8 @@ def _results(net: caffe2_pb2.NetDef) -> list[str]:
     for op in net.op:
         for name in op.input:
             unread.pop(name, None)
-        # Test mode never writes the mask, and Caffe2's Predictor fails on an output with no value.
-        no_mask = op.type == "Dropout" and Arguments(op.arg).bool("is_test", False)
+        # Test mode has no mask to give, and Caffe2's Predictor fails on an output with no value.
+        no_mask = op.type.endswith("Dropout") and Arguments(op.arg).bool("is_test", False)
         unread.update(dict.fromkeys(op.output[:1] if no_mask else op.output))
     return list(unread)
 

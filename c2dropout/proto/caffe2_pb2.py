@@ -45,3 +45,6 @@ CPU: int = DeviceTypeProto.Value("PROTO_CPU")
 CUDA: int = DeviceTypeProto.Value("PROTO_CUDA")
 globals().update(DeviceTypeProto.items())
 globals().update({name.removeprefix("PROTO_"): number for name, number in DeviceTypeProto.items()})
+
+_DEVICE_NAMES = [name for full, _ in DeviceTypeProto.items() for name in (full, full.removeprefix("PROTO_"))]
+__all__ = ["DESCRIPTOR", "DeviceTypeProto", *DESCRIPTOR.message_types_by_name, *_DEVICE_NAMES]  # noqa: PLE0604
