@@ -1,8 +1,6 @@
 """Net: builds a NetDef, one operator at a time."""
 
 import functools
-import itertools
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +11,7 @@ from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.backward import GradientMap, Targets, backward_pass
 from c2dropout.core.definitions import CreateOperator
 from c2dropout.core.errors import suggestion
+from c2dropout.core.names import BlobIndex, UniqueNames
 from c2dropout.core.python_functions import Function, FunctionOrBuilder, python_arguments
 from c2dropout.core.references import (
     BlobLike,
@@ -26,19 +25,7 @@ from c2dropout.proto import as_message, caffe2_pb2, copy_of
 
 _CONSTANT_FILLS = {"int32": "Int", "int64": "Int64", "bool": "Bool"}
 
-_net_names: set[str] = set()
-_net_suffixes: dict[str, int] = {}
-_naming = threading.Lock()
-
-
-def _unique_net_name(stem: str) -> str:
-    with _naming:
-        name = stem
-        while name in _net_names:
-            _net_suffixes[stem] = _net_suffixes.get(stem, 0) + 1
-            name = f"{stem}_{_net_suffixes[stem]}"
-        _net_names.add(name)
-        return name
+_net_names = UniqueNames("_")
 
 
 class Net:
@@ -54,9 +41,8 @@ class Net:
         else:
             given = as_message(name_or_proto, caffe2_pb2.NetDef)
             self._net = given if inplace else copy_of(given)
-        self._net.name = _unique_net_name(self._net.name or "net")
-        self._defined: set[str] | None = None
-        self._indexed = (0, 0)
+        self._net.name = _net_names.take(self._net.name or "net")
+        self._index = BlobIndex()
         self._reserved: set[str] = set()
         self._blob_count = 0
 
@@ -68,7 +54,7 @@ class Net:
 
     def Proto(self) -> caffe2_pb2.NetDef:
         """The NetDef itself, which the caller may edit."""
-        self._defined = None
+        self._index = BlobIndex()
         return self._net
 
     # Operators
@@ -92,7 +78,7 @@ class Net:
         elif isinstance(outputs, int):
             outputs = [self.NextName(operator_type, position) for position in range(outputs)]
         definition = CreateOperator(operator_type, inputs, outputs, **kwargs)
-        defined = self._defined_blobs()
+        defined = self._blobs().defined
         self._net.external_input.extend(name for name in dict.fromkeys(definition.input) if name not in defined)
         self._net.op.append(definition)
         references = tuple(BlobReference(name, self) for name in definition.output)
@@ -164,31 +150,24 @@ class Net:
 
     # Blobs
 
-    def _defined_blobs(self) -> set[str]:
-        """External inputs and operator outputs. Only what was added since the last call is read."""
-        net = self._net
-        if self._defined is None:
-            self._defined, self._indexed = set(), (0, 0)
-        self._defined.update(net.external_input[self._indexed[0] :])
-        self._defined.update(name for definition in net.op[self._indexed[1] :] for name in definition.output)
-        self._indexed = len(net.external_input), len(net.op)
-        return self._defined
+    def _blobs(self) -> BlobIndex:
+        self._index.update(self._net)
+        return self._index
 
     def BlobIsDefined(self, blob: BlobLike) -> bool:
-        return blob_name(blob) in self._defined_blobs()
+        return blob_name(blob) in self._blobs().defined
 
     def UsesBlob(self, blob: BlobLike) -> bool:
-        name = blob_name(blob)
-        return name in self._net.external_input or any(name in definition.input for definition in self._net.op)
+        return blob_name(blob) in self._blobs().read
 
     def UsedBlobNames(self) -> set[str]:
-        read = (name for definition in self._net.op for name in definition.input)
-        return {*self._defined_blobs(), *read, *self._net.external_output}
+        index = self._blobs()
+        return index.defined | index.read | index.outputs
 
     def GetBlobRef(self, blob_name: BlobLike) -> BlobReference:
         if not self.BlobIsDefined(blob_name):
             raise KeyError(
-                f'net "{self}" has no blob "{blob_name!s}"{suggestion(str(blob_name), self._defined_blobs())}'
+                f'net "{self}" has no blob "{blob_name!s}"{suggestion(str(blob_name), self._blobs().defined)}'
             )
         return BlobReference(blob_name, self)
 
@@ -197,18 +176,23 @@ class Net:
         if not prefix:
             self._blob_count += 1
             return f"{self}_blob_{self._blob_count - 1}"
-        suffix = "" if output_id is None else f":{output_id}"
-        names = (f"{self}/{prefix}{f'_{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
-        defined = self._defined_blobs()
-        return next(name for name in names if ScopedName(name) not in defined)
+        index, suffix = self._blobs(), "" if output_id is None else f":{output_id}"
+
+        def name(n: int) -> str:
+            return f"{self}/{prefix}{f'_{n + 1}' if n else ''}{suffix}"
+
+        return name(index.first_free((ScopedName(prefix), name(0)), lambda n: ScopedName(name(n)) in index.defined))
 
     def NextBlob(self, prefix: BlobLike = "unnamed") -> BlobReference:
         """A new blob with this name, or one like it if that is taken. No scope applies."""
-        stem, defined = blob_name(prefix), self._defined_blobs()
-        names = itertools.chain([stem], (f"{stem}_auto_{n}" for n in itertools.count()))
-        name = next(name for name in names if name not in defined and name not in self._reserved)
-        self._reserved.add(name)
-        return BlobReference(name, self)
+        index, stem = self._blobs(), blob_name(prefix)
+
+        def name(n: int) -> str:
+            return f"{stem}_auto_{n - 1}" if n else stem
+
+        free = name(index.first_free(stem, lambda n: name(n) in index.defined or name(n) in self._reserved))
+        self._reserved.add(free)
+        return BlobReference(free, self)
 
     def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
         return self.NextBlob(ScopedName(prefix))
@@ -222,9 +206,7 @@ class Net:
 
     def AddExternalOutput(self, *outputs: BlobLike) -> None:
         names = [str(self.GetBlobRef(blob)) for blob in outputs]
-        self._net.external_output.extend(
-            [name for name in dict.fromkeys(names) if name not in self._net.external_output]
-        )
+        self._net.external_output.extend([name for name in dict.fromkeys(names) if name not in self._blobs().outputs])
 
     def AddScopedExternalInputs(self, *inputs: str) -> Any:
         return self.AddExternalInput(*map(ScopedName, inputs))
@@ -236,7 +218,7 @@ class Net:
     AddExternalOutputs = AddExternalOutput
 
     def is_external_input(self, blob: BlobLike) -> bool:
-        return blob_name(blob) in self._net.external_input
+        return blob_name(blob) in self._blobs().inputs
 
     @property
     def external_inputs(self) -> list[BlobReference]:

@@ -1,11 +1,10 @@
 """The functions that Python operators call. A net holds only a token, which means nothing to another process."""
 
-import itertools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from c2dropout.core.definitions import CreateOperator
+from c2dropout.core.names import UniqueNames
 from c2dropout.core.references import Blobs
 from c2dropout.proto import caffe2_pb2
 
@@ -19,7 +18,9 @@ class Functions(NamedTuple):
 
 
 _by_token: dict[str, Functions] = {}
-_registering = threading.Lock()
+_tokens: dict[Hashable, str] = {}
+"""So that a function which is used again takes no more memory."""
+_names = UniqueNames(":")
 
 
 def functions_for(token: str) -> Functions:
@@ -33,6 +34,19 @@ def _built(given: FunctionOrBuilder) -> Function:
     if not callable(function):
         raise TypeError(f"a Python operator needs a function, got {type(function).__name__}")
     return function
+
+
+def _token_for(functions: Functions, stem: str) -> str:
+    key: Hashable = functions
+    try:
+        hash(key)
+    except TypeError:
+        key = tuple(map(id, functions))
+    if key not in _tokens:
+        token = _names.take(stem)
+        _by_token[token] = functions
+        _tokens[key] = token
+    return _tokens[key]
 
 
 def python_arguments(
@@ -53,13 +67,10 @@ def python_arguments(
             raise ValueError("a Python operator takes grad_f or python_func_type, not both")
         wrapper = python_func_type(functions.forward)
         functions = Functions(wrapper.forward, wrapper.backward)
-    with _registering:
-        names = itertools.chain([stem], (f"{stem}:{n}" for n in itertools.count(1)))
-        token = next(name for name in names if _by_token.setdefault(name, functions) == functions)
     return {
         "grad_output_indices": grad_output_indices or [],
         "grad_input_indices": grad_input_indices or [],
-        "token": token,
+        "token": _token_for(functions, stem),
     }
 
 
