@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from c2dropout._forks import Renewable
 from c2dropout.core import Operator, register_operator, stops_gradient
 from c2dropout.core.blobs import Mask
 from c2dropout.core.devices import HOST
@@ -19,7 +20,7 @@ from c2dropout.operators.common import EVERY_INPUT, unknown_shapes
 _register = functools.partial(register_operator, opaque=EVERY_INPUT, shapes=unknown_shapes, side_effects=True)
 
 
-class BlobsQueue:
+class BlobsQueue(Renewable):
     """Closing it ends all waiting. As in Caffe2, a call that need not wait still succeeds afterwards."""
 
     def __init__(self, capacity: int, width: int) -> None:
@@ -27,10 +28,15 @@ class BlobsQueue:
         self._capacity = capacity
         self._records: collections.deque[Sequence[Any]] = collections.deque()
         self._closed = False
-        self._changed = threading.Condition()
+        super().__init__()
+
+    def renew(self) -> None:
+        # `with` takes the lock itself: Ctrl-C inside the condition's Python methods could leave it locked.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     def put(self, record: Sequence[Any]) -> bool:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._closed or len(self._records) < self._capacity)
             if len(self._records) == self._capacity:
                 return False
@@ -39,14 +45,14 @@ class BlobsQueue:
             return True
 
     def take(self, timeout: float | None = None) -> Sequence[Any] | None:
-        with self._changed:
+        with self._lock:
             if not self._changed.wait_for(lambda: self._closed or self._records, timeout):
                 raise TimeoutError(f"the queue stayed empty for {timeout:g} seconds")
             self._changed.notify_all()
             return self._records.popleft() if self._records else None
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from c2dropout.core import registry
+from c2dropout.core.collector import collector_paused_for
 from c2dropout.core.devices import DeviceOption
-from c2dropout.core.errors import operator_label, suggestion
-from c2dropout.core.executor import blaming
+from c2dropout.core.errors import blaming, operator_label, suggestion
 from c2dropout.core.gradient import Flow, Gradient, operator_beside
 from c2dropout.core.references import BlobLike, BlobReference, GradientSlice, as_list, blob_name
 from c2dropout.proto import caffe2_pb2
@@ -23,14 +23,15 @@ def backward_pass(
 
     `targets` are the blobs to differentiate, or a mapping from each to its gradient, where None stands for ones.
     """
-    walk = _Walk(operators)
-    given = targets if isinstance(targets, Mapping) else dict.fromkeys(as_list(targets))
-    for target, gradient in given.items():
-        walk.start(blob_name(target), gradient)
-    for position in reversed(range(len(operators))):
-        with blaming(operator_label(operators[position].type, first_position + position, net_name)):
-            walk.step(position)
-    return walk.emitted, {BlobReference(name): _as_references(flow) for name, flow in walk.results.items()}
+    with collector_paused_for(operators):
+        walk = _Walk(operators)
+        given = targets if isinstance(targets, Mapping) else dict.fromkeys(as_list(targets))
+        for target, gradient in given.items():
+            walk.start(blob_name(target), gradient)
+        for position in reversed(range(len(operators))):
+            with blaming(operator_label(operators[position].type, first_position + position, net_name)):
+                walk.step(position)
+        return walk.emitted, {BlobReference(name): _as_references(flow) for name, flow in walk.results.items()}
 
 
 def _as_references(flow: Flow) -> BlobReference | GradientSlice:
@@ -82,9 +83,10 @@ class _Walk:
     def step(self, position: int) -> None:
         forward = self._operators[position]
         flows = [self._settle(name, forward) for name in forward.output]
+        inputs = set(forward.input)
         for name in forward.output:
             self._release(*self._terms.pop(name, ()))
-            if name in forward.input:
+            if name in inputs:
                 self._release(self.results.pop(name, None))
         # ZeroGradient has no outputs: it is there only to give its input a gradient.
         if any(flow is not None for flow in flows) or forward.type == "ZeroGradient":

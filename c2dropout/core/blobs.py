@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from c2dropout import kernels
+from c2dropout._forks import Guard
 from c2dropout.kernels import cpu, layout
+
+adding_blobs = Guard()
+"""Held from finding that a name is new to adding its blob, so that two threads never make one each."""
 
 
 class Blob:

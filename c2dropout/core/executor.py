@@ -1,15 +1,16 @@
 """Binds a net's operators once, and then runs them in order."""
 
 import collections
-import contextlib
 from collections.abc import Iterable, Iterator, MutableMapping
 
 import torch
 
-from c2dropout.core.blobs import Blob
-from c2dropout.core.errors import OperatorError, operator_label, suggestion
+from c2dropout.core.blobs import Blob, adding_blobs
+from c2dropout.core.collector import collector_paused_for
+from c2dropout.core.errors import OperatorError, blaming, operator_label, suggestion
 from c2dropout.core.operator import Clock, Operator
 from c2dropout.core.randomness import Randomness
+from c2dropout.core.registry import Run
 from c2dropout.proto import caffe2_pb2, copy_of
 
 
@@ -20,15 +21,12 @@ def device_option_of(definition: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef)
     return option
 
 
-@contextlib.contextmanager
-def blaming(label: str) -> Iterator[None]:
-    """Turns any failure into an OperatorError that starts with `label`."""
-    try:
-        yield
-    except (OperatorError, torch.OutOfMemoryError, Warning):
-        raise
-    except Exception as error:
-        raise OperatorError(f"{label}: {error}") from error
+def inner_net(net: caffe2_pb2.NetDef, outer: caffe2_pb2.DeviceOption) -> caffe2_pb2.NetDef:
+    """A copy of a net that an operator runs, with that operator's option filling in what it leaves unset."""
+    made = copy_of(net)
+    made.device_option.CopyFrom(outer)
+    made.device_option.MergeFrom(net.device_option)
+    return made
 
 
 class BoundNet:
@@ -47,19 +45,21 @@ class BoundNet:
         self.name: str = net.name
         self.randomness = randomness
         self.operators: list[Operator] = []
+        self._engines: list[Run] = []
         created: dict[str, Blob] = {}
         visible = collections.ChainMap(created, blobs)
-        for position, definition in enumerate(net.op):
-            label = operator_label(definition.type, position, net.name if named else None)
-            with blaming(label):
-                option = device_option_of(definition, net)
-                operator = Operator(definition, option, label, visible, randomness, device, clock)
-                operator.choose_engine()
-            self.operators.append(operator)
-        for name in net.external_output:
-            if name not in visible:
-                raise OperatorError(f'net "{net.name}" never writes its output "{name}"{suggestion(name, visible)}')
-        blobs.update(created)
+        with adding_blobs.lock, collector_paused_for(net.op):
+            for position, definition in enumerate(net.op):
+                label = operator_label(definition.type, position, net.name if named else None)
+                with blaming(label):
+                    option = device_option_of(definition, net)
+                    operator = Operator(definition, option, label, visible, randomness, device, clock)
+                    self._engines.append(operator.choose_engine())
+                self.operators.append(operator)
+            for name in net.external_output:
+                if name not in visible:
+                    raise OperatorError(f'net "{net.name}" never writes its output "{name}"{suggestion(name, visible)}')
+            blobs.update(created)
         for operator in self.operators:
             for blob in operator.output_blobs:
                 blob.withdrawn = False
@@ -71,10 +71,8 @@ class BoundNet:
 
 def bind_inner_net(op: Operator, net: caffe2_pb2.NetDef, blobs: MutableMapping[str, Blob], clock: Clock) -> BoundNet:
     """Binds a net that `op` runs. It inherits the operator's device and seed, and the outer net's randomness."""
-    net, option = copy_of(net), copy_of(op.option)
-    option.MergeFrom(net.device_option)
-    net.device_option.CopyFrom(option)
-    bound = BoundNet(net, blobs, op.randomness, clock=clock, device=op.device if op.device.type == "meta" else None)
+    device = op.device if op.device.type == "meta" else None
+    bound = BoundNet(inner_net(net, op.option), blobs, op.randomness, clock=clock, device=device)
     op.inner_operators += bound.operators
     return bound
 

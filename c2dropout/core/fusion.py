@@ -7,8 +7,8 @@ from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.dataflow import Dataflow, inner_nets
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, shares_its_mask
-from c2dropout.core.errors import operator_label, suggestion
-from c2dropout.core.executor import blaming, device_option_of
+from c2dropout.core.errors import blaming, operator_label, suggestion
+from c2dropout.core.executor import device_option_of
 from c2dropout.core.net import Net
 from c2dropout.core.references import Blobs, as_list, blob_name
 from c2dropout.core.survey import expected_engine
@@ -69,12 +69,9 @@ def fuse_dropout(net: Net | caffe2_pb2.NetDef, keep: Blobs = ()) -> list[Outcome
                     if outcome := rewriting.consider(position):
                         outcomes[positions[position]] = outcome
         remaining = [position for position in range(len(positions)) if position not in rewriting.gone]
-        positions, operators = (
-            [positions[each] for each in remaining],
-            [rewriting.operators[each] for each in remaining],
-        )
+        positions = [positions[each] for each in remaining]
         del edited.op[:]
-        edited.op.extend(operators)
+        edited.op.extend(rewriting.operators[each] for each in remaining)
     del original.op[:]
     original.op.extend(edited.op)
     return [outcomes[position] for position in sorted(outcomes)]
@@ -189,12 +186,10 @@ class _Fuser(_Rewriter):
         _require(mask not in op.input, f'the mask overwrites "{mask}", which the {op.type} reads')
         self._check_engine(op)
 
-    def _require_lasting(self, names: Iterable[str], positions: list[int], first: int | None = None) -> None:
-        """Requires that only the chain writes these blobs, from `first` or its start until its end."""
+    def _require_lasting(self, names: Iterable[str], positions: list[int]) -> None:
+        """Requires that only the chain writes these blobs, from its start until its end."""
         for name in names:
-            others = set(self.flow.writers(name, positions[0] if first is None else first, positions[-1])) - set(
-                positions
-            )
+            others = set(self.flow.writers(name, positions[0], positions[-1])) - set(positions)
             _require(not others, f'"{name}" is overwritten before the fused operator could read it')
 
     def _add_residual(self, chain: _Chain, position: int) -> None:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import gc
 import re
 import warnings
 import weakref
@@ -12,14 +11,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from c2dropout._forks import Guard
 from c2dropout.core import capture
 from c2dropout.core.blobs import Blob, allocate, share_memory
-from c2dropout.core.errors import OperatorError
-from c2dropout.core.executor import blaming, with_inner_operators
+from c2dropout.core.collector import collector_paused
+from c2dropout.core.errors import OperatorError, blaming
+from c2dropout.core.executor import with_inner_operators
 from c2dropout.core.operator import Operator
 
 _TORCH_WAITING = "(called a synchronizing CUDA operation|Cannot copy between CPU and CUDA).*"
 _live: "weakref.WeakSet[Graph]" = weakref.WeakSet()
+_graphs = Guard()
+"""Covers `_live` and a whole capture, which changes settings of the process."""
 _capture_streams: dict[torch.device, list[torch.cuda.Stream]] = collections.defaultdict(list)
 
 
@@ -29,7 +32,8 @@ class NotCapturedError(Exception):
 
 def is_written_by_a_graph(tensor: Tensor, holder: Blob) -> bool:
     """Whether a replay could write this memory, were `holder` to have it."""
-    return any(graph.writes(tensor.data_ptr(), holder) for graph in _live)
+    with _graphs.lock:
+        return any(graph.writes(tensor.data_ptr(), holder) for graph in _live)
 
 
 def _free_stream(device: torch.device) -> torch.cuda.Stream:
@@ -45,22 +49,18 @@ def _free_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
-    mode, collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+    mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.empty_cache()  # Only this frees the memory of earlier graphs, and a capture cannot ask for it.
     stream.wait_stream(torch.cuda.current_stream(stream.device))
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream), warnings.catch_warnings():
+    # Destroying another graph, as the collector might, or waiting for the GPU would break the capture beyond repair.
+    with collector_paused(), torch.cuda.device(stream.device), torch.cuda.stream(stream), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            # Destroying another graph, or waiting for the GPU, would break the capture beyond repair.
-            # In this mode torch raises just before it would wait.
-            gc.disable()
-            torch.cuda.set_sync_debug_mode("error")
+            torch.cuda.set_sync_debug_mode("error")  # In this mode torch raises just before it would wait.
             yield
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-            if collecting:
-                gc.enable()
             graph.capture_end()
     torch.cuda.current_stream(stream.device).wait_stream(stream)
 
@@ -68,6 +68,11 @@ def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterat
 class Graph:
     def __init__(self, operators: Sequence[Operator], inputs: Sequence[Blob], device: torch.device) -> None:
         """`inputs` are the blobs on `device` that the operators read before they write. This runs nothing."""
+        with _graphs.lock:
+            self._record(operators, inputs, device)
+            _live.add(self)
+
+    def _record(self, operators: Sequence[Operator], inputs: Sequence[Blob], device: torch.device) -> None:
         everything = list(with_inner_operators(operators))
         # The graph has only addresses, so whatever it might use is kept alive here.
         self._before = {
@@ -100,7 +105,6 @@ class Graph:
         # An input that is only read is still written when its blob has moved elsewhere, and must be copied in.
         places = [(None, tensor) for tensor in self._changed] + [(blob, each) for blob, each in self._sources.items()]
         self._places = [(blob, t.untyped_storage().data_ptr(), t.untyped_storage().nbytes()) for blob, t in places]
-        _live.add(self)
 
     def writes(self, address: int, holder: Blob) -> bool:
         return any(0 <= address - start < size and blob is not holder for blob, start, size in self._places)
@@ -122,10 +126,8 @@ class Graph:
         """An input that was replaced, and not updated in place, must be where the next replay looks for it."""
         moved = {blob: source for blob, source in self._sources.items() if blob.value is not source}
         for blob, source in moved.items():
-            if not isinstance(blob.value, Tensor) or (blob.value.shape, blob.value.dtype) != (
-                source.shape,
-                source.dtype,
-            ):
+            value = blob.value
+            if not isinstance(value, Tensor) or (value.shape, value.dtype) != (source.shape, source.dtype):
                 raise OperatorError(f'it changes the shape or type of its input "{blob.name}"')
         # A result that is a view of such an input keeps this run's values.
         for blob in self._written:
@@ -154,9 +156,5 @@ class Graph:
 
 
 def _same_check(a: capture.RangeCheck, b: capture.RangeCheck) -> bool:
-    return (a.values.data_ptr(), len(a.values), a.lowest, a.limit) == (
-        b.values.data_ptr(),
-        len(b.values),
-        b.lowest,
-        b.limit,
-    )
+    first, second = ((each.values.data_ptr(), len(each.values), each.lowest, each.limit) for each in (a, b))
+    return first == second

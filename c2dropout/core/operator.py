@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import weakref
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments
 from c2dropout.core.blobs import Blob, BlobTable, Mask, Output
 from c2dropout.core.devices import device_kind, torch_device
-from c2dropout.core.errors import OperatorError, suggestion
+from c2dropout.core.errors import OperatorError, blame, suggestion
 from c2dropout.core.randomness import MaskStream, Randomness
 from c2dropout.proto import caffe2_pb2
 
@@ -86,15 +87,20 @@ class Operator:
         """The keys for the mask in the last output."""
         return self.randomness.mask_stream(self.random_seed, self.outputs[-1].name, self.device)
 
-    def choose_engine(self) -> None:
+    def choose_engine(self) -> registry.Run:
+        """Returns the engine's function, which the caller must keep for as long as it calls `run`.
+
+        That function holds the operator. Were it held in turn, a net's memory would wait for the cycle collector.
+        """
         definition, kind = self.definition, device_kind(self.option.device_type)
         if not definition.is_gradient_op:
             self.schema.warn_of_misspellings(self.args, self.label)
         for name, factory in registry.engines_to_try(definition.type, kind, definition.engine, self.label):
             self.engine = name
             if (run := factory(self)) is not None:
-                self._run = run
-                return
+                kept = run if type(run).__weakrefoffset__ else functools.partial(run)
+                self._run = weakref.proxy(kept)
+                return kept
         raise ValueError(f"has no engine for {kind} devices")
 
     def run(self) -> None:
@@ -105,10 +111,18 @@ class Operator:
                 if type(value) is not Tensor or value.device != device:
                     values[position] = self._admit(position, value)
             self._run(*values)
-        except (OperatorError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise OperatorError(f"{self.label}: {error}") from error
+        except BaseException as error:
+            self._put_back(values)
+            if isinstance(error, OperatorError) or not isinstance(error, Exception):
+                raise
+            blame(self.label, error)
+
+    def _put_back(self, values: list[Any]) -> None:
+        """A failed run may have swapped the value of a blob that it updates for new memory, and not filled that."""
+        written = set(self.output_blobs)
+        for blob, value in zip(self.input_blobs, values, strict=True):
+            if blob in written and blob.value is not value:
+                blob.value, blob.owned = value, False
 
     def _admit(self, position: int, value: Any) -> Any:
         """Handles an input that is not a tensor on the operator's device."""

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from c2dropout.core.devices import DEVICE_KINDS, device_kind
 from c2dropout.core.errors import suggestion
 from c2dropout.core.schema import Count, Schema, ShapeRule
 
+_BUILT_IN = "c2dropout.operators"
 DEFAULT = "DEFAULT"
 ALL_DEVICES = tuple(DEVICE_KINDS.values())
 
@@ -41,13 +43,31 @@ _operator_preferences: dict[tuple[str, str], list[str]] = {}
 
 
 def _loaded() -> dict[str, Entry]:
-    # While the built-in operators register themselves, this import returns at once.
-    importlib.import_module("c2dropout.operators")
+    """Waits if another thread is loading. While the built-in operators register themselves, it returns at once."""
+    try:
+        importlib.import_module(_BUILT_IN)
+    except BaseException:
+        if _BUILT_IN not in sys.modules:
+            # After Ctrl-C half way through a module, the next try would find its first operators registered already.
+            _entries.clear()
+            for name in [name for name in list(sys.modules) if name.startswith(f"{_BUILT_IN}.")]:
+                del sys.modules[name]
+        raise
     return _entries
 
 
+def _finish_loading() -> None:
+    """A child that was forked while another thread was loading would wait for that thread for ever."""
+    if _BUILT_IN in sys.modules:
+        _loaded()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_loading)
+
+
 def entry(operator_type: str) -> Entry:
-    found = _entries.get(operator_type) or _loaded().get(operator_type)
+    found = _loaded().get(operator_type)
     if found is None:
         raise ValueError(f"there is no operator {operator_type}{suggestion(operator_type, _entries)}")
     return found
@@ -58,7 +78,7 @@ def operator_types() -> list[str]:
 
 
 def IsOperator(op_type: str) -> bool:
-    return op_type in _entries or op_type in _loaded()
+    return op_type in _loaded()
 
 
 def IsOperatorWithEngine(op_type: str, engine: str) -> bool:

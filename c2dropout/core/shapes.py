@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from c2dropout.core.blobs import Blob
-from c2dropout.core.errors import OperatorError, operator_label
-from c2dropout.core.executor import blaming, device_option_of
+from c2dropout.core.errors import OperatorError, blaming, operator_label
+from c2dropout.core.executor import device_option_of
 from c2dropout.core.operator import Operator
 from c2dropout.core.randomness import Randomness
 from c2dropout.proto import caffe2_pb2
@@ -42,7 +42,7 @@ def _infer(operator: Operator) -> None:
     try:
         if all(value is not None for value in inputs):
             if operator.schema.shapes is None:
-                operator.choose_engine()
+                _engine = operator.choose_engine()
                 operator.run()
                 return
             results = operator.schema.shapes(operator.args, *inputs)

@@ -11,11 +11,11 @@ from c2dropout.core.dataflow import inner_nets
 from c2dropout.core.devices import device_kind
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, shares_its_mask
 from c2dropout.core.errors import OperatorError, operator_label, suggestion
-from c2dropout.core.executor import device_option_of
+from c2dropout.core.executor import device_option_of, inner_net
 from c2dropout.core.operator import Operator
 from c2dropout.core.randomness import Randomness, marked_replica
 from c2dropout.core.shapes import META
-from c2dropout.proto import caffe2_pb2, copy_of
+from c2dropout.proto import caffe2_pb2
 
 _DROPOUTS = ("Dropout", "AlphaDropout", "FusedDropout")
 
@@ -68,11 +68,8 @@ def _every_operator(net: caffe2_pb2.NetDef) -> Iterator[tuple[str, caffe2_pb2.Op
     for position, op in enumerate(net.op):
         yield operator_label(op.type, position, net.name), op, net
         # A gradient operator repeats the nets of its forward one.
-        for inner in map(copy_of, () if op.is_gradient_op else inner_nets(op)):
-            option = device_option_of(op, net)
-            option.MergeFrom(inner.device_option)
-            inner.device_option.CopyFrom(option)
-            yield from _every_operator(inner)
+        for inner in () if op.is_gradient_op else inner_nets(op):
+            yield from _every_operator(inner_net(inner, device_option_of(op, net)))
 
 
 class _AnyBlobs(BlobTable):

@@ -54,9 +54,8 @@ def CreateNet(
         raise RuntimeError(f'the workspace has a net "{definition.name}" already; pass overwrite=True to replace it')
     for name in input_blobs or ():
         CreateBlob(name)
-    space.nets[definition.name] = (GraphedNet if cuda_graph else BoundNet)(
-        definition, space.blobs, Randomness(one_off=False)
-    )
+    kind = GraphedNet if cuda_graph else BoundNet
+    space.nets[definition.name] = kind(definition, space.blobs, Randomness(one_off=False))
     return True
 
 
@@ -139,7 +138,7 @@ def InferShapesAndTypes(
     if blob_dimensions is None:
         if blob_types is not None:
             raise ValueError("InferShapesAndTypes: blob_types needs blob_dimensions")
-        for name, blob in current().blobs.items():
+        for name, blob in current().blobs.copy().items():
             if isinstance(blob.value, Mask | torch.Tensor):
                 dtype = torch.bool if isinstance(blob.value, Mask) else blob.value.dtype
                 known[name] = torch.empty(blob.value.shape, dtype=dtype, device=META)

@@ -1,11 +1,11 @@
 """Predictor: a trained model, from the net that makes its weights and the net that uses them."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from c2dropout._forks import Guard
 from c2dropout.core.blobs import Blob, BlobTable, Output
 from c2dropout.core.definitions import free_blobs
 from c2dropout.core.devices import torch_device
@@ -57,7 +57,7 @@ class Predictor:
         # In reverse, so that a blob's first reader decides where it is fed.
         self._devices = {name: op.device for op in self._net.operators[::-1] for name in op.definition.input}
         self._default_device = torch_device(predict.device_option)
-        self._lock = threading.Lock()
+        self._guard = Guard()
 
         # Some published nets list their weights first and `data` last, and a list of arrays is not meant for weights.
         data = {op.input[0] for op in predict.op if op.input} | (set(self._inputs) - initialized)
@@ -78,7 +78,7 @@ class Predictor:
             if name not in self._inputs:
                 raise ValueError(f'Predictor: the net has no input "{name}"{suggestion(name, self._inputs)}')
         tensors = {name: as_tensor(name, value) for name, value in given.items()}
-        with self._lock:
+        with self._guard.lock:
             for name, tensor in tensors.items():
                 Output(self._blobs[name], self._devices.get(name, self._default_device)).copy(tensor)
             self._net.run()

@@ -41,7 +41,7 @@ def SwitchWorkspace(name: str | bytes, create_if_missing: bool = False) -> None:
     if name not in _spaces.by_name:
         if not create_if_missing:
             raise RuntimeError(f'there is no workspace "{name}"; pass create_if_missing=True to make it')
-        _spaces.by_name[name] = Workspace()
+        _spaces.by_name.setdefault(name, Workspace())
     _spaces.current = name
 
 

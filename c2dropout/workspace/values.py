@@ -1,6 +1,5 @@
 """Feeding and fetching blobs: NumPy arrays by copy, and torch tensors by sharing."""
 
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,21 +9,19 @@ from google.protobuf.message import Message
 from torch import Tensor
 
 from c2dropout.core import scope
-from c2dropout.core.blobs import Blob, Mask, Output, share_memory
+from c2dropout.core.blobs import Blob, Mask, Output, adding_blobs
 from c2dropout.core.devices import torch_device
 from c2dropout.core.errors import suggestion
 from c2dropout.core.graph import is_written_by_a_graph
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.kernels.checks import check_plain
 from c2dropout.proto import as_message, caffe2_pb2
+from c2dropout.workspace import lending
 from c2dropout.workspace.spaces import current
-
-# Blobs whose tensors `fetch_tensor` has handed out.
-_lent: weakref.WeakSet[Blob] = weakref.WeakSet()
 
 
 def Blobs() -> list[str]:
-    return [name for name, blob in current().blobs.items() if blob.exists]
+    return [blob.name for blob in list(current().blobs.values()) if blob.exists]
 
 
 def HasBlob(name: BlobLike) -> bool:
@@ -39,7 +36,14 @@ def CreateBlob(name: BlobLike) -> bool:
 
 
 def created_blob(name: BlobLike) -> Blob:
-    return current().blobs.setdefault(blob_name(name), Blob(blob_name(name)))
+    """The blob of this name. A new one counts as absent until it has a value, so a feed that fails leaves nothing."""
+    name, blobs = blob_name(name), current().blobs
+    if name not in blobs:
+        made = Blob(name)
+        made.withdrawn = True
+        with adding_blobs.lock:
+            blobs.setdefault(name, made)
+    return blobs[name]
 
 
 def existing_blob(name: BlobLike) -> Blob:
@@ -63,10 +67,16 @@ def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | 
     source = as_tensor(name, arr)
     option = scope.CurrentDeviceScope() if device_option is None else as_message(device_option, caffe2_pb2.DeviceOption)
     device, blob = torch_device(option), created_blob(name)
-    if blob in _lent:
-        _lent.discard(blob)
-        blob.owned = False
-    Output(blob, device).copy(source)
+    lending.give_up_if_lent(blob)
+    before = blob.value
+    try:
+        Output(blob, device).copy(source)
+    except BaseException as error:
+        if blob.value is not before:
+            blob.value, blob.owned = before, False
+        if isinstance(error, RuntimeError):
+            raise type(error)(f'FeedBlob: blob "{blob.name}": {error}') from error
+        raise
     return True
 
 
@@ -124,10 +134,7 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
     shared = as_tensor(name, tensor)
     if shared.is_cuda and is_written_by_a_graph(shared, created_blob(name)):
         shared = shared.clone()  # A graph's addresses are fixed, so it cannot be told to write elsewhere.
-    # If it came from fetch_tensor, the blob that it came from must stop writing into it.
-    for lender in list(_lent):
-        if isinstance(lender.value, Tensor) and share_memory(lender.value, shared):
-            lender.owned = False
+    lending.stop_writing_into(shared)
     blob = created_blob(name)
     blob.value, blob.owned = shared, False
 
@@ -139,7 +146,7 @@ def fetch_tensor(name: BlobLike) -> Tensor:
         return blob.value.to_bool()
     if not isinstance(blob.value, Tensor):
         raise RuntimeError(f'blob "{blob.name}" holds {"nothing yet" if blob.value is None else "no tensor"}')
-    _lent.add(blob)
+    lending.lend(blob, blob.value)
     return blob.value.detach()
 
 
