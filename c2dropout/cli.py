@@ -19,7 +19,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     from c2dropout import kernels
     from c2dropout.core import registry
     from c2dropout.kernels import cpu, cudnn
-    from c2dropout.kernels.cuda import compiler
+    from c2dropout.kernels.cuda import cache, compiler
 
     yield "c2dropout", c2dropout.__version__
     yield "Python", platform.python_version()
@@ -34,7 +34,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     if not torch.cuda.device_count():
         yield "cuda", "no device"
     try:
-        yield "NVRTC", f"{compiler.nvrtc_version()}; kernels are cached in {compiler.cache_directory()}"
+        yield "NVRTC", f"{compiler.nvrtc_version()}; kernels are cached in {cache.directory()}"
     except compiler.UnavailableError:
         yield "NVRTC", "not installed"
     yield "cuDNN", str(torch.backends.cudnn.version() or "not installed")

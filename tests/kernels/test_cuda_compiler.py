@@ -8,7 +8,6 @@ from typing import get_args
 import pytest
 
 from c2dropout.kernels.cuda import compiler, fused, norm, runs, strided, variants
-from c2dropout.kernels.fallback import PerformanceWarning
 from c2dropout.kernels.jobs import ACTIVATIONS, GATED, real_type
 from tests.fused_reference import TYPE_PAIRS
 from tests.support import DTYPES
@@ -102,24 +101,6 @@ def test_the_cache_is_keyed_on_source_target_headers_and_version(compilations, m
     monkeypatch.setattr(compiler, "_headers", lambda: {b"other.cuh": b""})
     compiler.compile_cached(SOURCE, "sm_90")
     assert len(compilations) == 5
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:]]
-)
-def test_a_damaged_entry_is_replaced(cache, compilations, damage):
-    image = compiler.compile_cached(SOURCE, "sm_90")
-    (entry,) = cache.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
-    assert [compiler.compile_cached(SOURCE, "sm_90") for _ in range(2)] == [image, image]
-    assert len(compilations) == 2
-
-
-def test_an_unwritable_cache_only_warns(cache, monkeypatch):
-    (cache / "file").touch()
-    monkeypatch.setenv("C2DROPOUT_CACHE_DIR", str(cache / "file" / "below"))
-    with pytest.warns(PerformanceWarning, match="cannot write the kernel cache"):
-        assert compiler.compile_cached(SOURCE, "sm_90").startswith(b"\x7fELF")
 
 
 def test_a_failed_compilation_shows_the_log():

@@ -1,17 +1,10 @@
 """Compiles CUDA source with NVRTC, and keeps the results on disk. It needs no GPU."""
 
-import contextlib
 import functools
-import hashlib
-import os
-import tempfile
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
-from c2dropout.kernels.fallback import warn_once
-
-_DIGEST_BYTES = hashlib.sha256().digest_size
+from c2dropout.kernels.cuda import cache
 
 
 class UnavailableError(RuntimeError):
@@ -50,12 +43,6 @@ def target_for(capability: tuple[int, int]) -> str:
     return f"compute_{max(arch for arch in known if arch < wanted)}"
 
 
-def cache_directory() -> Path:
-    if chosen := os.environ.get("C2DROPOUT_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "c2dropout"
-
-
 @functools.cache
 def _headers() -> dict[bytes, bytes]:
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
@@ -66,20 +53,9 @@ def compile_cached(source: str, target: str) -> bytes:
     """The image that the driver loads. A damaged cache entry is compiled again."""
     options = [f"--gpu-architecture={target}".encode(), b"--std=c++17", b"--fmad=false"]
     identity = repr((source, _headers(), options, nvrtc_version())).encode()
-    path = cache_directory() / f"{hashlib.sha256(identity).hexdigest()}.bin"
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        digest, image = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        if digest == hashlib.sha256(image).digest():
-            return image
-    image = _compile(source, options, "CUBIN" if target.startswith("sm_") else "PTX")
-    try:
-        _write_atomically(path, hashlib.sha256(image).digest() + image)
-    except OSError as error:
-        warn_once(
-            f"cannot write the kernel cache in {path.parent} ({error.strerror}), so each process compiles its "
-            "kernels again; set C2DROPOUT_CACHE_DIR to a writable folder"
-        )
+    if (image := cache.read(identity)) is None:
+        image = _compile(source, options, "CUBIN" if target.startswith("sm_") else "PTX")
+        cache.write(identity, image)
     return image
 
 
@@ -101,14 +77,3 @@ def _compile(source: str, options: list[bytes], product: str) -> bytes:
         return fetch(product)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
