@@ -1,10 +1,9 @@
 """The iteration counter, and the update rules of stochastic gradient descent."""
 
-import threading
-
 import torch
 from torch import Tensor
 
+from c2dropout._forks import Guard
 from c2dropout.core import Operator, Output, register_operator
 from c2dropout.core.devices import HOST
 from c2dropout.core.registry import Run
@@ -14,9 +13,8 @@ from c2dropout.operators.sparse import as_slices, row_indices
 _MOMENTUM_ARGUMENTS = ("momentum", "nesterov")
 
 
-class Mutex:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
+class Mutex(Guard):
+    pass
 
 
 @register_operator("CreateMutex", inputs=0, outputs=1)

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Iterator
 
+from c2dropout._forks import Renewable
 from c2dropout.files import lmdb_folder, minidb
 from c2dropout.files.minidb import Record
 
@@ -33,7 +34,7 @@ def records(path: str, db_type: str) -> Iterator[Record]:
     return itertools.chain([first], found)
 
 
-class DBReader:
+class DBReader(Renewable):
     """An endless cursor over every `num_shards`-th record from `shard_id`. Threads may share it."""
 
     def __init__(self, source: str, db_type: str, num_shards: int = 1, shard_id: int = 0, position: int = 0) -> None:
@@ -45,6 +46,10 @@ class DBReader:
         self.num_shards, self.shard_id = num_shards, shard_id
         self.position = position
         """How many of the shard's records this pass has given."""
+        super().__init__()
+
+    def renew(self) -> None:
+        """A forked child opens the file again, or it would move its parent's place in it."""
         self._rest: Iterator[Record] | None = None
         self._lock = threading.Lock()
 
