@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from c2dropout.kernels import checks, packing, torch_private
+from c2dropout.kernels import _native, checks, packing, torch_private
 from c2dropout.kernels.cudnn import library
 from c2dropout.kernels.cudnn.library import CudnnError
 from c2dropout.kernels.fallback import warn_once
@@ -102,14 +102,12 @@ def shared_state(device: torch.device) -> State:
     """The current stream's state for runs that have no seed of their own. `torch.manual_seed` starts it afresh."""
     with _sharing:
         # Every call moves torch's generator on, so finding it further back means that it was seeded again.
-        generator = torch.cuda.default_generators[device.index]
-        seed, offset = generator.initial_seed(), generator.get_offset()
+        seed, offset = _native.reserve(torch.cuda.default_generators[device.index])
         last_seed, last_offset = _seen.get(device, (seed, 0))
         if seed != last_seed or offset < last_offset:
             for stale in [place for place in _shared if place[0] == device]:
                 del _shared[stale]
-        generator.set_offset(offset + 4)
-        _seen[device] = seed, offset + 4
+        _seen[device] = seed, offset + 1
         place = device, torch_private.current_raw_stream(device.index)
         if place not in _shared:
             _shared[place] = State(device, Key(seed, offset).fold_in(0).seed)
