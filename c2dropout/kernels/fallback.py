@@ -10,6 +10,6 @@ class PerformanceWarning(UserWarning):
     __module__ = "c2dropout"
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)  # Messages may name a net, and nets may be made without end.
 def warn_once(message: str) -> None:
     warnings.warn(message, PerformanceWarning, stacklevel=2)
