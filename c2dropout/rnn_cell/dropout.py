@@ -6,6 +6,7 @@ from typing import Any
 
 from c2dropout import brew
 from c2dropout.core import BlobReference
+from c2dropout.core.net import as_net_definition
 from c2dropout.core.references import BlobLike
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, StateFilter, States, pinned
@@ -103,7 +104,7 @@ class DropoutCell(WrapperCell):
         variational = 1 if self.variational else None
         dropped = brew.dropout(model, blob, name, use_cudnn=self.use_cudnn, variational=variational, **settings)
         if shared is not None:
-            shared.keep(BlobReference(model.Proto().op[-1].output[1]))
+            shared.keep(BlobReference(as_net_definition(model.net).op[-1].output[1]))
         return pinned(dropped)
 
 
