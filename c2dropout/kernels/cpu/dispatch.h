@@ -21,8 +21,9 @@ const std::vector<InstructionSet>& instruction_sets();
 
 bool has_threads();
 
-// With fewer elements than this, a second thread costs more to wake than it saves.
-constexpr int64_t kThreadedSize = 32768;
+// With fewer elements than this, a second thread costs more to wake than it saves. It must not be below the size at
+// which torch starts threads: they hang in a forked child whose parent has used them.
+constexpr int64_t kThreadedSize = 32769;
 
 void run(const InstructionSet& isa, const Job& job, int threads);
 void run(const InstructionSet& isa, const StridedJob& job, int threads);
