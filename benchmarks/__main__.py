@@ -8,13 +8,26 @@ from typing import Any
 
 import torch
 
-from benchmarks import convnets, functional, fused, models, operators, recurrent, report, scaling, shards, training
+from benchmarks import (
+    convnets,
+    endurance,
+    functional,
+    fused,
+    large_nets,
+    models,
+    operators,
+    recurrent,
+    report,
+    scaling,
+    shards,
+    training,
+)
 from benchmarks.timing import Comparison, Options
 
 SUITES = {
     module.__name__.split(".")[1]: module.run
     for module in (functional, fused, shards, models, operators, training, scaling, convnets, recurrent)
-}
+} | {"large_nets": large_nets.run, "endurance": endurance.run}
 
 
 def main() -> None:
