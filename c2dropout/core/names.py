@@ -1,5 +1,6 @@
 """Makes up names for nets and blobs, in a time that does not grow with how many there are."""
 
+import operator
 from collections.abc import Callable, Hashable
 
 from c2dropout._forks import Guard
@@ -30,15 +31,16 @@ class UniqueNames:
 
 
 class BlobIndex:
-    """The names in a net that is only added to. Each `update` reads just what is new."""
+    """The names in a net. Each `update` reads just what is new, unless the net has shrunk."""
 
     def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
         self.inputs: set[str] = set()
         self.outputs: set[str] = set()
         self.defined: set[str] = set()
         """External inputs, and operators' outputs."""
-        self.read: set[str] = set()
-        """External inputs, and operators' inputs."""
         self._counts = 0, 0, 0
         self._searched: dict[Hashable, int] = {}
 
@@ -46,13 +48,14 @@ class BlobIndex:
         counts = len(net.external_input), len(net.external_output), len(net.op)
         if counts == self._counts:
             return
+        if any(map(operator.lt, counts, self._counts)):
+            self._forget()
         inputs = net.external_input[self._counts[0] :]
-        for names in (self.inputs, self.defined, self.read):
-            names.update(inputs)
+        self.inputs.update(inputs)
+        self.defined.update(inputs)
         self.outputs.update(net.external_output[self._counts[1] :])
         for definition in net.op[self._counts[2] :]:
             self.defined.update(definition.output)
-            self.read.update(definition.input)
         self._counts = counts
 
     def first_free(self, series: Hashable, is_taken: Callable[[int], bool]) -> int:

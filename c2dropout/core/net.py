@@ -158,11 +158,12 @@ class Net:
         return blob_name(blob) in self._blobs().defined
 
     def UsesBlob(self, blob: BlobLike) -> bool:
-        return blob_name(blob) in self._blobs().read
+        name = blob_name(blob)
+        return self.is_external_input(name) or any(name in definition.input for definition in self._net.op)
 
     def UsedBlobNames(self) -> set[str]:
-        index = self._blobs()
-        return index.defined | index.read | index.outputs
+        read = (name for definition in self._net.op for name in definition.input)
+        return {*self._blobs().defined, *read, *self._net.external_output}
 
     def GetBlobRef(self, blob_name: BlobLike) -> BlobReference:
         if not self.BlobIsDefined(blob_name):

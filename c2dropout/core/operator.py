@@ -58,6 +58,7 @@ class Operator:
         """The engine that last ran. One that hands a run over to another says so here."""
 
         self._blobs = blobs
+        self._masks: MaskStream | None = None
         self.input_blobs: list[Blob] = []
         for name in definition.input:
             self.also_read(name)
@@ -82,10 +83,13 @@ class Operator:
             raise ValueError("needs a workspace, and cannot run inside another operator")
         return blobs
 
-    @functools.cached_property
+    @property
     def mask_stream(self) -> MaskStream:
         """The keys for the mask in the last output."""
-        return self.randomness.mask_stream(self.random_seed, self.outputs[-1].name, self.device)
+        # Not a cached_property: before Python 3.12 that has a lock, which a forked child may inherit held.
+        if self._masks is None:
+            self._masks = self.randomness.mask_stream(self.random_seed, self.outputs[-1].name, self.device)
+        return self._masks
 
     def choose_engine(self) -> registry.Run:
         """Returns the engine's function, which the caller must keep for as long as it calls `run`.
