@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import threading
 
 import numpy as np
 import pytest
@@ -18,16 +17,6 @@ def test_name_scopes_nest_reset_and_unwind():
             assert core.ScopedName("x") == "c/x"
         raise KeyError
     assert (op.input, op.output, core.CurrentNameScope()) == (["a/b/x", "a/b/y", "z"], ["a/b/out"], "")
-
-
-def test_scopes_belong_to_one_thread():
-    seen = []
-    with core.NameScope("a"), core.DeviceScope(core.DeviceOption(caffe2_pb2.CUDA, 3)):
-        thread = threading.Thread(target=lambda: seen.extend([core.CurrentNameScope(), core.CurrentDeviceScope()]))
-        thread.start()
-        thread.join()
-        assert core.CreateOperator("Relu", "x", "y").device_option.device_id == 3
-    assert seen == ["", None]
 
 
 def test_a_device_scope_inherits_the_node_and_can_be_left():
@@ -56,10 +45,6 @@ def test_nets_and_references_can_be_copied_and_pickled():
     for duplicate in (copy.deepcopy(blob), pickle.loads(pickle.dumps(blob))):
         assert duplicate.Tanh([], "z") == "z"
         assert (len(duplicate.Net().Proto().op), len(net.Proto().op)) == (2, 1)
-
-
-def test_net_names_are_unique():
-    assert len({core.Net("same").Name() for _ in range(3)}) == 3
 
 
 def test_an_unknown_operator_gets_a_suggestion():

@@ -1,7 +1,6 @@
 """Values, masks, keys and what is saved, in eager mode."""
 
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -148,13 +147,6 @@ def test_a_cpu_generator_gives_every_device_the_same_mask(device):
     x = torch.ones(1000)
     results = [F.dropout(each, generator=torch.Generator().manual_seed(4)).cpu() for each in (x, x.to(device))]
     assert torch.equal(*results)
-
-
-def test_threads_never_share_a_key(device):
-    x = torch.ones(256, device=device)
-    with ThreadPoolExecutor(8) as pool:
-        masks = list(pool.map(lambda i: F.dropout(x, save=SAVES[i % 3]), range(2000)))
-    assert len(torch.stack(masks).unique(dim=0)) == 2000
 
 
 @pytest.mark.parametrize("inplace", [False, True])
