@@ -107,11 +107,11 @@ def test_a_signal_ends_each_endless_call_and_the_workspace_works_afterwards(kind
 
 
 def is_cut_short(work, point):
-    """Raises KeyboardInterrupt at one of the places where Python looks for signals, if `work` has so many."""
+    """Raises KeyboardInterrupt at the nth start or end of a call in the package. False if there are fewer."""
     left = itertools.count(point, -1)
 
     def profile(frame, event, _):
-        if event in ("call", "c_return") and "c2dropout" in frame.f_globals.get("__name__", "") and next(left) == 0:
+        if event != "c_call" and "c2dropout" in frame.f_globals.get("__name__", "") and next(left) == 0:
             raise KeyboardInterrupt
 
     try:
