@@ -53,7 +53,7 @@ class Steps:
     def _running(self, engine: str) -> Step:
         def step() -> None:
             workspace.feed_tensor("x", self._input())
-            workspace.FeedBlob("ratio", np.float32([self._random.random()]))
+            workspace.FeedBlob("ratio", np.array([self._random.random()], np.float32))
             if engine not in workspace.Nets() or self._random.random() < 0.01:
                 self.create(engine)
             workspace.RunNet(engine)
