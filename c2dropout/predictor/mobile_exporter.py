@@ -44,7 +44,7 @@ def _results(net: caffe2_pb2.NetDef) -> list[str]:
 def Export(workspace: Any, net: Any, params: Iterable[BlobLike]) -> tuple[caffe2_pb2.NetDef, caffe2_pb2.NetDef]:
     """An init net that holds the values of `params` in `workspace`, and a copy of `net` with its inputs and outputs."""
     predict_net, init_net = copy_of(as_net_definition(net)), caffe2_pb2.NetDef()
-    parameters = list(dict.fromkeys(map(blob_name, params)))
+    parameters = dict.fromkeys(map(blob_name, params))
     inputs = [name for name in free_blobs(predict_net) if name not in parameters]
     for name in parameters:
         add_tensor(init_net, name, workspace.FetchBlob(name))
