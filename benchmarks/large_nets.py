@@ -39,9 +39,9 @@ def wide(model: ModelHelper, size: int) -> None:
 
 
 def layers(model: ModelHelper, size: int) -> None:
-    """Each layer ends up with about ten operators, counting its gradients and updates."""
+    """Each layer ends up with nine operators, counting its gradients and updates."""
     blob = core.BlobReference("x")
-    for layer in range(size // 10):
+    for layer in range(size // 9):
         blob = brew.dropout(model, brew.fc(model, blob, f"fc{layer}", WIDTH, WIDTH), f"drop{layer}", **_TRAINING)
     model.AddGradientOperators([blob])
     optimizer.add_weight_decay(model, 1e-4)

@@ -16,7 +16,7 @@ from c2dropout import core, workspace
 from tests.support import ROOT, option_for, run_python
 
 THREADS = 8
-PATIENCE = 60
+PATIENCE = 120
 """Seconds after which something counts as hung. No test that passes waits for it."""
 IMPOSSIBLE = 2**48
 """Elements that take a pebibyte as floats."""

@@ -152,4 +152,5 @@ def test_many_processes_write_read_and_evict_at_once(folder, monkeypatch):
         results = [stack.enter_context(forked(work)) for _ in range(8)]
         assert all(result() for result in results)
     cache.write(b"last", bytes(100_000))
-    assert [path.suffix for path in folder.iterdir()] == [".bin"] * 3
+    assert {path.suffix for path in folder.iterdir()} == {".bin"}
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= cache.LIMIT_BYTES
