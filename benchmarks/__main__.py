@@ -2,31 +2,22 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import (
-    convnets,
-    functional,
-    fused,
-    models,
-    operators,
-    recurrent,
-    report,
-    scaling,
-    shards,
-    sizes,
-    training,
-)
+from benchmarks import report
 from benchmarks.timing import Comparison, Options
+from c2dropout.kernels import cpu
 
-SUITES = {
-    module.__name__.split(".")[1]: module.run
-    for module in (functional, sizes, fused, shards, models, operators, training, scaling, convnets, recurrent)
-}
+SUITES = (
+    "functional", "sizes", "fused", "shards", "models", "operators", "training", "scaling", "convnets", "recurrent",
+    "large_nets", "endurance",
+)  # fmt: skip
+"""Modules here, each with a `run(options)` that yields comparisons."""
 
 
 def main() -> None:
@@ -46,15 +37,17 @@ def main() -> None:
     for kind in () if given.load else given.device or present:
         device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
         for suite in given.suite or SUITES:
-            if comparisons := list(SUITES[suite](Options(device, given.caffe2_python))):
+            if comparisons := list(
+                importlib.import_module(f"benchmarks.{suite}").run(Options(device, given.caffe2_python))
+            ):
                 machine = report.describe_machine(device)
                 print(f"\n{suite} on {machine}\n{report.table(comparisons)}", flush=True)
-                sections[f"{suite}-{kind}"] = {"machine": machine, "rows": [*map(dataclasses.asdict, comparisons)]}
-    if given.save:
-        given.save.write_text(json.dumps(sections))
-        return
-    for name, section in sections.items():
-        report.publish(name, section["machine"], [Comparison(**row) for row in section["rows"]], given.page)
+                section = f"{suite}-{cpu.backend().name if kind == 'cpu' else kind}"
+                sections[section] = {"machine": machine, "rows": [*map(dataclasses.asdict, comparisons)]}
+                if given.save:
+                    given.save.write_text(json.dumps(sections))
+    for name, found in () if given.save else sections.items():
+        report.publish(name, found["machine"], [Comparison(**row) for row in found["rows"]], given.page)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,16 @@
 """The iteration counter, and the mutex that lets several nets share one."""
 
-import threading
-
 import torch
 from torch import Tensor
 
+from c2dropout._forks import Guard
 from c2dropout.core import Operator, Output, register_operator
 from c2dropout.core.devices import HOST
 from c2dropout.core.registry import Run
 
 
-class Mutex:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
+class Mutex(Guard):
+    """The value of a mutex blob."""
 
 
 @register_operator("CreateMutex", inputs=0, outputs=1)
