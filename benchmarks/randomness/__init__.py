@@ -1,0 +1,1 @@
+"""A statistical battery for the masks. docs/statistics.md describes it."""
