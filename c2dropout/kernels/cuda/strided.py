@@ -16,6 +16,7 @@ Walk = Literal["along", "shared", "across", "ragged"]
 _HIGHEST_PIECE = 64
 _NARROWEST_TILE = 16  # With shorter rows, neighbouring threads' tiles lie too far apart in memory.
 _WORTH_TWO_LAUNCHES = 1 << 22
+_SMALL = 2**31 - 2**16  # Leaves room for the rows and pieces that a kernel counts past the end.
 
 
 class Geometry(NamedTuple):
@@ -77,10 +78,9 @@ def plan_for(layout: Layout, itemsize: int, x_address: int, y_address: int) -> P
     gathered = width > 1 and (along.x != 1 or x_offsets % width != 0)
 
     steps = layout.pieces(width, height)
-    # Leaves room for the rows and pieces that a kernel counts past the end.
     reach = [sum(axis.size * axis[field] for axis in steps) for field in (1, 2, 3)]
     pieces = math.prod(axis.size for axis in steps)
-    huge = max(pieces, *reach) >= 2**31 - 2**16
+    huge = max(pieces, *reach) >= _SMALL
     numbers = [pieces, height, *(number for axis in (along, across, *steps) for number in _with_divisor(axis, huge))]
     fields = struct.pack(f"={len(numbers)}{'Q' if huge else 'I'}", *numbers)
 
