@@ -1,52 +1,123 @@
 // Runs CPU kernels without Python, so that another architecture's can be tested under an emulator.
 //
-// Usage: runner ISA. Each job on standard input is a Header, its leaps, the elements, then the mask if it is not drawn.
-// Each answer on standard output is the elements and then the mask.
+// Usage: runner ISA. A request on standard input is made of 64-bit words: the number of memory regions; each region's
+// address in the caller, size and bytes; a Kind; the number of threads; and the job's fields in the order of job.h.
+// The answer on standard output is the bytes of every region afterwards. emulated.py is the caller.
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
 #include "dispatch.h"
 
-struct Header {
-  uint64_t dtype, activation, size, draw, seed, counter, start, leaps, threads, threshold;
-  double scale;
-  uint64_t shifted;
-  double kept_shift, dropped_shift;
+using namespace c2dropout;
+
+namespace {
+
+enum class Kind { kFlat, kStrided, kFused, kNorm, kCell };
+
+void read(void* to, size_t bytes) {
+  if (std::fread(to, 1, bytes, stdin) != bytes) std::exit(3);
+}
+
+template <typename T = int64_t>
+T word() {
+  int64_t value;
+  read(&value, sizeof value);
+  return static_cast<T>(value);
+}
+
+double real() {
+  double value;
+  read(&value, sizeof value);
+  return value;
+}
+
+// The functions that read jobs rely on the elements of a braced list being evaluated in order.
+class Request {
+ public:
+  explicit Request(int64_t count) : regions_(count) {
+    for (Region& region : regions_) {
+      region.address = word<uint64_t>();
+      region.bytes.resize(word());
+      read(region.bytes.data(), region.bytes.size());
+    }
+  }
+
+  void run_on(const InstructionSet& isa) {
+    const Kind kind = word<Kind>();
+    const int threads = word<int>();
+    const auto with_sums = [&](const auto& job) {
+      void* sums = pointer();
+      run(isa, job, threads, sums, word());
+    };
+    if (kind == Kind::kFlat) run(isa, flat(), threads);
+    if (kind == Kind::kStrided) run(isa, strided(), threads);
+    if (kind == Kind::kFused) with_sums(fused());
+    if (kind == Kind::kNorm) with_sums(norm());
+    if (kind == Kind::kCell) run(isa, cell(), threads);
+    for (const Region& region : regions_) std::fwrite(region.bytes.data(), 1, region.bytes.size(), stdout);
+    std::fflush(stdout);
+  }
+
+ private:
+  struct Region {
+    uint64_t address;
+    std::vector<uint8_t> bytes;
+  };
+
+  template <typename T = void>
+  T* pointer() {
+    const uint64_t address = word<uint64_t>();
+    if (!address) return nullptr;
+    for (Region& region : regions_) {
+      const uint64_t offset = address - region.address;
+      if (offset < region.bytes.size()) return reinterpret_cast<T*>(region.bytes.data() + offset);
+    }
+    std::exit(4);
+  }
+
+  Rule rule() { return {word<uint64_t>(), real(), word<bool>(), real(), real()}; }
+
+  Axis axis() { return {word(), word(), word(), word()}; }
+
+  Job flat() {
+    return {word<DType>(), pointer(),        pointer(),        word(),           rule(),          pointer<uint8_t>(),
+            word<bool>(),  word<uint64_t>(), word<uint64_t>(), word<uint64_t>(), pointer<Leap>(), word<int>()};
+  }
+
+  StridedJob strided() {
+    StridedJob job{word<DType>(), pointer(),   pointer(), word(), rule(), pointer<uint8_t>(),
+                   word(),        word<int>(), axis(),    axis(), {}};
+    for (int i = 0; i < job.rank; ++i) job.steps[i] = axis();
+    return job;
+  }
+
+  FusedJob fused() {
+    return {flat(), word<DType>(), word<bool>(), word<int>(), pointer(), pointer(), pointer<uint8_t>(), word()};
+  }
+
+  NormJob norm() {
+    return {fused(),   pointer(), pointer(), pointer(),    pointer(), pointer(),
+            pointer(), pointer(), word(),    word<bool>(), real()};
+  }
+
+  Cell cell() {
+    const auto floats = [&] { return pointer<float>(); };
+    return {floats(), floats(), floats(),           floats(), floats(), floats(), floats(), floats(),
+            floats(), floats(), pointer<int64_t>(), word(),   word(),   word(),   word()};
+  }
+
+  std::vector<Region> regions_;
 };
 
-int main(int count, char** words) {
-  using namespace c2dropout;
-  const InstructionSet* isa = nullptr;
-  for (const InstructionSet& each : instruction_sets()) {
-    if (count == 2 && std::strcmp(each.name, words[1]) == 0) isa = &each;
-  }
-  if (!isa) return 2;
+}  // namespace
 
-  for (Header h; std::fread(&h, sizeof h, 1, stdin) == 1;) {
-    const size_t widths[] = {2, 2, 4, 8};
-    std::vector<uint8_t> x(h.size * widths[h.dtype]), y(x.size()), bits((h.size + 7) / 8);
-    std::vector<Leap> leaps(h.leaps);
-    if (std::fread(leaps.data(), sizeof(Leap), h.leaps, stdin) != h.leaps) return 3;
-    if (std::fread(x.data(), 1, x.size(), stdin) != x.size()) return 3;
-    if (!h.draw && std::fread(bits.data(), 1, bits.size(), stdin) != bits.size()) return 3;
-    const Rule rule{h.threshold, h.scale, h.shifted != 0, h.kept_shift, h.dropped_shift};
-    const Job job{static_cast<DType>(h.dtype),
-                  x.data(),
-                  y.data(),
-                  static_cast<int64_t>(h.size),
-                  rule,
-                  bits.data(),
-                  h.draw != 0,
-                  h.seed,
-                  h.counter,
-                  h.start,
-                  leaps.data(),
-                  static_cast<int>(h.leaps)};
-    const FusedJob fused{job, job.dtype, false, static_cast<int>(h.activation), nullptr, nullptr, nullptr, job.size};
-    const int threads = static_cast<int>(h.threads);
-    h.activation ? run(*isa, fused, threads, nullptr, 0) : run(*isa, job, threads);
-    std::fwrite(y.data(), 1, y.size(), stdout);
-    std::fwrite(bits.data(), 1, bits.size(), stdout);
+int main(int count, char** words) {
+  for (const InstructionSet& isa : instruction_sets()) {
+    if (count != 2 || std::strcmp(isa.name, words[1]) != 0) continue;
+    for (int64_t regions; std::fread(&regions, sizeof regions, 1, stdin) == 1;) Request(regions).run_on(isa);
+    return 0;
   }
+  return 2;
 }

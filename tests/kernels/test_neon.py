@@ -1,23 +1,26 @@
-"""The NEON kernels, cross-compiled and run under qemu-user."""
+"""The kernels for 64-bit Arm, cross-compiled and run under qemu-user."""
 
-import io
+import itertools
 import os
 import shutil
-import struct
 import subprocess
 
 import pytest
 import torch
 
-from c2dropout.kernels import Key, checks, rule_for
+from c2dropout.kernels import Key, lstm
 from c2dropout.kernels.jobs import ACTIVATIONS
-from c2dropout.kernels.shards import Runs, runs_for
-from tests.fused_reference import assert_near, exact_fused, factors_for
-from tests.kernels.test_shards import PARTS
+from tests.fused_reference import TYPE_PAIRS
+from tests.kernels import test_layouts, test_shards
+from tests.kernels.conftest import Subject
+from tests.kernels.emulated import CELL, EmulatedBackend
+from tests.kernels.test_fused import check_fused, check_norm
+from tests.kernels.test_lstm import both_passes
 from tests.kernels.test_stream import MASK_VECTORS
-from tests.spec import mask_stream
-from tests.support import DTYPES, ROOT, assert_same_bits, reference_mask, reference_values, shard_mask
+from tests.strategies import View
+from tests.support import DTYPES, ROOT
 
+pytestmark = pytest.mark.slow
 TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64", "cmake")
 
 
@@ -33,54 +36,71 @@ def runner(tmp_path_factory):
     return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", build / "runner"]
 
 
-def packed_job(x, rule, key, runs, threads, bits=None, activation=None):
-    numbers = checks.DTYPES.index(x.dtype), ACTIVATIONS.index(activation), len(x), bits is None, key.seed
-    numbers += key.offset // 4, runs.start, len(runs.leaps), threads, *rule, *sum(runs.leaps, ())
-    header = struct.pack(f"<10QdQ2d{2 * len(runs.leaps)}Q", *numbers)
-    return header + x.view(torch.uint8).numpy().tobytes() + (bits or b"")
+@pytest.fixture(params=["neon", "baseline"])
+def subject(request, runner, restore_threads):
+    torch.set_num_threads(2)
+    with subprocess.Popen([*runner, request.param], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        made = Subject("baseline")
+        made.backend = EmulatedBackend(request.param, process)
+        yield made
+    assert process.returncode == 0
 
 
 def single_runs():
     for vector in MASK_VECTORS:
-        yield torch.randn(vector["n"]), vector["p"], vector["seed"], vector["offset"], vector["start"], 1
+        yield torch.randn(vector["n"]), vector["p"], Key(vector["seed"], vector["offset"]), vector["start"]
     for dtype in DTYPES:
-        yield torch.randn(300_007).to(dtype), 0.3, 2**63 + 5, 2**40, 0, 3  # With several ties.
-        yield torch.randn(1000).to(dtype), 0.1, 1, 8, 2**35 - 301, 1
+        yield torch.randn(300_007).to(dtype), 0.3, Key(2**63 + 5, 2**40), 0  # With several ties.
+        yield torch.randn(1000).to(dtype), 0.1, Key(1, 8), 2**35 - 301
     for dtype in DTYPES[:2]:
-        yield torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).repeat(2), 0.001, 2, 0, 0, 2
+        yield torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).repeat(2), 0.001, Key(2), 0
     for p in (0.0, 1e-6, 1 - 1e-9, 1.0):
-        yield torch.randn(2**18), p, 5, 0, 0, 2
+        yield torch.randn(2**18), p, Key(5), 0
 
 
-def jobs():
-    for x, p, seed, offset, start, threads in single_runs():
-        yield x, p, seed, offset, Runs(start), threads, reference_mask(x.shape, p, seed, offset, start)
-    for shape, whole, start in PARTS.values():
-        kept = shard_mask(shape, whole, start, 0.3, Key(5, 8)).flatten()
-        yield torch.randn(len(kept)), 0.3, 5, 8, runs_for(shape, [*whole, *start]), 2, kept
+@pytest.mark.parametrize("form", ["plain", "alpha"])
+def test_contiguous_tensors(subject, form):
+    for x, p, key, start in single_runs():
+        test_layouts.check(subject, x, p, key, form=form, start=start)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("isa", ["neon", "baseline"])
-def test_arm_equals_the_reference(runner, isa):
-    request, expected = b"", []
-    for x, p, seed, offset, runs, threads, kept in jobs():
-        bits = mask_stream.packed(kept.numpy())
-        for draw, form in [(1, "plain"), (0, "plain"), (0, "alpha")]:
-            request += packed_job(x, rule_for(p, form), Key(seed, offset), runs, threads, None if draw else bits)
-            expected.append((reference_values(x, kept, p, form), bits))
-    answers = io.BytesIO(subprocess.run([*runner, isa], input=request, capture_output=True, check=True).stdout)
-    for y, bits in expected:
-        assert_same_bits(torch.frombuffer(bytearray(answers.read(y.nbytes)), dtype=y.dtype), y)
-        assert answers.read(len(bits)) == bits
+def test_parts(subject):
+    for shape, whole, start in test_shards.PARTS.values():
+        test_shards.check(subject, subject.random(shape), whole, start, 0.3, Key(5, 8))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
-def test_the_fused_kernel_on_neon(runner, activation):
-    for dtype in DTYPES:
-        x = torch.linspace(-9, 9, 1003).to(dtype)
-        request = packed_job(x, rule_for(0.3), Key(4), Runs(), 1, activation=activation)
-        answer = subprocess.run([*runner, "neon"], input=request, capture_output=True, check=True).stdout
-        expected = exact_fused(x, None, None, activation, factors_for(x.shape, 0.3, Key(4)))
-        assert_near(torch.frombuffer(bytearray(answer[: x.nbytes]), dtype=dtype), expected, dtype)
+def test_other_layouts(subject):
+    for (shape, order, axes), dtype in itertools.product(test_layouts.COMMON.values(), DTYPES):
+        x = View(shape, order, (1,) * len(shape), 0, 0).random(dtype, subject.device)
+        test_layouts.check(subject, x, 0.4, Key(8, 16), axes)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_fused_form(subject, activation):
+    for types in TYPE_PAIRS:
+        check_fused(subject, (5, 264), types, activation, True, True, 0.3, Key(4), saves_bits=False)
+        check_fused(subject, (1, 1003), types, activation, False, False, 0.3, Key(4))
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+def test_the_norm(subject, kind):
+    for types, (rows, width) in itertools.product(TYPE_PAIRS, [(5, 3), (7, 64), (40, 1003)]):
+        check_norm(subject, rows, width, types, kind, 0.3, Key(4))
+        check_norm(subject, rows, width, types, kind, None, Key(4), (False, False, False))
+
+
+@pytest.mark.parametrize("drop_states", [False, True])
+def test_the_lstm_cell(subject, monkeypatch, drop_states):
+    def emulated_cell(tape, slopes):
+        tensors = [*vars(tape).values(), *(vars(slopes).values() if slopes else ())]
+        return lstm._FusedCell(tape, slopes, lambda fields: subject.backend.call(CELL, fields, tensors))
+
+    steps, batch, width = 3, 8, 301
+    state, sequence = (batch, width), (steps, batch, width)
+    shapes = [(steps, batch, 4 * width), *[(steps + 1, *state)] * 2, (4 * width, width), sequence]
+    values = [torch.randn(shape) for shape in (*shapes, state, state, sequence, sequence)]
+    values[3] /= width
+    arguments = values, torch.arange(batch), drop_states, "cpu"
+    expected = both_passes(*arguments, torch.float64)
+    monkeypatch.setattr(lstm, "_cell", emulated_cell)
+    torch.testing.assert_close(both_passes(*arguments, torch.float32), expected)
