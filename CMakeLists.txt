@@ -3,12 +3,21 @@ cmake_minimum_required(VERSION 3.18)
 project(c2dropout LANGUAGES CXX)
 
 option(C2DROPOUT_RUNNER "Build the tests' stand-alone kernel runner instead of the Python module" OFF)
+option(C2DROPOUT_SANITIZE "Build with AddressSanitizer and UBSan, for tests/sanitize_cpu.sh" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(cpu ${PROJECT_SOURCE_DIR}/c2dropout/kernels/cpu)
+
+if(C2DROPOUT_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  # Forced inlining copies every check into every unrolled loop, which takes many times as long to compile.
+  add_compile_definitions(_GLIBCXX_ASSERTIONS always_inline=)
+  add_link_options(${sanitizers})
+endif()
 
 add_library(kernels STATIC ${cpu}/dispatch.cc)
 target_include_directories(kernels PUBLIC ${cpu})

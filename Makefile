@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/*/*.cc c2dropout/kernels/*/*.h) c2dropout/kernels/cuda/activations.cuh
 
-.PHONY: demo test lint benchmark sanitize proto
+.PHONY: demo test lint benchmark statistics sanitize sanitize-cpu sanitize-cuda proto
 
 demo: $(VENV)/built
 	$(BIN)/python examples/digits.py
@@ -24,8 +24,16 @@ benchmark: $(VENV)/built
 	$(BIN)/pip install -q -e '.[benchmarks]'
 	$(BIN)/python -m benchmarks
 
-sanitize: $(VENV)/built $(VENV)/tools
-	tests/sanitize.sh $(BIN)/python
+statistics: $(VENV)/built $(VENV)/tools
+	$(BIN)/python -m benchmarks.randomness --page docs/statistics.md
+	$(BIN)/python -m benchmarks.randomness --page docs/statistics.md --weakened
+
+sanitize: sanitize-cpu
+	@if command -v compute-sanitizer >/dev/null && $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; \
+	then $(MAKE) sanitize-cuda; else echo 'sanitize-cuda is left out: it needs a GPU and compute-sanitizer'; fi
+
+sanitize-cpu sanitize-cuda: sanitize-%: $(VENV)/built $(VENV)/tools
+	tests/sanitize_$*.sh $(BIN)/python
 
 proto: $(VENV)/tools
 	cd c2dropout/proto && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=caffe2.binpb caffe2.proto

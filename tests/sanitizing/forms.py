@@ -1,0 +1,58 @@
+"""Fails unless the tests launched every CUDA kernel, with every value of each of its options.
+
+Usage: python -m tests.sanitizing.forms FILE..., where the plugin's --launched has written the files.
+"""
+
+import sys
+from pathlib import Path
+from typing import get_args
+
+from c2dropout.kernels.cuda import fused, runs, strided
+from c2dropout.kernels.jobs import ACTIVATIONS
+from tests.support import DTYPES
+
+BOTH = False, True
+_PLAIN = {"dtype": DTYPES, "general": BOTH, "shifted": BOTH, "shard": BOTH}
+_FUSED = {"narrow": DTYPES, "wide": DTYPES, "general": BOTH, "aligned": BOTH, "backward": BOTH, "shard": BOTH}
+OPTIONS = {
+    "FlatVariant": {**_PLAIN, "mask": ("kRead", "kDraw", "kDrawAndSave"), "aligned": BOTH},
+    "MaskVariant": {"general": BOTH, "shard": BOTH},
+    "StridedVariant": {**_PLAIN, "mask": ("kRead", "kDraw")},
+    "Geometry": {"walk": get_args(strided.Walk), "gathered": BOTH, "huge": BOTH},
+    "Form": {"huge": BOTH, "ragged": BOTH, "long": BOTH},
+    "FusedVariant": {
+        **_FUSED,
+        "mask": ("kAll", "kRead", "kDraw"),
+        "activation": ACTIVATIONS,
+        "bias": get_args(fused.Bias),
+        "second": BOTH,
+        "keeps": BOTH,
+    },
+    "NormVariant": {**_FUSED, "mask": ("kAll", "kDraw"), "centred": BOTH, "team": (1, 4, 64, 512), "octets": (0, 1, 2)},
+    "CellVariant": {"forward": BOTH},
+    "ImageVariant": {"function": ("max_pool_gradient", "lrn", "lrn_gradient"), "huge": BOTH},
+}
+
+
+def choices_in(variant, shard=False):
+    """Each option of a variant and of its parts, as a line of text."""
+    if isinstance(variant, runs.ShardVariant):
+        yield from choices_in(variant.whole, True)
+        variant = variant.form
+    for option, value in {**variant._asdict(), "shard": shard}.items():
+        if isinstance(value, tuple):
+            yield from choices_in(value)
+        else:
+            yield f"{type(variant).__name__} {option} {value}"
+
+
+def main(*files):
+    launched = {line for file in files for line in Path(file).read_text().splitlines()}
+    wanted = {f"{kind} {name} {each}" for kind in OPTIONS for name, values in OPTIONS[kind].items() for each in values}
+    if missing := sorted(wanted - launched):
+        sys.exit("\n".join(["No test with the sanitize mark launched these:", *missing]))
+    print(f"All {len(wanted)} choices of {len(OPTIONS)} kinds of variant were launched")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
