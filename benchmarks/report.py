@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import grids
+from benchmarks import grids, pages
 from benchmarks.timing import OURS, Comparison
 from c2dropout.kernels import cpu
 
@@ -53,8 +53,7 @@ def _rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
 
 
 def table(comparisons: Sequence[Comparison]) -> str:
-    rows = (grids.rows if comparisons[0].cell else _rows)(comparisons)
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return pages.table((grids.rows if comparisons[0].cell else _rows)(comparisons))
 
 
 def _chart(comparisons: Sequence[Comparison], title: str) -> Figure:
@@ -75,11 +74,7 @@ def _chart(comparisons: Sequence[Comparison], title: str) -> Figure:
 
 
 def publish(section: str, machine: str, comparisons: Sequence[Comparison], page: Path) -> None:
-    """Replaces what stands between the page's two markers for this section, or adds the section at the end."""
     image = f"charts/{section}.png"
     (page.parent / image).parent.mkdir(parents=True, exist_ok=True)
     (grids.chart if comparisons[0].cell else _chart)(comparisons, machine).savefig(page.parent / image, dpi=90)
-    opening, closing = f"<!-- {section} -->", f"<!-- end of {section} -->"
-    body = f"{opening}\n{machine}.\n\n{table(comparisons)}\n\n![The same figures as a chart]({image})\n{closing}"
-    before, found, rest = (page.read_text() if page.exists() else "").partition(opening)
-    page.write_text(before + body + rest.partition(closing)[2] if found else f"{before}\n{body}\n")
+    pages.publish(section, f"{machine}.\n\n{table(comparisons)}\n\n![The same figures as a chart]({image})", page)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import pages
 from benchmarks.randomness import generators, tables
 from benchmarks.randomness.battery import FULL_SIZE, SMALLEST_SIZE, Battery, Results, failures
 from benchmarks.report import describe_machine
@@ -48,7 +49,7 @@ def main() -> int:
         text = f"{describe_machine(device)}, seed {given.seed}.\n{tables.of_families(results, given.size)}"
     print(text)
     if given.page:
-        tables.publish(section, text, given.page)
+        pages.publish(section, text, given.page)
     for family, tests in failed.items():
         for test, p_value in tests:
             print(f"FAILED {family}: {test} has a p-value of {p_value:.2g}", file=sys.stderr)

@@ -1,14 +1,10 @@
 """The battery's results as the tables of docs/statistics.md."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
+from benchmarks import pages
 from benchmarks.randomness import significance
 from benchmarks.randomness.battery import Results, count_tests, failures
-
-
-def _table(rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
 
 
 def of_families(results: Results, size: int) -> str:
@@ -19,7 +15,7 @@ def of_families(results: Results, size: int) -> str:
         worst = min(found, key=lambda each: each.p_value)
         rows.append([family, len(found), len(failed.get(family, ())), f"{worst.p_value:.2g}", worst.test])
     summary = f"{tests} tests on samples of 2^{size} draws. A test fails below {significance.threshold(tests):.2g}."
-    return f"{summary}\n\n{_table(rows)}"
+    return f"{summary}\n\n{pages.table(rows)}"
 
 
 def of_weakened(outcomes: Mapping[str, tuple[int, Results]]) -> str:
@@ -28,12 +24,4 @@ def of_weakened(outcomes: Mapping[str, tuple[int, Results]]) -> str:
     for name, (size, results) in outcomes.items():
         caught = [f"{family} ({len(tests)})" for family, tests in failures(results).items()]
         rows.append([name, f"2^{size}", ", ".join(caught) or "**None**"])
-    return _table(rows)
-
-
-def publish(section: str, text: str, page: Path) -> None:
-    """Replaces what stands between the page's two markers for this section, or adds the section at the end."""
-    opening, closing = f"<!-- {section} -->", f"<!-- end of {section} -->"
-    before, found, rest = (page.read_text() if page.exists() else "").partition(opening)
-    body = f"{opening}\n{text}\n{closing}"
-    page.write_text(before + body + rest.partition(closing)[2] if found else f"{before}\n{body}\n")
+    return pages.table(rows)

@@ -137,6 +137,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", ["axes", "bits", "in place", "gelu", "layer norm"])
 def test_a_tensor_that_differs_in_any_way_is_not_taken_for_the_recorded_one(device, name, change):

@@ -18,7 +18,8 @@ struct TileMask {
 template <typename W>
 class Philox {
  public:
-  Philox(uint64_t seed, W (*spread)(uint32_t)) : multipliers_{spread(0xD2511F53), spread(0xCD9E8D57)} {
+  template <typename Spread>
+  Philox(uint64_t seed, Spread spread) : multipliers_{spread(0xD2511F53), spread(0xCD9E8D57)} {
     for (uint32_t round = 0; round < kRounds; ++round) {
       keys_[round][0] = spread(static_cast<uint32_t>(seed) + round * 0x9E3779B9);
       keys_[round][1] = spread(static_cast<uint32_t>(seed >> 32) + round * 0xBB67AE85);
@@ -52,7 +53,7 @@ class Philox {
 class Stream {
  public:
   explicit Stream(const Job& job)
-      : wide_(job.seed, splat),
+      : wide_(job.seed, [](uint32_t word) { return splat(word); }),
         narrow_(job.seed, [](uint32_t word) { return word; }),
         counter_(job.counter),
         threshold_(job.rule.threshold),
