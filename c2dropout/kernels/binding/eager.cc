@@ -13,7 +13,9 @@ template <typename Word>
 nb::tuple reserve(nb::handle generator) {
   constexpr uint64_t kOffsetStep = 8;
   const uint64_t offset = nb::cast<uint64_t>(call(generator, torch->get_offset));
-  nb::getattr(generator, torch->set_offset)(offset + kOffsetStep);
+  // Through a twin that shares its state: set_offset also tells cuDNN's RNNs that the generator was seeded again, and
+  // each would then wait for the GPU to draw a new seed, which cannot be captured in a graph.
+  nb::getattr(call(generator, torch->graphsafe_get_state), torch->set_offset)(offset + kOffsetStep);
   const uint64_t seed = nb::cast<uint64_t>(call(generator, torch->initial_seed));
   return nb::make_tuple(static_cast<Word>(seed), static_cast<Word>(offset));
 }

@@ -25,9 +25,11 @@ struct Torch {
 #define C2D_NAME(name) nb::object name = nb::steal(PyUnicode_InternFromString(#name));
   C2D_NAME(data_ptr)
   C2D_NAME(dtype)
-  C2D_NAME(get_device) C2D_NAME(is_contiguous) C2D_NAME(is_cpu) C2D_NAME(is_cuda) C2D_NAME(is_neg) C2D_NAME(is_nested)
-      C2D_NAME(nbytes) C2D_NAME(numel) C2D_NAME(shape) C2D_NAME(storage_offset) C2D_NAME(untyped_storage)
-          C2D_NAME(requires_grad) C2D_NAME(get_offset) C2D_NAME(set_offset) C2D_NAME(initial_seed) C2D_NAME(_words)
+  C2D_NAME(get_device)
+  C2D_NAME(is_contiguous) C2D_NAME(is_cpu) C2D_NAME(is_cuda) C2D_NAME(is_neg) C2D_NAME(is_nested) C2D_NAME(nbytes)
+      C2D_NAME(numel) C2D_NAME(shape) C2D_NAME(storage_offset) C2D_NAME(untyped_storage) C2D_NAME(requires_grad)
+          C2D_NAME(get_offset) C2D_NAME(set_offset) C2D_NAME(initial_seed) C2D_NAME(_words)
+              C2D_NAME(graphsafe_get_state)
 #undef C2D_NAME
 };
 inline const Torch* torch;
