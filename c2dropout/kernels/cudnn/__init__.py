@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from c2dropout.kernels import checks, packing, torch_private
+from c2dropout.kernels import _native, checks, packing, torch_private
 from c2dropout.kernels.cudnn import library
 from c2dropout.kernels.cudnn.library import CudnnError
 from c2dropout.kernels.fallback import warn_once
@@ -34,6 +34,15 @@ class _Handle:
             self.library.cudnnSetStream(self.handle, torch_private.current_raw_stream(self.device.index))
             self.library.cudnnSetDropoutDescriptor(self.dropout, self.handle, 0.5, state.data_ptr(), state.nbytes, seed)
 
+    def reserve_bytes(self, x: Tensor) -> int:
+        with self.lock:
+            self._describe(x)
+            return library.query_size("cudnnDropoutGetReserveSpaceSize", self.tensor)
+
+    def _describe(self, x: Tensor) -> None:
+        kind = library.DATA_TYPES[x.dtype]
+        self.library.cudnnSetTensor4dDescriptor(self.tensor, library.NCHW, kind, 1, 1, 1, x.numel())
+
     def run(self, x: Tensor, y: Tensor, bits: Tensor, p: float, state: "State | None") -> None:
         """The forward pass if there is a state, and otherwise the backward pass."""
         cudnn, handle, tensor, dropout = self.library, self.handle, self.tensor, self.dropout
@@ -43,7 +52,7 @@ class _Handle:
         with self.lock, torch.cuda.device(self.device):
             stream = torch_private.current_raw_stream(self.device.index)
             cudnn.cudnnSetStream(handle, stream)
-            cudnn.cudnnSetTensor4dDescriptor(tensor, library.NCHW, library.DATA_TYPES[x.dtype], 1, 1, 1, x.numel())
+            self._describe(x)
             if state is None:
                 cudnn.cudnnSetDropoutDescriptor(dropout, handle, p, None, 0, 0)
             else:
@@ -101,15 +110,13 @@ _sharing = threading.Lock()
 def shared_state(device: torch.device) -> State:
     """The current stream's state for runs that have no seed of their own. `torch.manual_seed` starts it afresh."""
     with _sharing:
-        # Every call moves torch's generator on, so finding it further back means that it was seeded again.
-        generator = torch.cuda.default_generators[device.index]
-        seed, offset = generator.initial_seed(), generator.get_offset()
-        last_seed, last_offset = _seen.get(device, (seed, 0))
-        if seed != last_seed or offset < last_offset:
+        # Every call moves torch's generator on, so finding it no further on means that it was seeded again.
+        seed, offset = _native.reserve(torch.cuda.default_generators[device.index])
+        last_seed, last_offset = _seen.get(device, (seed, -1))
+        if seed != last_seed or offset <= last_offset:
             for stale in [place for place in _shared if place[0] == device]:
                 del _shared[stale]
-        generator.set_offset(offset + 4)
-        _seen[device] = seed, offset + 4
+        _seen[device] = seed, offset
         place = device, torch_private.current_raw_stream(device.index)
         if place not in _shared:
             _shared[place] = State(device, Key(seed, offset).fold_in(0).seed)
@@ -120,19 +127,26 @@ def shared_state(device: torch.device) -> State:
 def is_usable(device: torch.device) -> bool:
     """Whether cuDNN loads, and packs its masks as we do. That layout is undocumented, so it is tried once."""
     try:
-        ones = torch.ones(4099, dtype=torch.float32, device=device)
-        bits = packing.empty_bits(ones.numel(), device)
-        dropped = forward(ones, 0.5, State(device, 0), bits=bits)
-        agrees = torch.equal(packing.unpack(bits, ones.shape), dropped != 0) and torch.equal(
-            backward(ones, 0.5, bits), dropped
+        # It has separate kernels for each type, and for each width of vector.
+        samples = (
+            torch.ones(size, dtype=dtype, device=device) for dtype in library.DATA_TYPES for size in (4096, 4099)
         )
-        reserve = library.query_size("cudnnDropoutGetReserveSpaceSize", _handle(device).tensor)
-        if reserve != packing.padded_size(ones.numel()) or not agrees:
+        state = State(device, 0)
+        if not all(_packs_as_we_do(ones, state) for ones in samples):
             raise CudnnError("this version of cuDNN lays out its dropout masks in a way that c2dropout cannot read")
     except CudnnError as error:
         warn_once(f"{error}; the CUDNN engine falls back to DEFAULT")
         return False
     return True
+
+
+def _packs_as_we_do(ones: Tensor, state: State) -> bool:
+    if _handle(ones.device).reserve_bytes(ones) != packing.padded_size(len(ones)):
+        return False
+    bits = packing.empty_bits(len(ones), ones.device)
+    dropped = forward(ones, 0.5, state, bits=bits)
+    unpacked = packing.unpack(bits, ones.shape)
+    return torch.equal(unpacked, dropped != 0) and torch.equal(backward(ones, 0.5, bits), dropped)
 
 
 def serves(x: Tensor, p: float) -> bool:

@@ -45,7 +45,10 @@ def load() -> ctypes.CDLL:
     def check(status: int, function: object, _arguments: object) -> int:
         if status:
             name = getattr(function, "__name__", "cuDNN")
-            raise CudnnError(f"{name} failed with {library.cudnnGetErrorString(status).decode()}")
+            cause = ctypes.create_string_buffer(512)
+            library.cudnnGetLastErrorString(cause, c_size_t(len(cause)))
+            detail = f" ({cause.value.decode(errors='replace')})" if cause.value else ""
+            raise CudnnError(f"{name} failed with {library.cudnnGetErrorString(status).decode()}{detail}")
         return status
 
     for name, signature in _SIGNATURES.items():

@@ -1,0 +1,51 @@
+"""What we assume of cuDNN. Its descriptors need no GPU, only a CUDA build of torch."""
+
+import pytest
+import torch
+
+from c2dropout.kernels import cudnn, packing
+from c2dropout.kernels.cudnn import library
+from tests.support import assert_rate
+
+pytestmark = pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="needs a build of torch with cuDNN")
+GPU = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize("kind", library.DATA_TYPES.values())
+def test_the_reserve_space_has_the_size_of_our_packed_mask(kind):
+    tensor = library.create("TensorDescriptor")
+    for size in (1, 31, 32, 33, 4099, 2**31 - 1):
+        library.load().cudnnSetTensor4dDescriptor(tensor, library.NCHW, kind, 1, 1, 1, size)
+        assert library.query_size("cudnnDropoutGetReserveSpaceSize", tensor) == packing.padded_size(size)
+
+
+def test_a_refusal_names_the_call_and_cudnns_reason():
+    with pytest.raises(cudnn.CudnnError, match=r"cudnnSetTensor4dDescriptor failed with CUDNN_STATUS_BAD_PARAM \(.+\)"):
+        library.load().cudnnSetTensor4dDescriptor(library.create("TensorDescriptor"), library.NCHW, 0, 1, 1, 1, -1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", library.DATA_TYPES)
+@pytest.mark.parametrize("size", [4096, 4098, 4099, 2**22])
+def test_each_alignment_gives_our_layout(dtype, size):
+    state = cudnn.State(GPU, 1)
+    for before, after in [(0, 0), (1, 0), (0, 1), (2, 2)]:
+        x, y = (torch.ones(size + skipped, dtype=dtype, device=GPU)[skipped:] for skipped in (before, after))
+        cudnn.forward(x, 0.5, state, bits=(bits := packing.empty_bits(size, GPU)), out=y)
+        assert torch.equal(y, 2 * packing.unpack(bits, x.shape).to(dtype))
+        assert torch.equal(cudnn.backward(x, 0.5, bits, out=x), y)
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_the_largest_tensor_that_it_takes():
+    """Its kernels count in 32-bit integers."""
+    if torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("needs 16 GiB on the GPU")
+    x = torch.ones(2**31 - 1, dtype=torch.float16, device=GPU)
+    assert cudnn.serves(x, 0.5)
+    y = cudnn.forward(x, 0.5, cudnn.State(GPU, 1), bits=(bits := packing.empty_bits(len(x), GPU)))
+    tail = y[2**31 - 2**20 :]
+    assert torch.equal(tail, 2 * packing.unpack(bits[2**28 - 2**17 :], tail.shape).half())
+    assert_rate(tail.cpu() == 0, 0.5)
+    assert torch.equal(cudnn.backward(x, 0.5, bits, out=x), y)
