@@ -1,17 +1,20 @@
 """Compilation and its cache. None of this needs a GPU."""
 
 import itertools
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import get_args
 
 import pytest
+import torch
 
 from c2dropout.kernels.cuda import compiler, fused, norm, runs, strided, variants
 from c2dropout.kernels.fallback import PerformanceWarning
 from c2dropout.kernels.jobs import ACTIVATIONS, GATED, real_type
 from tests.fused_reference import TYPE_PAIRS
-from tests.support import DTYPES
+from tests.support import DTYPES, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 SOURCE = 'extern "C" __global__ void nothing() {}'
@@ -85,6 +88,17 @@ def test_the_variants_compile(target):
         assert variant.name.encode() in image
 
 
+def test_every_generation_of_gpu_that_nvrtc_knows():
+    """These variants have all the code that depends on the generation."""
+    some = [variants.FlatVariant(dtype, "kDraw", True, False, False) for dtype in (torch.float16, torch.bfloat16)]
+    some.append(fused_variant((torch.float32,) * 2, False, "relu", "kVectors", True, "kDraw", False, True, True, 2))
+    known = compiler._nvrtc().nvrtcGetSupportedArchs()[1]
+    assert 90 in known
+    for number, variant in itertools.product(known, some):
+        image = compiler.compile_cached(variant.kernel().source, compiler.target_for(divmod(number, 10)))
+        assert image.startswith(b"\x7fELF")
+
+
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_an_error():
     assert compiler.target_for((9, 0)) == "sm_90"
     assert b".entry nothing" in compiler.compile_cached(SOURCE, compiler.target_for((99, 0)))
@@ -123,5 +137,21 @@ def test_an_unwritable_cache_only_warns(cache, monkeypatch):
 
 
 def test_a_failed_compilation_shows_the_log():
-    with pytest.raises(RuntimeError, match="undeclared_name"):
+    with pytest.raises(RuntimeError, match=r"(?s)NVRTC_ERROR_COMPILATION.*undeclared_name"):
         compiler.compile_cached("__global__ void f() { undeclared_name; }", "sm_90")
+
+
+def test_nvrtc_without_its_second_library_is_unavailable(tmp_path):
+    compiler.nvrtc_version()
+    loaded = next(word for word in Path("/proc/self/maps").read_text().split() if "/libnvrtc.so" in word)
+    alone = shutil.copy(loaded, tmp_path)
+    # Importing torch could load the other library, so the module runs by itself.
+    code = f"""
+import ctypes, runpy, sys, unittest.mock
+ctypes.CDLL({alone!r})
+sys.modules["c2dropout.kernels.fallback"] = unittest.mock.Mock()
+compile = runpy.run_path({compiler.__file__!r})["_compile"]
+compile.__globals__["_headers"] = dict
+compile({SOURCE!r}, [], "PTX")
+"""
+    assert "UnavailableError: NVRTC" in run_python("-c", code, check=False).stderr

@@ -95,9 +95,11 @@ def _compile(source: str, options: list[bytes], product: str) -> bytes:
         return bytes(buffer)
 
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+        if status := nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise RuntimeError(f"NVRTC could not compile a c2dropout kernel:\n{log}")
+            # NVRTC opens its second library, libnvrtc-builtins, only now.
+            kind = UnavailableError if status.name == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE" else RuntimeError
+            raise kind(f"NVRTC {nvrtc_version()} could not compile a c2dropout kernel ({status.name}):\n{log}")
         return fetch(product)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -1,8 +1,9 @@
 """Loads kernels into one device's primary context, and launches them on torch's current stream."""
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 import torch
@@ -15,6 +16,16 @@ from c2dropout.kernels.cuda.variants import THREADS, FlatVariant, Kernel, Mask, 
 from c2dropout.kernels.shards import WHOLE, Runs
 
 _DRIVER_FUNCTIONS = "cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuGetErrorName"
+_PROBE = 'extern "C" __global__ void c2dropout_probe() {}'
+_REFUSALS = {
+    "CUDA_ERROR_INVALID_IMAGE",
+    "CUDA_ERROR_INVALID_PTX",
+    "CUDA_ERROR_JIT_COMPILATION_DISABLED",
+    "CUDA_ERROR_JIT_COMPILER_NOT_FOUND",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU",
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+}
+"""What a driver says of code that it cannot run, as when NVRTC is from a later CUDA than it is."""
 
 
 class Launcher:
@@ -33,6 +44,7 @@ class Launcher:
         self._context = _native.Context(addresses, int(self._handle), device_index)
         self._functions: dict[Variant, tuple[int, Kernel]] = {}
         self._loading = threading.Lock()
+        self._function_for(_PROBE, "c2dropout_probe")  # Only now can the caller still choose another back end.
 
     def launch(self, variant: Variant, size: int, job: Sequence[object]) -> None:
         function, kernel = self._functions.get(variant) or self._load(variant)
@@ -56,19 +68,33 @@ class Launcher:
         with self._loading:
             if variant not in self._functions:
                 kernel = variant.kernel()
-                self._functions[variant] = self._function_for(kernel), kernel
+                self._functions[variant] = self._function_for(kernel.source, kernel.name), kernel
             return self._functions[variant]
 
-    def _function_for(self, kernel: Kernel) -> int:
-        image = compiler.compile_cached(kernel.source, self._target)
-        self._checked(self._driver.cuCtxPushCurrent(self._handle))
-        try:
+    def _function_for(self, source: str, name: str) -> int:
+        image = compiler.compile_cached(source, self._target)
+        with self._ready_to_load():
             (module,) = self._checked(self._driver.cuModuleLoadData(image))
-            return int(self._checked(self._driver.cuModuleGetFunction(module, kernel.name.encode()))[0])
-        finally:
-            self._driver.cuCtxPopCurrent()
+            return int(self._checked(self._driver.cuModuleGetFunction(module, name.encode()))[0])
+
+    @contextlib.contextmanager
+    def _ready_to_load(self) -> Iterator[None]:
+        """Loading allocates, which the driver may refuse while any thread captures a graph, unless in relaxed mode."""
+        driver = self._driver
+        with contextlib.ExitStack() as undo:
+            self._checked(driver.cuCtxPushCurrent(self._handle))
+            undo.callback(driver.cuCtxPopCurrent)
+            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            (before,) = self._checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+            undo.callback(driver.cuThreadExchangeStreamCaptureMode, before)
+            yield
 
     def _checked(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        if result[0].name in _REFUSALS:
+            raise compiler.UnavailableError(
+                f"the CUDA driver refuses what NVRTC {compiler.nvrtc_version()} compiles for {self._target} "
+                f"({result[0].name}), and may be too old for it"
+            )
         if result[0]:
             raise RuntimeError(f"the CUDA driver failed with {result[0].name} on cuda:{self._index}")
         return result[1:]
