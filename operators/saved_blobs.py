@@ -14,7 +14,7 @@ from c2dropout.files import tensors
 from c2dropout.files.databases import DBReader
 from c2dropout.files.minidb import Record
 from c2dropout.operators.sgd import Mutex
-from c2dropout.proto import as_message, caffe2_pb2
+from c2dropout.proto import as_message, caffe2_pb2, to_bytes
 
 CHUNK_MARK = "#%"
 """What separates a tensor's name from its chunk's number, in a key."""
@@ -46,7 +46,7 @@ def to_records(name: str, value: object, chunk_size: int | None) -> Iterator[Rec
         proto.tensor.int64_data.extend([value.num_shards, value.shard_id, value.position])
     else:
         raise TypeError(f'blob "{name}" holds a {type(value).__name__}, which cannot be saved')
-    yield name.encode(), proto.SerializeToString()
+    yield name.encode(), to_bytes(proto, f'blob "{name}"')
 
 
 def _tensor_records(name: str, value: Tensor | tensors.Array, chunk_size: int) -> Iterator[Record]:
@@ -65,7 +65,7 @@ def _tensor_records(name: str, value: Tensor | tensors.Array, chunk_size: int) -
         chunk.name = name
         chunk.device_detail.CopyFrom(option)
         proto = caffe2_pb2.BlobProto(name=name, type=_TENSOR, tensor=chunk, content=true_dtype)
-        yield f"{name}{CHUNK_MARK}{number}".encode(), proto.SerializeToString()
+        yield f"{name}{CHUNK_MARK}{number}".encode(), to_bytes(proto, f'blob "{name}", in one chunk,')
 
 
 class SavedBlob:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError, EncodeError, Message
 
 from c2dropout.proto import caffe2_pb2
-from c2dropout.proto.net_files import parse_net, read_net
+from c2dropout.proto.net_files import LARGEST_FILE, parse_net, read_net
 
 __all__ = ["caffe2_pb2", "read_net"]
 
@@ -29,9 +29,23 @@ def as_message(value: Any, kind: Any) -> Any:
     if isinstance(value, bytes):
         try:
             return kind.FromString(value)
-        except DecodeError as error:
+        except (DecodeError, UnicodeDecodeError, RecursionError) as error:  # The pure-Python parser raises all three.
             raise ValueError(f"these {len(value)} bytes are not a serialized {kind.__name__}") from error
     raise TypeError(f"expected a {kind.__name__}, got {type(value).__name__}")
+
+
+def to_bytes(message: Message, subject: str) -> bytes:
+    """Some versions of protobuf would write a message that none of the compiled parsers can read."""
+    too_large = ValueError(f"{subject} needs more than {LARGEST_FILE} bytes, which is protobuf's limit for a message")
+    try:
+        content = message.SerializeToString()
+    except EncodeError as error:
+        if not message.IsInitialized():
+            raise
+        raise too_large from error
+    if len(content) > LARGEST_FILE:
+        raise too_large
+    return content
 
 
 def copy_of(message: Any) -> Any:

@@ -1,13 +1,17 @@
+import copy
+import os
 import pickle
+from pathlib import Path
 
+import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from c2dropout import core, workspace
+from c2dropout import core, proto, workspace
 from c2dropout.proto import caffe2_pb2
 from tests.support import ROOT, run_python
 
-FOLDER = ROOT / "c2dropout" / "proto"
+FOLDER = Path(caffe2_pb2.__file__).parent
 TEXT = 'name: "text" op { type: "ConstantFill" output: "y" arg { name: "value" f: 2 } }'
 
 
@@ -42,3 +46,44 @@ def test_other_things_are_refused():
         workspace.RunOperatorOnce(b"\xff\xff\xff")
     with pytest.raises(TypeError, match="expected a NetDef, got OperatorDef"):
         workspace.RunNetOnce(caffe2_pb2.OperatorDef())
+
+
+def test_damaged_messages_are_refused_alike_by_every_parser():
+    step = b""
+    for _ in range(2000):
+        step = b"\x12" + bytes([len(step) & 127 | 128, len(step) >> 7]) + step  # As the substep of another.
+    with pytest.raises(ValueError, match="not a serialized ExecutionStep"):
+        proto.as_message(step, caffe2_pb2.ExecutionStep)
+    with pytest.raises(ValueError, match="not a serialized OperatorDef"):
+        proto.as_message(b"\x0a\x01\xff\xff", caffe2_pb2.OperatorDef)
+
+
+def test_fields_that_we_do_not_know_are_kept():
+    extra = b"\xda\x3e\x03new"  # Field 1003.
+    net = core.Net(text_format.Parse(TEXT, caffe2_pb2.NetDef()).SerializeToString() + extra).Proto()
+    for each in (net, proto.copy_of(net), copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        assert each.SerializeToString().endswith(extra)
+
+
+def test_a_blob_is_serialized_only_if_it_could_be_read_again(monkeypatch):
+    workspace.FeedBlob("x", np.ones(100, np.float32))
+    monkeypatch.setattr(proto, "LARGEST_FILE", len(workspace.SerializeBlob("x")))
+    workspace.DeserializeBlob("y", workspace.SerializeBlob("x"))
+    workspace.FeedBlob("x", np.ones(101, np.float32))
+    with pytest.raises(ValueError, match=r'blob "x", in one chunk, needs more than \d+ bytes'):
+        workspace.SerializeBlob("x")
+
+
+@pytest.mark.slow
+def test_a_blob_beyond_protobufs_limit():
+    workspace.FeedBlob("text", bytes(2**31))
+    with pytest.raises(ValueError, match='blob "text" needs more than 2147483647 bytes'):
+        workspace.SerializeBlob("text")
+
+
+def test_the_pure_python_back_end():
+    """Platforms for which protobuf has no wheel get it."""
+    tests = ["tests/core/test_proto.py", "tests/core/test_net_files.py", "tests/files/test_frozen.py"]
+    options = ["-q", "-m", "not slow", "-k", "not pure_python and not up_to_date"]
+    environment = {**os.environ, "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
+    assert " passed" in run_python("-m", "pytest", *options, *tests, cwd=ROOT, env=environment).stdout
