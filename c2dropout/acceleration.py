@@ -87,7 +87,7 @@ def _install() -> torch.library.Library:
 
 def _tell_tracers() -> None:
     for name in _OPERATORS:
-        torch_private.forget_kernels(getattr(torch.ops.aten, name).default)
+        torch_private.forget_kernels(torch_private.overridden_operator(name))
 
 
 _lock = threading.Lock()

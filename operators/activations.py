@@ -8,9 +8,8 @@ from torch import Tensor
 from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
 from c2dropout.core.registry import Run
 from c2dropout.kernels.activations import times_slope
+from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import as_matrix, check_alike
-
-_aten = torch.ops.aten
 
 
 def _from_output(g: Gradient) -> None:
@@ -41,10 +40,10 @@ def _register(name: str, forward: Callable[..., object], backward: Callable[...,
 _register(
     "Relu",
     lambda x, out: torch.clamp_min(x, 0, out=out),
-    lambda dy, y, grad_input: _aten.threshold_backward.grad_input(dy, y, 0, grad_input=grad_input),
+    lambda dy, y, grad_input: aten.threshold_backward.grad_input(dy, y, 0, grad_input=grad_input),
 )
-_register("Tanh", torch.tanh, _aten.tanh_backward.grad_input)
-_register("Sigmoid", torch.sigmoid, _aten.sigmoid_backward.grad_input)
+_register("Tanh", torch.tanh, aten.tanh_backward.grad_input)
+_register("Sigmoid", torch.sigmoid, aten.sigmoid_backward.grad_input)
 
 
 @register_operator("Gelu", inputs=1, outputs=1, arguments=["fast_gelu"])
@@ -52,13 +51,13 @@ def gelu(op: Operator) -> Run:
     """With `fast_gelu`, it is the approximation by tanh."""
     (y,) = op.outputs
     approximate = "tanh" if op.args.bool("fast_gelu", False) else "none"
-    return lambda x: _aten.gelu.out(x, approximate=approximate, out=y.like(x))
+    return lambda x: aten.gelu.out(x, approximate=approximate, out=y.like(x))
 
 
 @register_operator("Swish", inputs=1, outputs=1)
 def swish(op: Operator) -> Run:
     (y,) = op.outputs
-    return lambda x: _aten.silu.out(x, out=y.like(x))
+    return lambda x: aten.silu.out(x, out=y.like(x))
 
 
 def _from_input(dx: Output, activation: str, x: Tensor, dy: Tensor) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import check_alike, check_shape
 from c2dropout.operators.orders import Order
 
@@ -72,7 +73,7 @@ def spatial_bn_gradient(op: Operator) -> Run:
         # On CUDA, ATen wants the saved statistics in test mode too.
         statistics = (None, None, mean, spread) if training else (mean, spread, mean, (spread + epsilon).rsqrt())
         if x.numel():
-            slopes = torch.ops.aten.native_batch_norm_backward.default(
+            slopes = aten.native_batch_norm_backward.default(
                 order.to_aten(dy), images, scale, *statistics, training, epsilon, [True] * 3
             )
         else:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import check_bias_type, check_shape
 from c2dropout.operators.orders import Order
 from c2dropout.operators.windows import WINDOW_ARGUMENTS, Placement, Setting, Sizes, Window, crop, pad, spellings
@@ -117,7 +118,7 @@ def _register(name: str, rank: int | None = None, transposed: bool = False) -> N
         def run(x: Tensor, filters: Tensor, dy: Tensor) -> None:
             plan = planner.plan(x, filters)
             check_shape(dy, plan.output_shape, "the output's gradient")
-            dx, dfilters, dbias = torch.ops.aten.convolution_backward.default(
+            dx, dfilters, dbias = aten.convolution_backward.default(
                 pad(order.to_aten(dy), *plan.output_crops),
                 pad(order.to_aten(x), *plan.input_pads),
                 order.to_aten(filters),

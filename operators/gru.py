@@ -5,9 +5,9 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_shape, check_unit_inputs
 
-_aten = torch.ops.aten
 # GRUCell passes forget_bias, but a GRU has no gate that it would apply to.
 _ARGUMENTS = ("drop_states", "sequence_lengths", "forget_bias")
 
@@ -69,8 +69,8 @@ def gru_unit_gradient(op: Operator) -> Run:
         dgates = gates_output.like(gates)
         dreset, dupdate, dcandidate = dgates.tensor_split(3, 2)
         dreset.zero_()
-        _aten.sigmoid_backward.grad_input(slope * (previous - candidate), update, grad_input=dupdate)
-        _aten.tanh_backward.grad_input(slope - dprevious, candidate, grad_input=dcandidate)
+        aten.sigmoid_backward.grad_input(slope * (previous - candidate), update, grad_input=dupdate)
+        aten.tanh_backward.grad_input(slope - dprevious, candidate, grad_input=dcandidate)
         if len(timing) == 2:
             running, zero = _running(previous, *timing), slope.new_zeros(())
             torch.where(running, dprevious, zero if drop_states else slope, out=dprevious)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import as_matrix, canonical_axis, check_alike
 
 _LAYER_NORM_ARGUMENTS = ("axis", "epsilon", "elementwise_affine")
@@ -55,7 +56,7 @@ def layer_norm_gradient(op: Operator) -> Run:
         scale = _per_column(scales[0], rows, "the scale") if scales else None
         statistics = mean.reshape(len(rows), 1).contiguous(), deviation.reshape(len(rows), 1).reciprocal()
         # ATen needs only the shift's shape and type, which are the scale's.
-        slopes = torch.ops.aten.native_layer_norm_backward(
+        slopes = aten.native_layer_norm_backward(
             dy.reshape(rows.shape), rows, rows.shape[1:], *statistics, scale, scale, [True, affine, affine]
         )
         for output, slope, model in zip(op.outputs, slopes, (x, *scales, *scales), strict=False):

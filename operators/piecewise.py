@@ -7,6 +7,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
+from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import check_alike, check_floating
 
 
@@ -19,7 +20,7 @@ def _recoverable_alpha(op: Operator, default: float) -> float:
 @register_operator("LeakyRelu", inputs=1, outputs=1, arguments=["alpha"], in_place=True)
 def leaky_relu(op: Operator) -> Run:
     (y,), alpha = op.outputs, op.args.float("alpha", 0.01)
-    return lambda x: torch.ops.aten.leaky_relu.out(x, alpha, out=y.like(x))
+    return lambda x: aten.leaky_relu.out(x, alpha, out=y.like(x))
 
 
 @register_operator("LeakyReluGradient", inputs=2, outputs=1, arguments=["alpha"], in_place=[(1, 0)])
@@ -40,7 +41,7 @@ def elu(op: Operator) -> Run:
 
     def run(x: Tensor) -> None:
         check_floating(x)
-        torch.ops.aten.elu.out(x, alpha, out=y.like(x))
+        aten.elu.out(x, alpha, out=y.like(x))
 
     return run
 

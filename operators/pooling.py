@@ -11,11 +11,11 @@ from torch import Tensor
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
 from c2dropout.kernels import images
+from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import check_shape
 from c2dropout.operators.orders import Order
 from c2dropout.operators.windows import WINDOW_ARGUMENTS, Sizes, Window, crop, pad
 
-_aten = torch.ops.aten
 _ARGUMENTS = (*WINDOW_ARGUMENTS, "count_include_pad")
 
 
@@ -111,7 +111,7 @@ def _maximum_gradient_on_cuda(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> 
 
 
 def _average_with_pads(pool: _Pool, x: Tensor) -> Tensor:
-    function = _aten.avg_pool2d if x.dim() == 4 else _aten.avg_pool3d
+    function = aten.avg_pool2d if x.dim() == 4 else aten.avg_pool3d
     result: Tensor = function.default(pad(x, pool.before, pool.after), pool.kernel, pool.stride)
     return result
 
@@ -130,7 +130,7 @@ def _average(pool: _Pool, x: Tensor) -> Tensor:
 def _average_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
     if pool.is_whole:
         return (dy / math.prod(pool.kernel)).expand(x.shape)
-    function = _aten.avg_pool2d_backward if x.dim() == 4 else _aten.avg_pool3d_backward
+    function = aten.avg_pool2d_backward if x.dim() == 4 else aten.avg_pool3d_backward
     # ATen must not be left to pad: on CUDA, its gradient for a channels-last tensor is then wrong.
     settings = pool.kernel, pool.stride, (0,) * len(pool.kernel), False, True, None
     dx = function.default(_discount_pads(pool, dy), pad(x, pool.before, pool.after), *settings)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from c2dropout.kernels.torch_private import aten
+
 _FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda v: v,
     "relu": torch.relu,
@@ -25,4 +27,4 @@ def times_slope(activation: str, v: Tensor, grad: Tensor) -> Tensor:
         gate = v.sigmoid()
         return grad * gate * (1 + v * (1 - gate))
     approximate = "tanh" if activation == "gelu_tanh" else "none"
-    return torch.ops.aten.gelu_backward(grad, v, approximate=approximate)  # type: ignore[no-any-return]
+    return aten.gelu_backward(grad, v, approximate=approximate)  # type: ignore[no-any-return]

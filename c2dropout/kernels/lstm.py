@@ -16,8 +16,7 @@ from c2dropout.kernels.cpu import CpuBackend
 from c2dropout.kernels.cuda import CudaBackend
 from c2dropout.kernels.cuda.variants import CellVariant
 from c2dropout.kernels.dropout import backend_for
-
-_aten = torch.ops.aten
+from c2dropout.kernels.torch_private import aten
 
 
 @dataclass
@@ -111,12 +110,12 @@ class _AtenCell:
         (logistic, i, f, o, g), (dlogistic, di, df, do, dg) = self._gates[t], self._dgates[t]
         squashed = self._c[t + 1].tanh()
         torch.mul(dh, squashed, out=do)
-        total = _aten.tanh_backward.default(dh, squashed)
+        total = aten.tanh_backward.default(dh, squashed)
         torch.addcmul(dc, total, o, out=total)
         torch.mul(total, g, out=di)
         torch.mul(total, self._c[t], out=df)
-        _aten.tanh_backward.grad_input(torch.mul(total, i, out=squashed), g, grad_input=dg)
-        _aten.sigmoid_backward.grad_input(dlogistic, logistic, grad_input=dlogistic)
+        aten.tanh_backward.grad_input(torch.mul(total, i, out=squashed), g, grad_input=dg)
+        aten.sigmoid_backward.grad_input(dlogistic, logistic, grad_input=dlogistic)
 
         finished = tape.finished(t)
         if finished is None or tape.drop_states:

@@ -1,7 +1,8 @@
-"""Every private name of torch that this package uses. Each has a test."""
+"""Every private or undocumented name of torch that this package uses. Each has a test, and a test looks for others."""
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -23,6 +24,45 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+UNDOCUMENTED = (
+    "torch.clamp_min",
+    "torch.constant_pad_nd",
+    "torch.convolution",
+    "torch.cuda.default_generators",
+    "torch.log_softmax",
+    "torch.max_pool2d",
+    "torch.max_pool3d",
+    "torch.native_batch_norm",
+    "torch.native_layer_norm",
+    "torch.relu",
+    "Generator.get_offset",
+    "Generator.set_offset",
+    "Placement.is_partial",
+    "Placement.is_replicate",
+    "ProcessGroup.group_name",
+    "SafeKernelFunction.call_boxed",
+    "Tensor.clamp_min",
+    "Tensor.clamp_min_",
+    "Tensor.is_nested",
+    "Tensor.log_softmax",
+    "Tensor.relu",
+    "Tensor.split_with_sizes",
+)
+"""Spelled as public names, but without a docstring. Other modules, and the binding, use these directly."""
+
+aten = types.SimpleNamespace(
+    **{
+        name: getattr(torch.ops.aten, name)
+        for name in (
+            *("avg_pool2d", "avg_pool3d", "elu", "gelu", "leaky_relu", "silu"),
+            *("avg_pool2d_backward", "avg_pool3d_backward", "convolution_backward", "gelu_backward"),
+            *("native_batch_norm_backward", "native_layer_norm_backward"),
+            *("sigmoid_backward", "tanh_backward", "threshold_backward"),
+        )
+    }
+)
+"""ATen's operators that have no public form: gradients, and those that write into a given tensor."""
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 """What torch's compilers put in the place of plain tensors."""
@@ -182,6 +222,11 @@ def outside_all_modes() -> Iterator[None]:
 def unregister(library: torch.library.Library) -> None:
     """Removes a library's kernels now, and not whenever it is collected."""
     library._destroy()
+
+
+def overridden_operator(name: str) -> Any:
+    """One of ATen's dropout operators, which `accelerate` replaces. All take (input, p, train)."""
+    return getattr(torch.ops.aten, name).default
 
 
 def forget_kernels(operator: Any) -> None:

@@ -1,15 +1,24 @@
-"""Each private name of torch still means what we take it to. Those for CUDA and MKL are tested with their users."""
+"""Each private name of torch still means what we take it to."""
+
+import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
+from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from c2dropout.kernels import torch_private as private
+from tests.support import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+close = torch.testing.assert_close
 
 
 def within(context):
@@ -145,3 +154,217 @@ def test_kernels_can_be_watched_and_removed():
     assert not probe._dispatch_cache
     private.unregister(library)
     assert not hasattr(torch.ops.c2dropout_test, "probe")
+
+
+def test_the_tensors_that_tracers_pass():
+    seen = []
+    aot_function(lambda x: seen.append(type(x)) or x + 1, lambda graph, _: graph)(torch.ones(1))
+    make_fx(lambda x: seen.append(type(x)) or x + 1, tracing_mode="fake")(torch.ones(1))
+    assert set(seen) == set(private.TRACING_TENSORS)
+
+
+@pytest.mark.cuda
+def test_the_raw_stream_is_the_current_one():
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert private.current_raw_stream(0) == side.cuda_stream
+    assert private.current_raw_stream(0) == torch.cuda.current_stream(0).cuda_stream != side.cuda_stream
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+def test_weights_packed_for_mkl():
+    x, weight = torch.randn(3, 5), torch.randn(4, 5)
+    close(private.packed_linear(weight, 3)(x), x @ weight.t())
+
+
+def test_versions_count_writes():
+    x = torch.ones(2)
+    assert [private.version_of(x), private.version_of(x[1:].zero_()), private.version_of(x)] == [0, 1, 1]
+    with torch.inference_mode():
+        assert private.version_of(x + 1) is None
+
+
+def test_forward_mode_can_be_seen_and_turned_on_in_a_jvp():
+    seen, x = [], torch.ones(())
+
+    class Probe(private.BareFunction):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            seen.append(forward_ad.unpack_dual(dual * 2).tangent)
+            with private.with_forward_mode():
+                seen.append(forward_ad.unpack_dual(dual * 2).tangent)
+            return tangent
+
+    with forward_ad.dual_level():
+        assert private.has_forward_mode()
+        Probe.apply(dual := forward_ad.make_dual(x, x))
+    assert (seen, private.has_forward_mode()) == ([None, 2], False)
+
+
+def test_compiled_autograd_takes_a_bare_function():
+    class Triple(private.BareFunction):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+    x, graphs = torch.ones((), requires_grad=True), []
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graphs.append(graph) or graph):
+        Triple.apply(x).backward()
+    assert (x.grad, len(graphs)) == (3, 1)
+
+
+def test_the_operators_that_accelerate_overrides():
+    for name in ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"):
+        for operator in map(private.overridden_operator, (name, f"{name}_")):
+            assert [str(each.type) for each in operator._schema.arguments] == ["Tensor", "float", "bool"]
+
+
+def into(operator, x, *arguments, to="out", **options):
+    operator(x, *arguments, **options, **{to: (result := torch.empty_like(x))})
+    return result
+
+
+def backward(function, call):
+    """The gradient by autograd, and by `call(dy, x, y)`."""
+
+    def both(x):
+        dy = torch.randn_like(y := function(x.requires_grad_()))
+        return call(dy, x.detach(), y.detach()), torch.autograd.grad(y, x, dy)[0]
+
+    return both
+
+
+def batch_norm_backward(dy, x, y):
+    _, *saved = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-3)
+    return aten.native_batch_norm_backward.default(dy, x, None, None, None, *saved, True, 1e-3, [True, False, False])[0]
+
+
+def layer_norm_backward(dy, x, y):
+    _, *saved = torch.native_layer_norm(x, [4], None, None, 1e-3)
+    return aten.native_layer_norm_backward(dy, x, [4], *saved, None, None, [True, False, False])[0]
+
+
+def pooling_backward(function, operator, rank):
+    settings = [2] * rank, [1] * rank, [0] * rank, False, True, None
+    return backward(lambda x: function(x, 2, 1), lambda dy, x, y: operator.default(dy, x, *settings))
+
+
+aten = private.aten
+FILTERS = torch.linspace(-1, 1, 60).view(5, 3, 2, 2)
+SETTINGS = [2, 1], [1, 0], [1, 2], False, [0, 0], 1
+convolve = functools.partial(F.conv2d, weight=FILTERS, stride=(2, 1), padding=(1, 0), dilation=(1, 2))
+# Each gives what the name does to a tensor, and what documented functions do.
+PAIRS = {
+    "aten.avg_pool2d": lambda x: (aten.avg_pool2d.default(x, [2, 2], [1, 1]), F.avg_pool2d(x, 2, 1)),
+    "aten.avg_pool3d": lambda x: (aten.avg_pool3d.default(x, [2] * 3, [1] * 3), F.avg_pool3d(x, 2, 1)),
+    "aten.elu": lambda x: (into(aten.elu.out, x, 0.3), F.elu(x, 0.3)),
+    "aten.gelu": lambda x: (into(aten.gelu.out, x, approximate="tanh"), F.gelu(x, approximate="tanh")),
+    "aten.leaky_relu": lambda x: (into(aten.leaky_relu.out, x, 0.3), F.leaky_relu(x, 0.3)),
+    "aten.silu": lambda x: (into(aten.silu.out, x), F.silu(x)),
+    "aten.avg_pool2d_backward": pooling_backward(F.avg_pool2d, aten.avg_pool2d_backward, 2),
+    "aten.avg_pool3d_backward": pooling_backward(F.avg_pool3d, aten.avg_pool3d_backward, 3),
+    "aten.convolution_backward": backward(
+        convolve, lambda dy, x, y: aten.convolution_backward.default(dy, x, FILTERS, [5], *SETTINGS, [True] * 3)[0]
+    ),
+    "aten.gelu_backward": backward(F.gelu, lambda dy, x, y: aten.gelu_backward(dy, x, approximate="none")),
+    "aten.native_batch_norm_backward": backward(
+        lambda x: F.batch_norm(x, None, None, training=True, eps=1e-3), batch_norm_backward
+    ),
+    "aten.native_layer_norm_backward": backward(lambda x: F.layer_norm(x, [4], eps=1e-3), layer_norm_backward),
+    "aten.sigmoid_backward": backward(
+        torch.sigmoid, lambda dy, x, y: into(aten.sigmoid_backward.grad_input, dy, y, to="grad_input")
+    ),
+    "aten.tanh_backward": backward(
+        torch.tanh, lambda dy, x, y: into(aten.tanh_backward.grad_input, dy, y, to="grad_input")
+    ),
+    "aten.threshold_backward": backward(
+        F.relu, lambda dy, x, y: into(aten.threshold_backward.grad_input, dy, y, 0, to="grad_input")
+    ),
+    "torch.clamp_min": lambda x: (into(torch.clamp_min, x, 0), x.clamp(min=0)),
+    "torch.constant_pad_nd": lambda x: (torch.constant_pad_nd(x, [1, 2], 7), F.pad(x, [1, 2], value=7)),
+    "torch.convolution": lambda x: (torch.convolution(x, FILTERS, None, *SETTINGS), convolve(x)),
+    "torch.log_softmax": lambda x: (torch.log_softmax(x, 1), F.log_softmax(x, 1)),
+    "torch.max_pool2d": lambda x: (torch.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, 3, 2, 1, 1, True)),
+    "torch.max_pool3d": lambda x: (torch.max_pool3d(x, 2, 2, 1, ceil_mode=True), F.max_pool3d(x, 2, 2, 1, 1, True)),
+    "torch.native_batch_norm": lambda x: (
+        torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-3)[1:],
+        (x.mean((0, 2, 3)), (x.var((0, 2, 3), correction=0) + 1e-3).rsqrt()),
+    ),
+    "torch.native_layer_norm": lambda x: (
+        [each.squeeze(-1) for each in torch.native_layer_norm(x, [4], None, None, 1e-3)[1:]],
+        (x.mean(-1), (x.var(-1, correction=0) + 1e-3).rsqrt()),
+    ),
+    "torch.relu": lambda x: (torch.relu(x), F.relu(x)),
+    "Placement.is_partial": lambda _: ([each.is_partial() for each in PLACEMENTS], [True, False, False]),
+    "Placement.is_replicate": lambda _: ([each.is_replicate() for each in PLACEMENTS], [False, True, False]),
+    "Tensor.clamp_min": lambda x: (x.clamp_min(0.1), x.clamp(min=0.1)),
+    "Tensor.clamp_min_": lambda x: (x.clone().clamp_min_(0.1), x.clamp(min=0.1)),
+    "Tensor.is_nested": lambda x: (
+        (x.is_nested, torch.nested.as_nested_tensor([x, x[1:]], layout=torch.jagged).is_nested),
+        (False, True),
+    ),
+    "Tensor.log_softmax": lambda x: (x.log_softmax(1), F.log_softmax(x, 1)),
+    "Tensor.relu": lambda x: (x.relu(), F.relu(x)),
+    "Tensor.split_with_sizes": lambda x: (x.split_with_sizes([1, 2], 1), x.split([1, 2], 1)),
+}
+PLACEMENTS = Partial(), Replicate(), Shard(0)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_an_undocumented_name_does_what_a_documented_one_does(name):
+    close(*PAIRS[name](torch.randn(2, 3, 4, 4)))
+
+
+def test_each_name_has_a_test_here():
+    marked = [
+        name for key, test in globals().items() if key.startswith("test_") for name in getattr(test, "covers", ())
+    ]
+    assert {*PAIRS, *marked} == {*private.UNDOCUMENTED, *(f"aten.{name}" for name in vars(aten))}
+    offered = re.findall(
+        r"^(?:def |class )?([a-zA-Z]\w*)(?:\(|: | = )", Path(private.__file__).read_text(), re.MULTILINE
+    )
+    assert set(offered) == set(re.findall(r"\bprivate\.([a-zA-Z]\w*)", Path(__file__).read_text()))
+
+
+def covers(*names):
+    def mark(test):
+        test.covers = names
+        return test
+
+    return mark
+
+
+@pytest.mark.cuda
+@covers("torch.cuda.default_generators", "Generator.get_offset", "Generator.set_offset")
+def test_the_offset_of_a_gpus_generator():
+    torch.cuda.init()
+    generator = torch.cuda.default_generators[0]
+    torch.cuda.manual_seed(5)
+    first, offset = torch.rand(9, device="cuda"), generator.get_offset()
+    second = torch.rand(9, device="cuda")
+    assert (generator.initial_seed(), offset % 4, generator.get_offset()) == (5, 0, 2 * offset)
+    for position, expected in [(offset, second), (0, first)]:
+        generator.graphsafe_get_state().set_offset(position)
+        assert torch.equal(torch.rand(9, device="cuda"), expected)
+
+
+@covers("SafeKernelFunction.call_boxed")
+def test_a_kernel_that_was_replaced_can_still_be_called():
+    library = torch.library.Library("c2dropout_boxed", "DEF")
+    library.define("probe(Tensor x) -> Tensor")
+    library.impl("probe", lambda x: x + 1, "CompositeExplicitAutograd")
+    original = torch.library.get_kernel("c2dropout_boxed::probe", "CPU")
+    library.impl("probe", lambda keys, x: 10 * original.call_boxed(keys, x), "CPU", with_keyset=True)
+    assert torch.ops.c2dropout_boxed.probe(torch.ones(())) == 20
+    private.unregister(library)
+
+
+@covers("ProcessGroup.group_name")
+def test_groups_have_names_of_their_own():
+    code = (
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "print(len({group.group_name for group in (dist.group.WORLD, dist.group.WORLD, dist.new_group([0]))}))\n"
+        "dist.destroy_process_group()"
+    )
+    assert run_python("-c", code).stdout.split()[-1] == "2"
