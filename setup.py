@@ -8,6 +8,18 @@ from pathlib import Path
 import nanobind
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+
+def cmake(*arguments: str | Path) -> None:
+    try:
+        subprocess.run(["cmake", *arguments], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = f"cmake cannot be run: {error}" if isinstance(error, OSError) else "CMake's messages are above"
+        raise CompileError(
+            f"c2dropout's kernels could not be built ({cause}). They need a C++17 compiler (GCC or Clang; set CXX to "
+            "choose one), make and Python's headers. On Debian or Ubuntu: apt install g++ make python3-dev"
+        ) from error
 
 
 class CMakeBuild(build_ext):
@@ -20,8 +32,8 @@ class CMakeBuild(build_ext):
             "nanobind_DIR": nanobind.cmake_dir(),
         }
         options = [f"-D{name}={value}" for name, value in definitions.items()]
-        subprocess.run(["cmake", "-S", Path(__file__).resolve().parent, "-B", build, *options], check=True)
-        subprocess.run(["cmake", "--build", build, "--config", "Release", "-j", str(os.cpu_count() or 1)], check=True)
+        cmake("-S", Path(__file__).resolve().parent, "-B", build, *options)
+        cmake("--build", build, "--config", "Release", "-j", str(os.cpu_count() or 1))
 
 
 setup(ext_modules=[Extension("c2dropout.kernels._native", sources=[])], cmdclass={"build_ext": CMakeBuild})

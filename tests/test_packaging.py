@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+import sysconfig
+import tarfile
 import zipfile
 
 import pytest
@@ -45,11 +47,36 @@ def test_a_wheel_from_the_sdist(repository, tmp_path):
     """The build runs in an isolated environment, which has no torch."""
     run_python("-m", "build", "--outdir", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"c2dropout"}
-    assert {"c2dropout/kernels/cuda/dropout.cuh", "c2dropout/py.typed"} <= set(names)
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if ".dist-info" not in name}
+    sources = {
+        os.path.relpath(os.path.join(folder, name), repository)
+        for folder, _, names in os.walk(repository / "c2dropout", followlinks=True)
+        for name in names
+        if not name.endswith((".cc", ".h", ".pyc"))
+    }
+    assert shipped == {*sources, f"c2dropout/kernels/_native{sysconfig.get_config_var('EXT_SUFFIX')}"}
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        folders = {name.split("/")[1] for name in archive.getnames() if name.count("/") > 1}
+    assert folders == {"c2dropout", "c2dropout.egg-info"}
     install_and_train(wheel, tmp_path)
 
 
 def test_a_git_url(repository, tmp_path):
     install_and_train(f"git+{repository.as_uri()}", tmp_path)
+
+
+def test_a_missing_compiler_is_named(repository, tmp_path):
+    without = {**os.environ, "CXX": str(tmp_path / "no-compiler")}
+    arguments = ["setup.py", "build_ext", "--build-temp", tmp_path, "--build-lib", tmp_path]
+    failed = run_python(*arguments, cwd=repository, env=without, check=False)
+    assert "They need a C++17 compiler" in failed.stderr.splitlines()[-1]
+    assert "Traceback" not in failed.stderr
+
+
+def test_a_clone_that_was_never_built_says_so(repository):
+    """As after `pip install .`, when Python is started in the clone and so imports that."""
+    # Without the site module, no editable install can supply the compiled part.
+    failed = run_python("-B", "-S", "-c", "import c2dropout.kernels", cwd=repository, check=False)
+    assert f"compiled kernels for this Python are not in {repository}" in failed.stderr
