@@ -8,7 +8,7 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.functional import direct, keys, library, registration
-from c2dropout.kernels import operands, torch_private
+from c2dropout.kernels import operands, replay, torch_private
 from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import Masking
@@ -33,7 +33,8 @@ def arguments(
     number, ratio = (0.0, p) if isinstance(p, Tensor) else (p, None)
     draws = key is None and (ratio is not None or number > 0)
     token = registration.fresh_token(x.device) if draws and not is_direct else None
-    return number, ratio, [] if key is None else to_words(key), token, generator, list(shard)
+    words = [] if key is None else replay.step(to_words, key) if is_direct else to_words(key)
+    return number, ratio, words, token, generator, list(shard)
 
 
 def _ratio_for(x: Tensor, p: float, ratio: Tensor | None) -> float | Tensor:
@@ -57,7 +58,8 @@ def draw(
     chance = _ratio_for(x, p, ratio)
     if not has_elements(x.shape, shard) or (not isinstance(chance, Tensor) and chance == 0):
         return Masking()
-    return Masking(chance, from_words(words) if words else keys.next_key(x, generator), None, runs_for(x.shape, shard))
+    key = replay.step(from_words, words) if words else keys.next_key(x, generator)
+    return Masking(chance, key, None, runs_for(x.shape, shard))
 
 
 class Recipe(NamedTuple):
@@ -76,19 +78,6 @@ def recipe(source: Sequence[Any]) -> Recipe:
 def room_for_key(x: Tensor) -> Tensor:
     """Only a kernel that runs fills it in."""
     return x.new_empty(2, dtype=torch.int64) if x.numel() else x.new_zeros(2, dtype=torch.int64)
-
-
-def save(ctx: Any, saved: Saved, ratio: Tensor | None, *others: Tensor | None) -> None:
-    """As in library.py, a key stays out of the saved tensors."""
-    bits = saved if isinstance(saved, Tensor) and saved.dtype is torch.uint8 else None
-    ctx.key = saved if bits is None else None
-    ctx.save_for_backward(bits, ratio, *others)
-
-
-def restore(ctx: Any) -> tuple[Any, ...]:
-    """The arguments of `save`."""
-    bits, *rest = ctx.saved_tensors
-    return ctx.key if bits is None else bits, *rest
 
 
 def as_tensor(saved: Saved, device: torch.device) -> Tensor:

@@ -1,13 +1,15 @@
 """dropout_add_norm as operators. As in library.py, a schema may only gain arguments that have defaults."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from c2dropout.functional import library, masking, registration
-from c2dropout.kernels import norm, torch_private
+from c2dropout.functional.adoption import Adopter
+from c2dropout.kernels import norm, replay, torch_private
 from c2dropout.kernels.fused import result_type
 from c2dropout.kernels.jobs import real_type
 from c2dropout.kernels.shards import Shard
@@ -22,6 +24,7 @@ def normalise(total: Tensor, weight: Tensor, bias: Tensor | None, kind: str, eps
     return (values if bias is None else values + bias).to(total.dtype)
 
 
+@replay.repeatable
 def _forward(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, kind: str, eps: float, *source: Any
 ) -> tuple[Tensor, ...]:
@@ -34,6 +37,7 @@ def _fake_forward(x: Tensor, residual: Tensor | None, weight: Tensor, *_: Any) -
     return torch.empty_like(total), total, norm.statistics_for(total, weight), library.fake_saved(x, (), False)
 
 
+@replay.repeatable
 def _backward(
     grad: Tensor,
     total_grad: Tensor | None,
@@ -63,49 +67,61 @@ def _fake_backward(
     )
 
 
-class C2DropoutAddNorm(torch_private.BareFunction):
-    """Gives gradients to results that are there already."""
-
+class C2DropoutAddNorm(Adopter):
     @staticmethod
     @torch_private.never_compiled_alone
-    def forward(ctx: Any, x: Tensor, _: Tensor | None, weight: Tensor, __: Tensor | None, made: tuple[Any, ...]) -> Any:
-        y, total, statistics, key, ctx.kind, ctx.eps, ctx.p, ratio, ctx.shard = made
-        ctx.dtype = x.dtype
-        masking.save(ctx, key, ratio, total, statistics, weight)
-        ctx.set_materialize_grads(False)
-        return y, total
+    def backward(ctx: Any, grad: Tensor | None, total_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _gradients(grad, total_grad, ctx.needs_input_grad, *ctx.options, *ctx.saved_tensors)
 
-    @staticmethod
-    @torch_private.never_compiled_alone
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        key, ratio, total, statistics, weight = masking.restore(ctx)
-        grad, total_grad = (each if each is None or each.layout is torch.strided else each.to_dense() for each in grads)
-        grad = total.new_zeros(total.shape) if grad is None else grad
-        if masking.backward_is_watched():
-            without_bias = functools.partial(normalise, bias=None, kind=ctx.kind, eps=ctx.eps)
-            pull_back = torch.func.vjp(without_bias, total, weight)[1]
-            dresidual, dweight = pull_back(grad)
-            dresidual = dresidual if total_grad is None else dresidual + total_grad
-            dx, dbias = masking.apply_saved(dresidual, key, ctx.p, ratio, ctx.shard), grad.sum_to_size(weight.shape)
-        else:
-            tensors, rest = (
-                (grad, total_grad, total, statistics),
-                (weight, ctx.kind, ctx.p, ratio, ctx.dtype, ctx.shard),
-            )
-            if masking.are_direct(*tensors, weight, ratio):
-                dx, dresidual, parameters = _backward(*tensors, key, *rest)
-            else:
-                dx, dresidual, parameters = BACKWARD(*tensors, masking.as_tensor(key, grad.device), *rest)
-            dweight, dbias = parameters.view(2, *weight.shape)
-        found = dx, dresidual, dweight, dbias, None
-        return tuple(each if needed else None for each, needed in zip(found, ctx.needs_input_grad, strict=True))
+
+torch_private.call_in_backward(C2DropoutAddNorm, C2DropoutAddNorm.backward)
+
+
+def _adopt(results: Sequence[Any], inputs: Sequence[Any], kind: str, eps: float, source: Sequence[Any]) -> Any:
+    """`results` and `inputs` are FORWARD's, though the key need not be a tensor."""
+    (y, total, statistics, key), (p, ratio, shard) = results, masking.recipe(source)
+    made = (y, total), (total, statistics, inputs[2], ratio), (key, kind, eps, p, inputs[0].dtype, shard)
+    return replay.step(C2DropoutAddNorm.apply, *inputs, made)
+
+
+@replay.repeatable
+def _gradients(
+    grad: Tensor | None,
+    total_grad: Tensor | None,
+    needs: tuple[bool, ...],
+    key: masking.Saved,
+    kind: str,
+    eps: float,
+    p: float,
+    dtype: torch.dtype,
+    shard: Shard,
+    total: Tensor,
+    statistics: Tensor,
+    weight: Tensor,
+    ratio: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    grad, total_grad = (
+        each if each is None or each.layout is torch.strided else each.to_dense() for each in (grad, total_grad)
+    )
+    grad = total.new_zeros(total.shape) if grad is None else grad
+    if masking.backward_is_watched():
+        pull_back = torch.func.vjp(functools.partial(normalise, bias=None, kind=kind, eps=eps), total, weight)[1]
+        dresidual, dweight = pull_back(grad)
+        dresidual = dresidual if total_grad is None else dresidual + total_grad
+        dx, dbias = masking.apply_saved(dresidual, key, p, ratio, shard), grad.sum_to_size(weight.shape)
+    else:
+        is_direct = masking.are_direct(grad, total_grad, total, statistics, weight, ratio)
+        run: Any = _backward if is_direct else BACKWARD
+        key = key if is_direct else masking.as_tensor(key, grad.device)
+        dx, dresidual, parameters = run(grad, total_grad, total, statistics, key, weight, kind, p, ratio, dtype, shard)
+        dweight, dbias = (parameters if weight.dim() == 1 else parameters.view(2, *weight.shape)).unbind()
+    found = dx, dresidual, dweight, dbias, None
+    return tuple(each if needed else None for each, needed in zip(found, needs, strict=True))
 
 
 def _attach(results: tuple[Tensor, ...], *arguments: Any) -> tuple[Tensor, ...]:
     masking.check_draw_happens_once(*arguments[6:])
-    return *C2DropoutAddNorm.apply(
-        *arguments[:4], (*results, *arguments[4:6], *masking.recipe(arguments[6:]))
-    ), *results[2:]
+    return *_adopt(results, arguments[:4], arguments[4], arguments[5], arguments[6:]), *results[2:]
 
 
 def run_directly(
@@ -114,7 +130,7 @@ def run_directly(
     """The first two results of FORWARD, without the dispatcher."""
     mask = masking.draw(x, *source)
     results = norm.forward(x, mask, residual, weight, bias, kind, eps)
-    return C2DropoutAddNorm.apply(x, residual, weight, bias, (*results, mask.key, kind, eps, *masking.recipe(source)))
+    return _adopt((*results, mask.key), (x, residual, weight, bias), kind, eps, source)
 
 
 # The results are the normalised sum, the sum, three statistics for each row, and the key.

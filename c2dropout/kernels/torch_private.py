@@ -23,6 +23,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+from c2dropout.kernels import _native
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 UNDOCUMENTED = (
@@ -42,6 +44,7 @@ UNDOCUMENTED = (
     "Placement.is_replicate",
     "ProcessGroup.group_name",
     "SafeKernelFunction.call_boxed",
+    "Tensor.__dlpack_c_exchange_api__",
     "Tensor.clamp_min",
     "Tensor.clamp_min_",
     "Tensor.is_nested",
@@ -70,6 +73,8 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
 current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 """The handle of a device's current stream, in a CUDA build. The public way costs as much as a launch."""
+is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)  # type: ignore[assignment]
+"""torch.cuda.is_current_stream_capturing without a call in Python, in a CUDA build."""
 
 
 def packed_linear(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor] | None:
@@ -172,6 +177,11 @@ class BareFunction(torch.autograd.function._SingleLevelFunction):
 
     apply: Any
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+def call_in_backward(function: type[BareFunction], backward: Callable[..., Any]) -> None:
+    """Has autograd's node call `backward(ctx, *grads)` itself, and not through two Python calls that look for it."""
+    cast(Any, function)._backward_cls.apply = _native.as_method(backward)
 
 
 def with_forward_mode() -> Any:

@@ -8,13 +8,13 @@ import torch
 
 from c2dropout import core
 from c2dropout import functional as F
-from c2dropout.kernels import _native
+from c2dropout.kernels import Key, _native
 from tests.support import option_for, run_operator
 
 
 def test_the_offset_is_moved_through_a_twin():
     generator = mock.Mock(**{"get_offset.return_value": 12, "initial_seed.return_value": 2**64 - 1})
-    assert _native.reserve(generator) == (2**64 - 1, 12)
+    assert _native.reserve(Key, generator) == Key(2**64 - 1, 12)
     assert generator.graphsafe_get_state().set_offset.call_args_list == [mock.call(20)]
     assert not generator.set_offset.called
 

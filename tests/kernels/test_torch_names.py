@@ -60,4 +60,4 @@ def test_each_way_to_reach_one_is_noticed(source, expected):
 
 
 def test_the_binding_is_read_too():
-    assert unlisted_in_binding('C2D_NAME(_cdata) C2D_NAME(numel) module.attr("_C") // "_base"') == {"_cdata", "_C"}
+    assert unlisted_in_binding('interned("_cdata") interned("numel") module.attr("_C") // "_base"') == {"_cdata", "_C"}

@@ -14,8 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from c2dropout import kernels
 from c2dropout.kernels import torch_private as private
-from tests.support import run_python
+from tests.support import reference_mask, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 close = torch.testing.assert_close
@@ -368,3 +369,30 @@ def test_groups_have_names_of_their_own():
         "dist.destroy_process_group()"
     )
     assert run_python("-c", code).stdout.split()[-1] == "2"
+
+
+@pytest.mark.cuda
+def test_a_capture_can_be_seen():
+    x, graph = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x += 1
+        during = private.is_capturing()
+    assert (during, private.is_capturing()) == (True, False)
+
+
+def test_a_node_calls_the_backward_that_it_was_given():
+    class Triple(private.BareFunction):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+    private.call_in_backward(Triple, lambda ctx, grad: 5 * grad)
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(Triple.apply(x), x) == (5,)
+
+
+@covers("Tensor.__dlpack_c_exchange_api__")
+def test_the_binding_sees_a_views_own_elements():
+    """The shortcut reads tensors only through DLPack's C interface, and would decline if that failed."""
+    x, key = torch.randn(3, 100)[1], kernels.Key(1)
+    y = kernels.backend_for(x.device).shortcut.run(x, kernels.rule_for(0.5), key, None, None)
+    assert torch.equal(y, 2 * x * reference_mask(x.shape, 0.5, key.seed))

@@ -63,10 +63,9 @@ def attributes_in(source):
 
 
 def attributes_in_binding(source):
-    """C++ reaches Python's objects through strings, and through a macro that makes one."""
+    """C++ reaches Python's objects through strings."""
     code = re.sub(r"//.*|#include.*", "", source)
-    words = re.findall(r'C2D_NAME\((\w+)\)|"([\w.]+)"', code)
-    return {part for pair in words for part in "".join(pair).split(".")}
+    return {part for word in re.findall(r'"([\w.]+)"', code) for part in word.split(".")}
 
 
 def private_attributes(names, own):

@@ -111,7 +111,8 @@ def shared_state(device: torch.device) -> State:
     """The current stream's state for runs that have no seed of their own. `torch.manual_seed` starts it afresh."""
     with _sharing:
         # Every call moves torch's generator on, so finding it no further on means that it was seeded again.
-        seed, offset = _native.reserve(torch.cuda.default_generators[device.index])
+        key = _native.reserve(Key, torch.cuda.default_generators[device.index])
+        seed, offset = key.seed, key.offset
         last_seed, last_offset = _seen.get(device, (seed, -1))
         if seed != last_seed or offset <= last_offset:
             for stale in [place for place in _shared if place[0] == device]:
@@ -119,7 +120,7 @@ def shared_state(device: torch.device) -> State:
         _seen[device] = seed, offset
         place = device, torch_private.current_raw_stream(device.index)
         if place not in _shared:
-            _shared[place] = State(device, Key(seed, offset).fold_in(0).seed)
+            _shared[place] = State(device, key.fold_in(0).seed)
         return _shared[place]
 
 
