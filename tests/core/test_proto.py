@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import pickle
 from pathlib import Path
@@ -31,7 +32,9 @@ def test_another_copy_of_the_proto_can_load_beside_ours_and_its_messages_are_acc
         descriptor_pool.Default().FindMessageTypeByName("caffe2.NetDef")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(descriptor_pb2.FileDescriptorSet.FromString((FOLDER / "caffe2.binpb").read_bytes()).file[0])
-    foreign = text_format.Parse(TEXT, message_factory.GetMessageClass(pool.FindMessageTypeByName("caffe2.NetDef"))())
+    # All are kept, as a generated module keeps them: protobuf 4.22 crashes on a field whose class was collected.
+    classes = message_factory.GetMessageClassesForFiles(["caffe2.proto"], pool)
+    foreign = text_format.Parse(TEXT, classes["caffe2.NetDef"]())
     assert not isinstance(foreign, caffe2_pb2.NetDef)
     for form in (foreign, foreign.SerializeToString(), core.Net(foreign)):
         workspace.ResetWorkspace()
@@ -87,3 +90,17 @@ def test_the_pure_python_back_end():
     options = ["-q", "-m", "not slow", "-k", "not pure_python and not up_to_date"]
     environment = {**os.environ, "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
     assert " passed" in run_python("-m", "pytest", *options, *tests, cwd=ROOT, env=environment).stdout
+
+
+def test_the_class_of_every_field_outlives_a_collection():
+    gc.collect()
+    unseen, seen = [getattr(caffe2_pb2, name)() for name in caffe2_pb2.DESCRIPTOR.message_types_by_name], set()
+    while unseen:
+        message = unseen.pop()
+        assert type(message).__module__ == caffe2_pb2.__name__
+        for field in message.DESCRIPTOR.fields:
+            if field.message_type and field.full_name not in seen:
+                seen.add(field.full_name)
+                value = getattr(message, field.name)
+                unseen.append(value.add() if hasattr(value, "add") else value)
+    assert "caffe2.TensorProto.segment" in seen
