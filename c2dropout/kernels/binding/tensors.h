@@ -58,7 +58,7 @@ struct Torch {
              shape = interned("shape"), storage_offset = interned("storage_offset"),
              untyped_storage = interned("untyped_storage");
   nb::object get_offset = interned("get_offset"), initial_seed = interned("initial_seed"),
-             set_offset = interned("set_offset");
+             set_offset = interned("set_offset"), graphsafe_get_state = interned("graphsafe_get_state");
   nb::object mark_dirty = interned("mark_dirty"), options = interned("options"),
              save_for_backward = interned("save_for_backward"),
              set_materialize_grads = interned("set_materialize_grads");
