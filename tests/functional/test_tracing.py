@@ -154,6 +154,7 @@ def test_compiled_transforms(device, randomness):
 
 
 @pytest.mark.parametrize("save", SAVES)
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call.*inspect.py")  # Its own call, on Python 3.14.
 def test_compiled_autograd(device, save):
     x = torch.ones(500, device=device, requires_grad=True)
     y = F.dropout(x, save=save)
