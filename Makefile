@@ -1,11 +1,13 @@
 # Every target makes the environment in .venv first. To test on another torch: make TORCH=torch==2.11.0 VENV=.venv-2.11
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/*/*.cc c2dropout/kernels/*/*.h) c2dropout/kernels/cuda/activations.cuh
 
-.PHONY: demo test lint benchmark statistics sanitize sanitize-cpu sanitize-cuda proto
+.PHONY: demo test lint benchmark benchmark-avx2 installs statistics sanitize sanitize-cpu sanitize-cuda proto
 
 demo: $(VENV)/built
 	$(BIN)/python examples/digits.py
@@ -20,9 +22,16 @@ lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/mypy docs examples setup.py
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/built
+benchmark benchmark-avx2: $(VENV)/built
 	$(BIN)/pip install -q -e '.[benchmarks]'
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# On a processor with AVX-512: we and torch's libraries all keep to AVX2.
+benchmark-avx2: export C2DROPOUT_ISA = avx2
+benchmark-avx2: export ATEN_CPU_CAPABILITY = avx2
+benchmark-avx2: export MKL_ENABLE_INSTRUCTIONS = AVX2
+benchmark-avx2: export ONEDNN_MAX_CPU_ISA = AVX2
+benchmark-avx2: ARGS += --device cpu
 
 statistics: $(VENV)/built $(VENV)/tools
 	$(BIN)/python -m benchmarks.randomness --page docs/statistics.md
@@ -34,6 +43,10 @@ sanitize: sanitize-cpu
 
 sanitize-cpu sanitize-cuda: sanitize-%: $(VENV)/built $(VENV)/tools
 	tests/sanitize_$*.sh $(BIN)/python
+
+installs:
+	tests/installs.sh oldest $(OLDEST_PYTHON) build/oldest
+	tests/installs.sh newest $(NEWEST_PYTHON) build/newest
 
 proto: $(VENV)/tools
 	cd c2dropout/proto && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=caffe2.binpb caffe2.proto

@@ -38,14 +38,21 @@ def test_each_alignment_gives_our_layout(dtype, size):
 
 @pytest.mark.cuda
 @pytest.mark.slow
-def test_the_largest_tensor_that_it_takes():
-    """Its kernels count in 32-bit integers."""
-    if torch.cuda.mem_get_info()[0] < 16 << 30:
-        pytest.skip("needs 16 GiB on the GPU")
-    x = torch.ones(2**31 - 1, dtype=torch.float16, device=GPU)
-    assert cudnn.serves(x, 0.5)
-    y = cudnn.forward(x, 0.5, cudnn.State(GPU, 1), bits=(bits := packing.empty_bits(len(x), GPU)))
-    tail = y[2**31 - 2**20 :]
-    assert torch.equal(tail, 2 * packing.unpack(bits[2**28 - 2**17 :], tail.shape).half())
-    assert_rate(tail.cpu() == 0, 0.5)
-    assert torch.equal(cudnn.backward(x, 0.5, bits, out=x), y)
+@pytest.mark.parametrize("dtype", library.DATA_TYPES)
+def test_the_largest_tensors_that_it_is_given(dtype):
+    """Its kernels count in 32-bit integers, and do not say when those overflow."""
+    most = cudnn.MOST_ELEMENTS
+    if torch.cuda.mem_get_info()[0] < 3 * most * dtype.itemsize:
+        pytest.skip("needs more free memory on the GPU")
+    assert not cudnn.serves(torch.ones((), dtype=dtype, device=GPU).expand(most + 1), 0.5)
+    for size in (most, most - 1):
+        x = torch.ones(size, dtype=dtype, device=GPU)
+        assert cudnn.serves(x, 0.5)
+        y = cudnn.forward(x, 0.5, cudnn.State(GPU, 1), bits=(bits := packing.empty_bits(size, GPU)))
+        for start in (0, most // 2, most - 2**20):
+            part = y[start : start + 2**20]
+            assert torch.equal(part, 2 * packing.unpack(bits[start // 8 :][: 2**17], part.shape).to(dtype))
+            assert_rate(part.cpu() == 0, 0.5)
+        assert torch.equal(cudnn.backward(x, 0.5, bits, out=x), y)
+        del x, y, part
+    torch.cuda.empty_cache()

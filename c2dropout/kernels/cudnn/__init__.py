@@ -15,6 +15,9 @@ from c2dropout.kernels.key import Key
 
 __all__ = ["CudnnError", "State", "backward", "forward", "is_usable", "serves", "shared_state"]
 
+MOST_ELEMENTS = 2**30
+"""cuDNN accepts up to 2**31 - 1, but near that its 32-bit counts overflow, and it reports success for a wrong result."""
+
 
 class _Handle:
     """One device's cuDNN handle and descriptors. The lock covers a call from describing to launching."""
@@ -152,7 +155,7 @@ def _packs_as_we_do(ones: Tensor, state: State) -> bool:
 
 def serves(x: Tensor, p: float) -> bool:
     """Whether cuDNN takes this input. It refuses bfloat16 and empty or huge tensors, and divides by 1 - p."""
-    return x.is_cuda and x.dtype in library.DATA_TYPES and 0 < x.numel() < 2**31 and p < 1 - 2**-25
+    return x.is_cuda and x.dtype in library.DATA_TYPES and 0 < x.numel() <= MOST_ELEMENTS and p < 1 - 2**-25
 
 
 def forward(x: Tensor, p: float, state: State, *, bits: Tensor, out: Tensor | None = None) -> Tensor:
