@@ -179,6 +179,8 @@ def repeatable(function: _Function) -> _Function:
         history = history_of(function, signature)
         if history.program is not None:
             return history.program.run(arguments)
+        if torch_private.function_modes_are_off():  # The recorder would take addresses for constants.
+            return function(*arguments)
         history.calls += 1
         return _record(function, arguments, history) if history.calls == RECORDED_CALL else function(*arguments)
 

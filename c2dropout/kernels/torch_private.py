@@ -126,6 +126,11 @@ def is_unobserved() -> bool:
     )
 
 
+def function_modes_are_off() -> bool:
+    """Whether a torch function mode would see nothing, as within some subclasses' `__torch_function__`."""
+    return torch._C._is_torch_function_all_disabled()
+
+
 def is_transforming() -> bool:
     """Whether this runs inside a transform of torch.func."""
     return _are_functorch_transforms_active()

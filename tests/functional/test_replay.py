@@ -191,6 +191,19 @@ def test_in_place_calls_still_ask_autograd_and_tell_it(device, drop):
     assert (x >= 1).all()
 
 
+@pytest.mark.parametrize("state", [torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass])
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("grad", [False, True])
+def test_calls_that_torch_hides_from_the_recorder(device, grad, name, state):
+    replay.history_of.cache_clear()
+    results = []
+    for turn in range(2 * WARM):
+        tensors = operands(device)
+        with state(), torch.set_grad_enabled(grad):
+            results += [tensors, outcome(CALLS[name], tensors, turn)]
+            assert_alike(results[-1], in_full(lambda: outcome(CALLS[name], tensors, turn)))  # noqa: B023
+
+
 def test_a_ratio_in_a_tensor_is_read_each_time(device):
     x, p = torch.ones(400, device=device), torch.zeros((), device=device)
     for ratio in [0.25] * (2 * WARM) + [0.5, 0.75]:

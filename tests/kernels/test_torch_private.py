@@ -66,6 +66,13 @@ def test_ordinary_tensors(device):
     assert not any(map(private.is_ordinary, [x.to("meta"), x.to_sparse(), torch._neg_view(x)]))
 
 
+def test_function_modes_can_be_off():
+    states = [torch.no_grad, torch._C.DisableTorchFunctionSubclass, torch._C.DisableTorchFunction]
+    for state, off in zip(states, [False, False, True], strict=True):
+        with torch.device("meta"), state():
+            assert private.function_modes_are_off() == off == torch.empty(0).is_cpu
+
+
 def test_in_backward():
     seen, x = [], torch.ones((), requires_grad=True)
     x.register_hook(lambda _: seen.append(private.is_in_backward()))
