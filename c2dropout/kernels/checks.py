@@ -36,11 +36,12 @@ def check_plain(tensor: Tensor, name: str) -> None:
     if not extent:
         return
     # Sharded training frees a parameter by shrinking its storage, and leaves the shape as it was.
-    needed, held = tensor.storage_offset() * itemsize + extent, tensor.untyped_storage().nbytes()
+    skipped = tensor.storage_offset() * itemsize
+    needed, held = skipped + extent, tensor.untyped_storage().nbytes()
     if held < needed:
         raise ValueError(f"{name} needs {needed} bytes of storage, but has {held}")
     address = tensor.data_ptr()
-    if address == 0 and not tensor.is_meta:
+    if address in (0, skipped) and not tensor.is_meta:
         raise ValueError(f"{name} has no memory behind it")
     if address % itemsize:
         raise ValueError(f"{name} must start at a multiple of its element size, {itemsize} bytes")

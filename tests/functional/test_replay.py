@@ -156,6 +156,40 @@ def test_storage_that_has_shrunk_is_still_refused(device, name):
         CALLS[name](_shrunk(x), *rest)
 
 
+def _functional_view(x):
+    kept = []
+    torch.func.functionalize(lambda whole: kept.append(whole[len(x) :]) or whole)(torch.cat([x, x]).detach())
+    return kept[0]
+
+
+def _zero_view(x):
+    return torch._efficientzerotensor(2 * len(x), *x.shape[1:], device=x.device)[len(x) :]
+
+
+@pytest.mark.parametrize("view", [_zero_view, _functional_view])
+@pytest.mark.parametrize("name", ["axes", "bits", "add", "gelu", "layer norm"])
+def test_a_view_of_no_memory_is_not_read(device, name, view):
+    with torch.no_grad():
+        for position in range(4):
+            for turn in range(WARM + 1):
+                tensors = [each.detach() for each in operands(device)]
+                outcome(CALLS[name], tensors, turn)
+            tensors[position] = view(tensors[position])
+            expected = in_full(lambda: outcome(CALLS[name], tensors, 1))  # noqa: B023
+            assert torch.equal(outcome(CALLS[name], tensors, 1)[0], expected[0])
+            with pytest.raises(ValueError, match="no memory"):
+                checks.check_plain(tensors[position], "it")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_gradient_may_be_a_view_of_no_memory(device, name):
+    warm_up(CALLS[name], device)
+    x, *rest = operands(device)
+    y = CALLS[name](x, *rest)
+    torch.cat([torch.ones_like(y), y]).sgn().sum().backward()  # The gradient of sgn is a zero tensor.
+    assert not x.grad.any()
+
+
 def test_operands_that_were_one_tensor_may_be_two(device):
     for _ in range(WARM):
         x = leaf(40, device=device)

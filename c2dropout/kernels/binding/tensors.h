@@ -135,9 +135,12 @@ inline std::optional<Span> span_in(const View& view) {
 
 // The rest of `check_plain` in checks.py, and that no negation is pending.
 inline bool is_backed(nb::handle x, const Span& span) {
-  if ((span.size && !span.address) || span.address % span.item_size() || is_true(call(x, torch->is_neg))) return false;
+  if (span.address % span.item_size() || is_true(call(x, torch->is_neg))) return false;
   const int64_t held = nb::cast<int64_t>(call(call(x, torch->untyped_storage), torch->nbytes)) / span.item_size();
-  return span.size <= held - nb::cast<int64_t>(call(x, torch->storage_offset));
+  const int64_t skipped = nb::cast<int64_t>(call(x, torch->storage_offset));
+  // The storage of a zero tensor or a functional one starts at null, though a view of it does not.
+  const bool has_memory = span.address > static_cast<uintptr_t>(skipped) * span.item_size();
+  return (has_memory || !span.size) && span.size <= held - skipped;
 }
 
 // Nothing, unless `x` is contiguous, has elements and passes the checks.
