@@ -162,6 +162,9 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any], history: _Hi
         _state.recorder = recorder
         with recorder:
             result = function(*arguments)
+    except BaseException:  # As when a checkpoint stops early. The next call is recorded instead.
+        history.calls = RECORDED_CALL - 1
+        raise
     finally:
         _state.recorder = None
     history.program = recorder.program_for(result)

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from c2dropout import Key
 from c2dropout import functional as F
@@ -97,6 +98,23 @@ def test_usual_calls_come_to_skip_their_checks(device, name, monkeypatch):
     warm_up(CALLS[name], device)
     monkeypatch.setattr(checks, "check_plain", lambda *_: pytest.fail("the call ran in full"))
     assert isinstance(outcome(CALLS[name], operands(device), 0)[0], torch.Tensor)
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+@pytest.mark.parametrize("name", ["bits", "gelu", "layer norm"])
+def test_a_recording_that_is_cut_short_is_made_again(device, name, layers, monkeypatch):
+    def call(x, *rest):
+        for _ in range(layers):  # A checkpoint ends its second run with an exception, once it has what was saved.
+            x = checkpoint(alone, x, *rest, use_reentrant=False)
+        return x
+
+    def alone(x, r, b, w):
+        return F.dropout_add_norm(x, r, w, b)[0] if name == "layer norm" else CALLS[name](x, r, b, w)
+
+    replay.history_of.cache_clear()
+    warm_up(call, device)
+    monkeypatch.setattr(checks, "check_plain", lambda *_: pytest.fail("the call ran in full"))
+    assert isinstance(outcome(call, operands(device), 0)[0], torch.Tensor)
 
 
 @pytest.mark.parametrize("words", [lambda turn: [], lambda turn: [5, 8]], ids=["drawn", "given"])
