@@ -162,6 +162,9 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any], history: _Hi
         _state.recorder = recorder
         with recorder:
             result = function(*arguments)
+    except BaseException:  # As when a checkpoint stops early. The next call is recorded instead.
+        history.calls = RECORDED_CALL - 1
+        raise
     finally:
         _state.recorder = None
     history.program = recorder.program_for(result)
@@ -179,6 +182,8 @@ def repeatable(function: _Function) -> _Function:
         history = history_of(function, signature)
         if history.program is not None:
             return history.program.run(arguments)
+        if torch_private.function_modes_are_off():  # The recorder would take addresses for constants.
+            return function(*arguments)
         history.calls += 1
         return _record(function, arguments, history) if history.calls == RECORDED_CALL else function(*arguments)
 

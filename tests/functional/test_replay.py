@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from c2dropout import Key
 from c2dropout import functional as F
@@ -99,6 +100,23 @@ def test_usual_calls_come_to_skip_their_checks(device, name, monkeypatch):
     assert isinstance(outcome(CALLS[name], operands(device), 0)[0], torch.Tensor)
 
 
+@pytest.mark.parametrize("layers", [1, 2, 3])
+@pytest.mark.parametrize("name", ["bits", "gelu", "layer norm"])
+def test_a_recording_that_is_cut_short_is_made_again(device, name, layers, monkeypatch):
+    def call(x, *rest):
+        for _ in range(layers):  # A checkpoint ends its second run with an exception, once it has what was saved.
+            x = checkpoint(alone, x, *rest, use_reentrant=False)
+        return x
+
+    def alone(x, r, b, w):
+        return F.dropout_add_norm(x, r, w, b)[0] if name == "layer norm" else CALLS[name](x, r, b, w)
+
+    replay.history_of.cache_clear()
+    warm_up(call, device)
+    monkeypatch.setattr(checks, "check_plain", lambda *_: pytest.fail("the call ran in full"))
+    assert isinstance(outcome(call, operands(device), 0)[0], torch.Tensor)
+
+
 @pytest.mark.parametrize("words", [lambda turn: [], lambda turn: [5, 8]], ids=["drawn", "given"])
 @pytest.mark.parametrize("save_bits", [False, True])
 def test_the_operators_that_compiled_code_calls(device, save_bits, words):
@@ -156,6 +174,40 @@ def test_storage_that_has_shrunk_is_still_refused(device, name):
         CALLS[name](_shrunk(x), *rest)
 
 
+def _functional_view(x):
+    kept = []
+    torch.func.functionalize(lambda whole: kept.append(whole[len(x) :]) or whole)(torch.cat([x, x]).detach())
+    return kept[0]
+
+
+def _zero_view(x):
+    return torch._efficientzerotensor(2 * len(x), *x.shape[1:], device=x.device)[len(x) :]
+
+
+@pytest.mark.parametrize("view", [_zero_view, _functional_view])
+@pytest.mark.parametrize("name", ["axes", "bits", "add", "gelu", "layer norm"])
+def test_a_view_of_no_memory_is_not_read(device, name, view):
+    with torch.no_grad():
+        for position in range(4):
+            for turn in range(WARM + 1):
+                tensors = [each.detach() for each in operands(device)]
+                outcome(CALLS[name], tensors, turn)
+            tensors[position] = view(tensors[position])
+            expected = in_full(lambda: outcome(CALLS[name], tensors, 1))  # noqa: B023
+            assert torch.equal(outcome(CALLS[name], tensors, 1)[0], expected[0])
+            with pytest.raises(ValueError, match="no memory"):
+                checks.check_plain(tensors[position], "it")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_gradient_may_be_a_view_of_no_memory(device, name):
+    warm_up(CALLS[name], device)
+    x, *rest = operands(device)
+    y = CALLS[name](x, *rest)
+    torch.cat([torch.ones_like(y), y]).sgn().sum().backward()  # The gradient of sgn is a zero tensor.
+    assert not x.grad.any()
+
+
 def test_operands_that_were_one_tensor_may_be_two(device):
     for _ in range(WARM):
         x = leaf(40, device=device)
@@ -189,6 +241,19 @@ def test_in_place_calls_still_ask_autograd_and_tell_it(device, drop):
     with pytest.raises(RuntimeError, match="leaf"):
         drop(x, 0.3, True, True)
     assert (x >= 1).all()
+
+
+@pytest.mark.parametrize("state", [torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass])
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("grad", [False, True])
+def test_calls_that_torch_hides_from_the_recorder(device, grad, name, state):
+    replay.history_of.cache_clear()
+    results = []
+    for turn in range(2 * WARM):
+        tensors = operands(device)
+        with state(), torch.set_grad_enabled(grad):
+            results += [tensors, outcome(CALLS[name], tensors, turn)]
+            assert_alike(results[-1], in_full(lambda: outcome(CALLS[name], tensors, turn)))  # noqa: B023
 
 
 def test_a_ratio_in_a_tensor_is_read_each_time(device):
