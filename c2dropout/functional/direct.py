@@ -55,11 +55,9 @@ def dropout(
     y = kernels.run(x, rule, key, bits, x if inplace else None, axes, runs_for(x.shape, shard, axes))
     if not records:
         return y
-    saved = () if bits is None else (bits,)
-    options = (
-        (p, None, axes, alpha, shard) if saved else (p, key, axes, alpha, shard) if axes or alpha or shard else (p, key)
-    )
-    return replay.step(C2Dropout.apply, x, (y, saved, options))  # type: ignore[no-any-return]
+    saved, options = ((), (p, key)) if bits is None else ((bits,), (p, None))
+    rest = (axes, alpha, shard) if saved or axes or alpha or shard else ()  # Without them, the binding takes over.
+    return replay.step(C2Dropout.apply, x, (y, saved, options + rest))  # type: ignore[no-any-return]
 
 
 def _tools_for(index: int) -> tuple[_native.Shortcut | None, torch.Generator | None]:

@@ -51,6 +51,7 @@ UNDOCUMENTED = (
     "Tensor.log_softmax",
     "Tensor.relu",
     "Tensor.split_with_sizes",
+    "UntypedStorage.resizable",
 )
 """Spelled as public names, but without a docstring. Other modules, and the binding, use these directly."""
 

@@ -342,6 +342,13 @@ def covers(*names):
     return mark
 
 
+@covers("UntypedStorage.resizable")
+def test_only_memory_that_torch_allocated_is_resizable():
+    assert torch.ones(3).untyped_storage().resizable()
+    for borrowed in (torch.from_numpy(torch.ones(3).numpy()), torch.from_dlpack(torch.ones(3))):
+        assert not borrowed.untyped_storage().resizable()
+
+
 @pytest.mark.cuda
 @covers("torch.cuda.default_generators", "Generator.get_offset", "Generator.set_offset")
 def test_the_offset_of_a_gpus_generator():
