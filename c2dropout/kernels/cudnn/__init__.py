@@ -16,7 +16,7 @@ from c2dropout.kernels.key import Key
 __all__ = ["CudnnError", "State", "backward", "forward", "is_usable", "serves", "shared_state"]
 
 MOST_ELEMENTS = 2**30
-"""cuDNN accepts up to 2**31 - 1, but near that its 32-bit counts overflow, and it reports success for a wrong result."""
+"""cuDNN accepts up to 2**31 - 1, but near that it gives wrong masks or strays out of bounds, and reports success."""
 
 
 class _Handle:
