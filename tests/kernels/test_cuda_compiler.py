@@ -130,7 +130,7 @@ def test_nvrtc_without_its_second_library_is_unavailable(tmp_path):
     code = f"""
 import ctypes, runpy, sys, unittest.mock
 ctypes.CDLL({alone!r})
-sys.modules["c2dropout.kernels.fallback"] = unittest.mock.Mock()
+sys.modules["c2dropout.kernels.cuda"] = unittest.mock.Mock()
 compile = runpy.run_path({compiler.__file__!r})["_compile"]
 compile.__globals__["_headers"] = dict
 compile({SOURCE!r}, [], "PTX")
