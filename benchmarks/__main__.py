@@ -1,23 +1,18 @@
 """Runs the benchmarks, prints their tables, and puts them and their charts into docs/performance.md."""
 
 import argparse
-import dataclasses
-import importlib
+import itertools
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import report
-from benchmarks.timing import Comparison, Options
-from c2dropout.kernels import cpu
-
-SUITES = (
-    "functional", "sizes", "fused", "shards", "models", "operators", "training", "scaling", "convnets", "recurrent",
-    "large_nets", "endurance",
-)  # fmt: skip
-"""Modules here, each with a `run(options)` that yields comparisons."""
+from benchmarks import report, suites
+from benchmarks.suites import SUITES
+from benchmarks.timing import Comparison
 
 
 def main() -> None:
@@ -34,18 +29,12 @@ def main() -> None:
         parser.error("torch finds no CUDA device")
 
     sections: dict[str, Any] = json.loads(given.load.read_text()) if given.load else {}
-    for kind in () if given.load else given.device or present:
-        device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
-        for suite in given.suite or SUITES:
-            if comparisons := list(
-                importlib.import_module(f"benchmarks.{suite}").run(Options(device, given.caffe2_python))
-            ):
-                machine = report.describe_machine(device)
-                print(f"\n{suite} on {machine}\n{report.table(comparisons)}", flush=True)
-                section = f"{suite}-{cpu.backend().name if kind == 'cpu' else kind}"
-                sections[section] = {"machine": machine, "rows": [*map(dataclasses.asdict, comparisons)]}
-                if given.save:
-                    given.save.write_text(json.dumps(sections))
+    for kind, suite in () if given.load else itertools.product(given.device or present, given.suite or SUITES):
+        # A process of its own, so that no suite inherits another's heap or compiled code.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            sections |= process.submit(suites.measure, suite, kind, given.caffe2_python).result()
+        if given.save:
+            given.save.write_text(json.dumps(sections))
     for name, found in () if given.save else sections.items():
         report.publish(name, found["machine"], [Comparison(**row) for row in found["rows"]], given.page)
 

@@ -1,7 +1,9 @@
 """A shard of a larger tensor against a plain tensor of the shard's size, at p = 0.1."""
 
+import ctypes
 import functools
 import itertools
+import platform
 from collections.abc import Iterator
 
 import torch
@@ -21,7 +23,16 @@ def _shards(size: int) -> Iterator[tuple[str, tuple[int, int], int]]:
         yield f"runs of {width}", (size // width, width), 1
 
 
+def _keep_freed_memory() -> None:
+    """Otherwise chance decides whether glibc gives each result's pages back, which triples an entrant's time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for parameter, size in [(trim_threshold, 2**30), (mmap_threshold, 2**25)]:
+            ctypes.CDLL(None).mallopt(parameter, size)
+
+
 def run(options: Options) -> Iterator[Comparison]:
+    _keep_freed_memory()
     on_gpu = options.device.type == "cuda"
     for power, dtype in itertools.product([27] if on_gpu else [20, 24], [torch.float32, torch.bfloat16]):
         for name, shape, axis in _shards(2**power):

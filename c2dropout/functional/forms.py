@@ -12,7 +12,7 @@ from c2dropout.functional import scripted
 from c2dropout.functional.arguments import Placement, Save, flat_shard, hand_over, ratio
 from c2dropout.functional.direct import try_usual_dropout
 from c2dropout.functional.routing import route
-from c2dropout.kernels import Key
+from c2dropout.kernels import Key, replay
 from c2dropout.kernels.layout import Axes, canonical_axes
 
 _NO_AXES = ()
@@ -48,8 +48,24 @@ def dropout(
     if not isinstance(input, Tensor):
         options = dict(axes=axes, generator=generator, key=key, save=save, shard=shard)
         return hand_over(dropout, input, p, training, inplace, **options)
-    shared = () if axes is _NO_AXES else canonical_axes(axes, input.dim(), "dropout: axes")
-    place = flat_shard("dropout", input, shard)
+    if axes is _NO_AXES and shard is None:
+        return route("dropout", input, p, training, inplace, (), False, generator, key, save)
+    return _check_and_route(input, p, training, inplace, axes, generator, key, save, shard)
+
+
+@replay.repeatable
+def _check_and_route(
+    input: Tensor,
+    p: float,
+    training: bool,
+    inplace: bool,
+    axes: int | Sequence[int],
+    generator: torch.Generator | None,
+    key: Key | None,
+    save: Save,
+    shard: Placement | None,
+) -> Tensor:
+    shared, place = canonical_axes(axes, input.dim(), "dropout: axes"), flat_shard("dropout", input, shard)
     return route("dropout", input, p, training, inplace, shared, False, generator, key, save, place)
 
 
