@@ -97,6 +97,17 @@ def test_activations_over_their_whole_range(subject, dtype, activation):
         )
 
 
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_float64_keeps_its_digits_far_into_the_tail(subject, activation):
+    if subject.backend.name == "portable":
+        pytest.skip("torch's own GELU adds 1 to erf")
+    x = torch.linspace(-30, 30, 6001, dtype=torch.float64)
+    gate = torch.special.erfc(-x * 0.5**0.5) / 2 if activation == "gelu" else x.sigmoid()
+    y = fused.forward(x.to(subject.device), Masking(), None, activation, backend=subject.backend).cpu()
+    # Rounding the exponent costs as many units as it is large.
+    assert ((y - x * gate).abs() <= (x * gate).abs() * (8 + 2 * x * x) * torch.finfo(torch.float64).eps).all()
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_relu_passes_what_torch_passes(subject, dtype):
     least = torch.finfo(dtype).tiny * torch.finfo(dtype).eps

@@ -1,8 +1,6 @@
 // The activations on packs, and what cuda/activations.cuh needs for that. The shims must be included first.
 #pragma once
 
-#include <cmath>
-
 #include "lanes.h"
 
 namespace c2dropout {
@@ -42,13 +40,35 @@ C2D_INLINE Pack<float> power_of_two(Pack<float> x) {
   return series * reinterpret<Pack<float>>(reinterpret<Bits>(rounded) << 23);
 }
 
-C2D_INLINE Pack<double> each_of(Pack<double> x, double (*function)(double)) {
-  for (int i = 0; i < kPack<double>; ++i) x[i] = function(x[i]);
-  return x;
+// In the same way, to a few units in the last place.
+C2D_INLINE Pack<double> power_of_two(Pack<double> x) {
+  x = x < -1023. ? spread(-1023.) : x;
+  x = x > 1024. ? spread(1024.) : x;
+  constexpr double kRounder = 0x1.8p52 + 1023, kLogOfTwo = 0.6931471805599453;
+  const Pack<double> rounded = x + kRounder, rest = (x - (rounded - kRounder)) * kLogOfTwo;
+  double factorial = 6227020800;  // 13!
+  Pack<double> series = spread(1 / factorial);
+#pragma GCC unroll 13
+  for (int n = 13; n > 0; --n) series = multiply_add(series, rest, spread(1 / (factorial /= n)));
+  return series * reinterpret<Pack<double>>(reinterpret<Register<uint64_t>::Type>(rounded) << 52);
 }
 
-C2D_INLINE Pack<double> power_of_two(Pack<double> x) { return each_of(x, ::exp2); }
-C2D_INLINE Pack<double> complementary_error(Pack<double> x) { return each_of(x, ::erfc); }
+// For z >= 0, erfc(z) * exp(z^2) * (z + 4) is smooth in (z - 4) / (z + 4). This is its Chebyshev fit, within 4e-17.
+C2D_INLINE Pack<double> complementary_error(Pack<double> x) {
+  constexpr double kTerms[] = {
+      -7.944018277516911e-11, 1.205612607260047e-09,  7.222424481997368e-10,  -1.5265540771939716e-08,
+      -3.182121631720487e-10, 1.2250562056240473e-07, -7.434152289273792e-08, -8.436204026082373e-07,
+      1.4234901914733564e-06, 4.692357838093918e-06,  -1.886062386962902e-05, -3.6341898157401843e-06,
+      0.00017681275582467687, -0.0004550529764852578, -0.0002809588561761678, 0.006112055709425007,
+      -0.02637005334114636,   0.0763815149035804,     -0.1740109372398951,    0.33085158787832425,
+      -0.5408538313132359,    0.7732087022652305,     -0.976548729080882,     1.095995661000491};
+  const Pack<double> z = x < 0. ? -x : x, inverse = reciprocal(z + 4.), place = 1. - 8. * inverse;
+  Pack<double> series{};
+#pragma GCC unroll 32
+  for (const double term : kTerms) series = multiply_add(series, place, spread(term));
+  const Pack<double> tail = series * inverse * power_of_two(z * z * -1.4426950408889634);
+  return x < 0. ? 2. - tail : tail;
+}
 
 #include "../cuda/activations.cuh"
 
