@@ -1,14 +1,14 @@
 """A shard of a larger tensor against a plain tensor of the shard's size, at p = 0.1."""
 
-import ctypes
+import contextlib
 import functools
 import itertools
-import platform
+import random
 from collections.abc import Iterator
 
 import torch
 
-from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, race
+from benchmarks.timing import OURS, Comparison, Options, Within, Work, dtype_name, race
 from c2dropout import functional
 
 P = 0.1
@@ -23,16 +23,15 @@ def _shards(size: int) -> Iterator[tuple[str, tuple[int, int], int]]:
         yield f"runs of {width}", (size // width, width), 1
 
 
-def _keep_freed_memory() -> None:
-    """Otherwise chance decides whether glibc gives each result's pages back, which triples an entrant's time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for parameter, size in [(trim_threshold, 2**30), (mmap_threshold, 2**25)]:
-            ctypes.CDLL(None).mallopt(parameter, size)
+@contextlib.contextmanager
+def _stirred_heap() -> Iterator[None]:
+    """Where glibc puts an entrant's results can triple its time, and would otherwise stay the same in every turn."""
+    held = [torch.empty(random.randrange(1, 64)) for _ in range(random.randrange(32))]
+    yield
+    del held
 
 
 def run(options: Options) -> Iterator[Comparison]:
-    _keep_freed_memory()
     on_gpu = options.device.type == "cuda"
     for power, dtype in itertools.product([27] if on_gpu else [20, 24], [torch.float32, torch.bfloat16]):
         for name, shape, axis in _shards(2**power):
@@ -41,6 +40,7 @@ def run(options: Options) -> Iterator[Comparison]:
             x = torch.randn(shape, dtype=dtype, device=options.device, requires_grad=True)
             plain = functools.partial(functional.dropout, x, P)
             pair: dict[str, Work] = {OURS: functools.partial(plain, shard=(whole, start)), PLAIN: plain}
-            times = race(pair, gpu_clock=True) if on_gpu else race(pair, rounds=101, turn=0.003)
+            stirred = {who: Within(_stirred_heap, work) for who, work in pair.items()}
+            times = race(pair, gpu_clock=True) if on_gpu else race(stirred, rounds=101, turn=0.003)
             target = {PLAIN: 1.15} if shape[1] >= 512 else {}
             yield Comparison(f"2^{power} {dtype_name(dtype)}, {name}", times, at_most=target)
