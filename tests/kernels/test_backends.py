@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import kernels
-from c2dropout.kernels import Key
+from c2dropout.kernels import Key, cpu
 from c2dropout.kernels.shards import Runs
 from tests.kernels.test_stream import MASK_VECTORS
 from tests.spec import mask_stream
@@ -147,3 +147,15 @@ def test_steps_get_the_masks_that_they_would_get_alone(subject, steps, size, off
     )
     assert_same_bits(y, reference_values(x, kept, 0.3))
     assert bits.cpu().numpy().tobytes() == mask_stream.packed(kept.numpy().ravel())
+
+
+@pytest.mark.parametrize("form", ["plain", "alpha"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("name", cpu.instruction_sets())
+def test_an_output_that_is_written_past_the_caches(name, dtype, form):
+    """Only a large one that exists already is, so a new one is the reference."""
+    x = torch.randn(4099, dtype=dtype).repeat(2**26 // dtype.itemsize // 4099 + 1)
+    rule, bits, backend = kernels.rule_for(0.3, form), kernels.bits_for(x), cpu.CpuBackend(name)
+    expected = kernels.run(x, rule, Key(1), backend=backend)
+    for key in (Key(1), None):
+        assert torch.equal(kernels.run(x, rule, key, bits, torch.full_like(x, 7), backend=backend), expected)

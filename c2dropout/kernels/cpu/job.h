@@ -42,7 +42,8 @@ struct Job {
   uint64_t start = 0;  // With the leaps, the mask's place in the stream.
   const Leap* leaps = nullptr;
   int leap_count = 0;
-  int64_t first = 0;  // Which element of that mask x starts at.
+  int64_t first = 0;     // Which element of that mask x starts at.
+  bool streams = false;  // Whether to write y past the caches, which saves reading it first. It must start at a line.
 };
 
 // Does elements [begin, end) of a job, where begin is a multiple of kTile.
