@@ -22,8 +22,9 @@ def _watch(seconds: float) -> threading.Timer:
         with contextlib.suppress(OSError):
             os.write(2, f"timeout_guard: not done after {seconds:g} s, so process {os.getpid()} is ended\n".encode())
             faulthandler.dump_traceback(2)
-        os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(_GRACE_SECONDS)
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A shell script's background jobs ignore it.
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(_GRACE_SECONDS)
         os._exit(1)
 
     timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), end_process)
@@ -34,7 +35,10 @@ def _watch(seconds: float) -> threading.Timer:
 
 @contextlib.contextmanager
 def CompleteInTimeOrDie(timeout_secs: float) -> Iterator[None]:
-    """If the block overruns, prints every thread's stack and interrupts the process. A minute later it is ended."""
+    """If the block overruns, prints every thread's stack and interrupts the process.
+
+    The process is ended a minute later, or at once if it ignores interrupts.
+    """
     timer = _watch(timeout_secs)
     try:
         yield

@@ -136,10 +136,11 @@ def test_ranks_with_different_models_all_say_how_they_differ(tmp_path):
 
 
 GUARDED = """
-import time
+import signal, sys, time
 from c2dropout import compat
 compat.install()
 from caffe2.python import timeout_guard
+signal.signal(signal.SIGINT, getattr(signal, sys.argv[1]))
 with timeout_guard.CompleteInTimeOrDie(1):
     pass
 time.sleep(1.2)
@@ -151,8 +152,9 @@ print("too late")
 """
 
 
-def test_timeout_guard_ends_only_a_block_that_overruns():
-    done = run_python("-c", GUARDED, check=False, timeout=60)
+@pytest.mark.parametrize("handler", ["default_int_handler", "SIG_IGN", "SIG_DFL"])
+def test_timeout_guard_ends_only_a_block_that_overruns(handler):
+    done = run_python("-c", GUARDED, handler, check=False, timeout=60)
     assert done.stdout == "in time\n"
     assert done.returncode != 0
     assert "not done after 0.1 s" in done.stderr
