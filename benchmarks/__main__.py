@@ -15,6 +15,11 @@ from benchmarks.suites import SUITES
 from benchmarks.timing import Comparison
 
 
+def _publish(sections: dict[str, Any], page: Path) -> None:
+    for name, found in sections.items():
+        report.publish(name, found["machine"], [Comparison(**row) for row in found["rows"]], page)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="default: all; may be repeated")
@@ -28,15 +33,19 @@ def main() -> None:
     if not set(given.device or ()) <= set(present):
         parser.error("torch finds no CUDA device")
 
-    sections: dict[str, Any] = json.loads(given.load.read_text()) if given.load else {}
-    for kind, suite in () if given.load else itertools.product(given.device or present, given.suite or SUITES):
+    if given.load:
+        _publish(json.loads(given.load.read_text()), given.page)
+        return
+    saved: dict[str, Any] = {}
+    for kind, suite in itertools.product(given.device or present, given.suite or SUITES):
         # A process of its own, so that no suite inherits another's heap or compiled code.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            sections |= process.submit(suites.measure, suite, kind, given.caffe2_python).result()
-        if given.save:
-            given.save.write_text(json.dumps(sections))
-    for name, found in () if given.save else sections.items():
-        report.publish(name, found["machine"], [Comparison(**row) for row in found["rows"]], given.page)
+            sections = process.submit(suites.measure, suite, kind, given.caffe2_python).result()
+        if given.save:  # Either way at once, so that an interrupted run keeps the suites that it finished.
+            saved |= sections
+            given.save.write_text(json.dumps(saved))
+        else:
+            _publish(sections, given.page)
 
 
 if __name__ == "__main__":
