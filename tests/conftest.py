@@ -20,6 +20,9 @@ settings.register_profile(
 )
 settings.load_profile("tests")
 
+# If several threads make MKL's first vector call, one may get a less accurate kernel (pytorch/pytorch#188792).
+torch.ones(1).exp()
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
