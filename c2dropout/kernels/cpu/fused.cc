@@ -97,10 +97,12 @@ void walk(const FusedJob& job, TileKernel* kernel, int64_t begin, int64_t end, R
     char* target = static_cast<char*>(job.mask.y) + at * target_size;
     Tile tile{source, nothing, bias ? bias + column : nothing, target, reals, job.mask.rule.scale};
     if (job.second) tile.second = static_cast<const char*>(job.second) + at * target_size;
-    // A third stream, for the target, would be more than the processor can have on the way at once.
-    prefetch_tile<false>(source, source_size);
-    if (job.second) prefetch_tile<false>(tile.second, target_size);
-    masks.next(mask, (count + 7) / 8);
+    // Three streams would be more than some processors can have on the way at once.
+    const void* other = job.second ? tile.second : target;
+    masks.next(mask, (count + 7) / 8, [&](int part) __attribute__((always_inline)) {
+      prefetch_part<false>(source, source_size, part);
+      prefetch_part<false>(other, target_size, part);
+    });
 
     if (bias && column + kTile > width) {
       tile.bias = wrapped;

@@ -36,10 +36,11 @@ __attribute__((noinline)) void apply(const Job& job, int64_t begin, int64_t end,
 
   int64_t at = begin;
   for (; at + kTile <= end; at += kTile) {
-    prefetch_tile<false>(x + at, sizeof(T));
-    if (!streams) prefetch_tile<true>(y + at, sizeof(T));
-    masks.next(mask, sizeof mask);
     T* target = streams ? staged : y + at;
+    masks.next(mask, sizeof mask, [&](int part) __attribute__((always_inline)) {
+      prefetch_part<false>(x + at, sizeof(T), part);
+      prefetch_part<true>(target, sizeof(T), part);
+    });
 #pragma GCC unroll 16
     for (int i = 0; i < kTile; i += 16) {
       uint16_t bits;

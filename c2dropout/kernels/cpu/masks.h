@@ -11,12 +11,15 @@ namespace c2dropout {
 namespace {
 
 // Each source of masks below fills in one tile after another. Of the last tile, only `bytes` bytes count.
+// Meanwhile it calls fetch(part) for each of kParts parts.
 
 class SavedMasks {
  public:
   SavedMasks(const Job& job, int64_t begin) : bits_(job.bits + begin / 8) {}
 
-  C2D_INLINE void next(TileMask& mask, int64_t bytes) {
+  template <typename Fetch = Idle>
+  C2D_INLINE void next(TileMask& mask, int64_t bytes, const Fetch& fetch = {}) {
+    fetch_whole(fetch);
     std::memcpy(mask.bytes, bits_, bytes);
     bits_ += bytes;
   }
@@ -36,8 +39,9 @@ class DrawnMasks {
     return numbers % kTile == 0;
   }
 
-  C2D_INLINE void next(TileMask& mask, int64_t = 0) {
-    stream_.draw(cursor_.index() / kTile, mask.bytes);
+  template <typename Fetch = Idle>
+  C2D_INLINE void next(TileMask& mask, int64_t, const Fetch& fetch = {}) {
+    stream_.draw(cursor_.index() / kTile, mask.bytes, fetch);
     cursor_.advance(kTile);
   }
 
@@ -48,16 +52,21 @@ class DrawnMasks {
 
 class FullMasks {
  public:
-  C2D_INLINE void next(TileMask& mask, int64_t) { std::memset(mask.bytes, 0xFF, sizeof mask); }
+  template <typename Fetch>
+  C2D_INLINE void next(TileMask& mask, int64_t, const Fetch& fetch) {
+    fetch_whole(fetch);
+    std::memset(mask.bytes, 0xFF, sizeof mask);
+  }
 };
 
 // The hardware prefetcher only follows loads, and none are issued while a mask is drawn.
 template <bool kToWrite>
-C2D_INLINE void prefetch_tile(const void* tile, uintptr_t item_size) {
+C2D_INLINE void prefetch_part(const void* tile, uintptr_t item_size, int part) {
   constexpr uintptr_t kAhead = 2048, kLine = 64;
-#pragma GCC unroll 32
-  for (uintptr_t at = kAhead; at < kAhead + kTile * item_size; at += kLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(tile) + at), kToWrite);
+  const uintptr_t bytes = kTile / kParts * item_size, first = reinterpret_cast<uintptr_t>(tile) + kAhead + part * bytes;
+#pragma GCC unroll 4
+  for (uintptr_t at = 0; at < bytes; at += kLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + at), kToWrite);
   }
 }
 

@@ -65,7 +65,9 @@ class RunMasks {
   RunMasks(const Job& job, int64_t begin, int64_t end, const Prefetcher& prefetcher)
       : stream_(job), cursor_(job, begin), prefetcher_(prefetcher), size_(end - begin) {}
 
-  C2D_INLINE void next(TileMask& mask, int64_t) {
+  template <typename Fetch = Idle>
+  C2D_INLINE void next(TileMask& mask, int64_t, const Fetch& fetch = {}) {
+    fetch_whole(fetch);
     if (taken_ == kBatch) fill();
     std::memcpy(mask.bytes, ready_ + taken_ / 64, sizeof mask);
     taken_ += kTile;

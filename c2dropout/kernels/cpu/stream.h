@@ -14,6 +14,21 @@ struct TileMask {
   uint8_t bytes[kTile / 8];
 };
 
+// A tile's data is fetched in so many parts, between the rounds that draw its mask. All at once, the requests would be
+// more than the processor can have on the way, and the arithmetic would wait for them.
+constexpr int kParts = 8;
+static_assert(kParts <= kRounds);
+
+struct Idle {
+  C2D_INLINE void operator()(int) const {}
+};
+
+template <typename Fetch>
+C2D_INLINE void fetch_whole(const Fetch& fetch) {
+#pragma GCC unroll 8
+  for (int part = 0; part < kParts; ++part) fetch(part);
+}
+
 // Philox4x32-10 for one key, on words of type W.
 template <typename W>
 class Philox {
@@ -26,9 +41,9 @@ class Philox {
     }
   }
 
-  // Turns counters into random blocks.
-  template <int kCount>
-  C2D_INLINE void operator()(W (&blocks)[kCount][4]) const {
+  // Turns counters into random blocks, and calls after(round) as it goes.
+  template <int kCount, typename After = Idle>
+  C2D_INLINE void operator()(W (&blocks)[kCount][4], const After& after = {}) const {
 #pragma GCC unroll 10
     for (int round = 0; round < kRounds; ++round) {
 #pragma GCC unroll 4
@@ -42,6 +57,7 @@ class Philox {
         block[1] = low2;
         block[3] = low0;
       }
+      after(round);
     }
   }
 
@@ -59,18 +75,22 @@ class Stream {
         threshold_(job.rule.threshold),
         limit_(threshold_ >> 32 ? 0xFFFF : threshold_ >> 16) {}
 
-  // The mask of the stream's elements tile * kTile and up.
-  C2D_INLINE void draw(uint64_t tile, uint8_t* mask) const {
+  // The mask of the stream's elements tile * kTile and up. On the way, it calls fetch(part) for each part.
+  template <typename Fetch>
+  C2D_INLINE void draw(uint64_t tile, uint8_t* mask, const Fetch& fetch) const {
     const uint64_t first = tile * kTileBlocks;
     for (int done = 0; done < kTileBlocks; done += kLanes * kInterleave) {
-      draw_vectors(first >> 32, [&](int i) { return uint32_t(first + done + i * kLanes); }, mask + done);
+      const auto lower = [&](int i) { return uint32_t(first + done + i * kLanes); };
+      draw_vectors(first >> 32, lower, mask + done, [&](int round) __attribute__((always_inline)) {
+        if (done == 0 && round < kParts) fetch(round);
+      });
     }
   }
 
   // The masks of kInterleave vectors of blocks, one after another. Vector i starts at the block whose index has the
   // words `upper` and lower(i), a multiple of kLanes. High halves decide, unless one ties with the threshold's.
-  template <typename Lower>
-  C2D_INLINE void draw_vectors(uint32_t upper, const Lower& lower, uint8_t* mask) const {
+  template <typename Lower, typename After = Idle>
+  C2D_INLINE void draw_vectors(uint32_t upper, const Lower& lower, uint8_t* mask, const After& after = {}) const {
     Words blocks[kInterleave][4];
     for (int i = 0; i < kInterleave; ++i) {
       blocks[i][0] = splat(counter_);
@@ -78,7 +98,7 @@ class Stream {
       blocks[i][2] = count_from(lower(i));
       blocks[i][3] = splat(upper);
     }
-    wide_(blocks);
+    wide_(blocks, after);
     Comparer comparer(limit_);
     for (int i = 0; i < kInterleave; ++i) {
       const uint64_t bits = comparer.at_least(blocks[i]);
