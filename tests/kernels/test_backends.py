@@ -153,7 +153,7 @@ def test_steps_get_the_masks_that_they_would_get_alone(subject, steps, size, off
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("name", cpu.instruction_sets())
 def test_an_output_that_is_written_past_the_caches(name, dtype, form):
-    """Only a large one that exists already is, so a new one is the reference."""
+    """Only a large one that exists already is, on an AMD processor, so a new one is the reference."""
     x = torch.randn(4099, dtype=dtype).repeat(2**26 // dtype.itemsize // 4099 + 1)
     rule, bits, backend = kernels.rule_for(0.3, form), kernels.bits_for(x), cpu.CpuBackend(name)
     expected = kernels.run(x, rule, Key(1), backend=backend)

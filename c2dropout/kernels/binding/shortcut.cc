@@ -42,8 +42,8 @@ nb::object Shortcut::run(nb::handle x, const Span& source, const Rule& rule, nb:
     if (!nb::getattr(out, torch->shape).equal(nb::getattr(x, torch->shape))) return nb::none();
     if ((target->address != address && target->overlaps(source)) || (mask && mask->overlaps(*target)))
       return nb::none();
-    // No cache holds so much. A new tensor is another matter, since the system has just cleared each page.
-    job.streams = target->address != address && target->address % 64 == 0 && target->bytes() >= 64 << 20;
+    // A new tensor never streams, since the system has just cleared each page.
+    job.streams = target->address != address && should_stream(target->address, target->bytes());
     address = target->address;
   }
   job.y = reinterpret_cast<void*>(address);

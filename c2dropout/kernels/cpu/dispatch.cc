@@ -107,6 +107,15 @@ void run(const InstructionSet& isa, const Cell& cell, [[maybe_unused]] int threa
   for (int64_t row = 0; row < cell.size / cell.width; ++row) isa.cell(cell, row);
 }
 
+bool should_stream([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint64_t bytes) {
+#if defined(__x86_64__)
+  // No cache holds so much. But on a Skylake Xeon such stores take a quarter longer than plain ones.
+  return address % 64 == 0 && bytes >= 64 << 20 && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
