@@ -31,6 +31,8 @@ benchmark-avx2: export C2DROPOUT_ISA = avx2
 benchmark-avx2: export ATEN_CPU_CAPABILITY = avx2
 benchmark-avx2: export MKL_ENABLE_INSTRUCTIONS = AVX2
 benchmark-avx2: export ONEDNN_MAX_CPU_ISA = AVX2
+# Inductor would reuse the code that it wrote for AVX-512's vectors, and crash.
+benchmark-avx2: export TORCHINDUCTOR_CACHE_DIR = $(CURDIR)/build/inductor-avx2
 benchmark-avx2: ARGS += --device cpu
 
 statistics: $(VENV)/built $(VENV)/tools
