@@ -9,6 +9,7 @@ from c2dropout.kernels.shards import Runs
 
 PIECE_WIDTH: int
 PIECE_HEIGHT: int
+FEWEST_BYTES_TO_STREAM: int
 
 def run(
     isa: int,
@@ -75,7 +76,7 @@ class Shortcut:
     def run(self, x: Tensor, rule: Rule, key: Any, bits: Tensor | None, out: Tensor | None, /) -> Tensor | None: ...
 
 class CpuShortcut(Shortcut):
-    def __init__(self, isa: int, /) -> None: ...
+    def __init__(self, isa: int, stream_from: int, /) -> None: ...
 
 class CudaShortcut(Shortcut):
     def __init__(

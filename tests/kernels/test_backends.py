@@ -150,12 +150,15 @@ def test_steps_get_the_masks_that_they_would_get_alone(subject, steps, size, off
 
 
 @pytest.mark.parametrize("form", ["plain", "alpha"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", cpu.instruction_sets())
-def test_an_output_that_is_written_past_the_caches(name, dtype, form):
-    """Only a large one that exists already is, on an AMD processor, so a new one is the reference."""
-    x = torch.randn(4099, dtype=dtype).repeat(2**26 // dtype.itemsize // 4099 + 1)
-    rule, bits, backend = kernels.rule_for(0.3, form), kernels.bits_for(x), cpu.CpuBackend(name)
+@pytest.mark.parametrize("size", [1, 4099, 100_003])
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_an_output_that_is_written_past_the_caches(name, dtype, form, size, skipped):
+    """Only one that exists already and starts at a cache line is, so a new one is the reference."""
+    x, backend = torch.randn(size, dtype=dtype), cpu.CpuBackend(name, stream_from=0)
+    rule, bits = kernels.rule_for(0.3, form), kernels.bits_for(x)
     expected = kernels.run(x, rule, Key(1), backend=backend)
     for key in (Key(1), None):
-        assert torch.equal(kernels.run(x, rule, key, bits, torch.full_like(x, 7), backend=backend), expected)
+        out = torch.full((skipped + size,), 7, dtype=dtype)[skipped:]
+        assert torch.equal(kernels.run(x, rule, key, bits, out, backend=backend), expected)

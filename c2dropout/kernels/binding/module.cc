@@ -105,6 +105,7 @@ nb::list instruction_set_names() {
 NB_MODULE(_native, module) {
   module.attr("PIECE_WIDTH") = kPieceWidth;
   module.attr("PIECE_HEIGHT") = kPieceHeight;
+  module.attr("FEWEST_BYTES_TO_STREAM") = fewest_bytes_to_stream();
   module.def("run", &run_job);
   module.def("run_strided", &run_strided);
   nb::class_<HeldJob>(module, "FusedJob").def("__init__", &make_fused_job);

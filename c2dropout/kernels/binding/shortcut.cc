@@ -43,7 +43,7 @@ nb::object Shortcut::run(nb::handle x, const Span& source, const Rule& rule, nb:
     if ((target->address != address && target->overlaps(source)) || (mask && mask->overlaps(*target)))
       return nb::none();
     // A new tensor never streams, since the system has just cleared each page.
-    job.streams = target->address != address && should_stream(target->address, target->bytes());
+    job.streams = target->address != address && target->address % 64 == 0 && uint64_t(target->bytes()) >= stream_from_;
     address = target->address;
   }
   job.y = reinterpret_cast<void*>(address);
@@ -55,7 +55,7 @@ namespace {
 
 class CpuShortcut : public Shortcut {
  public:
-  explicit CpuShortcut(size_t isa) : Shortcut(-1), isa_(instruction_sets().at(isa)) {}
+  CpuShortcut(size_t isa, uint64_t stream_from) : Shortcut(-1, stream_from), isa_(instruction_sets().at(isa)) {}
 
  private:
   void launch(const Job& job) override {
@@ -126,7 +126,7 @@ nb::object try_to_run(Shortcut& shortcut, nb::handle x, const RuleFields& rule, 
 void bind_shortcuts(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<Shortcut>(module, "Shortcut").def("run", &try_to_run, any, nb::arg(), any, any, any);
-  nb::class_<CpuShortcut, Shortcut>(module, "CpuShortcut").def(nb::init<size_t>());
+  nb::class_<CpuShortcut, Shortcut>(module, "CpuShortcut").def(nb::init<size_t, uint64_t>());
   nb::class_<CudaShortcut, Shortcut>(module, "CudaShortcut")
       .def(nb::init<const Context&, unsigned, nb::callable, nb::callable>());
 }

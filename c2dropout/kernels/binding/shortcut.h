@@ -19,7 +19,7 @@ inline Rule to_rule(const RuleFields& fields) {
 // Serves one device. It accepts only what checks.py would, and declines the rest with None for Python to explain.
 class Shortcut {
  public:
-  explicit Shortcut(int device) : device_(device) {}
+  explicit Shortcut(int device, uint64_t stream_from = UINT64_MAX) : device_(device), stream_from_(stream_from) {}
   virtual ~Shortcut() = default;
 
   // Gives `out`, or a new tensor if that is None. `source` is the memory of `x`.
@@ -29,6 +29,7 @@ class Shortcut {
   virtual void launch(const Job& job) = 0;
 
   int device_;
+  uint64_t stream_from_;  // An existing output of so many bytes is written past the caches.
 };
 
 void bind_shortcuts(nb::module_& module);

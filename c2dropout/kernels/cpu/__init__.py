@@ -34,10 +34,11 @@ def advise_huge_pages(fresh: Tensor) -> None:
 
 
 class CpuBackend:
-    def __init__(self, instruction_set: str) -> None:
+    def __init__(self, instruction_set: str, stream_from: int = _native.FEWEST_BYTES_TO_STREAM) -> None:
+        """An existing output of `stream_from` bytes or more is written past the caches."""
         self.name = instruction_set
         self._index = instruction_sets().index(instruction_set)
-        self.shortcut = _native.CpuShortcut(self._index)
+        self.shortcut = _native.CpuShortcut(self._index, stream_from)
 
     def run(self, x: Tensor, y: Tensor, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs) -> None:
         self._run(_DTYPE_CODES[x.dtype], x.data_ptr(), y.data_ptr(), x.numel(), rule, key, bits, runs)

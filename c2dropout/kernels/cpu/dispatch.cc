@@ -107,13 +107,12 @@ void run(const InstructionSet& isa, const Cell& cell, [[maybe_unused]] int threa
   for (int64_t row = 0; row < cell.size / cell.width; ++row) isa.cell(cell, row);
 }
 
-bool should_stream([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint64_t bytes) {
+uint64_t fewest_bytes_to_stream() {
 #if defined(__x86_64__)
   // No cache holds so much. But on a Skylake Xeon such stores take a quarter longer than plain ones.
-  return address % 64 == 0 && bytes >= 64 << 20 && __builtin_cpu_is("amd");
-#else
-  return false;
+  if (__builtin_cpu_is("amd")) return 64 << 20;
 #endif
+  return UINT64_MAX;
 }
 
 void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint64_t bytes) {

@@ -32,8 +32,8 @@ void run(const InstructionSet& isa, const Cell& cell, int threads);
 void run(const InstructionSet& isa, const FusedJob& job, int threads, void* sums, int64_t parts);
 void run(const InstructionSet& isa, const NormJob& job, int threads, void* sums, int64_t parts);
 
-// Whether an existing output is best written past the caches.
-bool should_stream(uintptr_t address, uint64_t bytes);
+// The size from which an existing output is best written past the caches, on this processor.
+uint64_t fewest_bytes_to_stream();
 
 // Asks for huge pages behind a large, new tensor, whose page faults would cost more than the dropout. It is a hint.
 void advise_huge_pages(uintptr_t address, uint64_t bytes);

@@ -39,7 +39,7 @@ __attribute__((noinline)) void apply(const Job& job, int64_t begin, int64_t end,
     T* target = streams ? staged : y + at;
     masks.next(mask, sizeof mask, [&](int part) __attribute__((always_inline)) {
       prefetch_part<false>(x + at, sizeof(T), part);
-      prefetch_part<true>(target, sizeof(T), part);
+      if (!streams) prefetch_part<true>(y + at, sizeof(T), part);
     });
 #pragma GCC unroll 16
     for (int i = 0; i < kTile; i += 16) {
