@@ -27,6 +27,9 @@ __all__ = [
     "keep_mask",
 ]
 
+for _name in __all__:  # A pickle names a function's module, and only this one is public.
+    globals()[_name].__module__ = __name__
+
 
 def __getattr__(name: str) -> Any:
     if name.startswith("__") or not hasattr(torch.nn.functional, name):
