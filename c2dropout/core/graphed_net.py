@@ -64,7 +64,7 @@ class GraphedNet(BoundNet):
         if keys is None:
             super().run()
             return
-        keys.upload()
+        keys.start_run()
         if self._signature is None:
             self._run_and_divide()
             return
@@ -81,6 +81,7 @@ class GraphedNet(BoundNet):
         else:
             graph.replay()
             keys.advance(self._draws)
+            keys.upload()  # While the GPU is busy, so that the next run need not wait for it.
 
     def _run_and_divide(self) -> None:
         """The first run, which shows the types of the blobs, and so which operators can run early."""

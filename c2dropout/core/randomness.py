@@ -190,18 +190,25 @@ class DeviceKeys:
         self._table = allocate((len(self._streams), 2), torch.int64, device)
         self._rows = self._table.unbind()
         self._starts: list[int] = []
+        self._uploaded: list[tuple[int, int]] = []
 
-    def upload(self) -> None:
-        """Starts a run, on the current stream."""
+    def start_run(self) -> None:
         self._starts = [each.offset for each in self._streams]
-        for each, row in zip(self._streams, self._rows, strict=True):
-            each.uploaded = DeviceKey(row, each.offset)
-        if self._streams:
-            keys = np.array([(each.seed, each.offset) for each in self._streams], np.uint64)
-            # CUDA takes its own copy of pageable memory before this returns.
-            self._table.copy_(torch.from_numpy(keys.view(np.int64)), non_blocking=True)
+        self.upload()
         for state in self._states:
             state.claim(torch_private.current_raw_stream(state.device.index))
+
+    def upload(self) -> None:
+        """Brings the GPU's copy up to date, on the current stream."""
+        keys = [(each.seed, each.offset) for each in self._streams]
+        if keys == self._uploaded:
+            return
+        self._uploaded = []  # In case of an interrupt.
+        for each, row in zip(self._streams, self._rows, strict=True):
+            each.uploaded = DeviceKey(row, each.offset)
+        # CUDA takes its own copy of pageable memory before this returns.
+        self._table.copy_(torch.from_numpy(np.array(keys, np.uint64).view(np.int64)), non_blocking=True)
+        self._uploaded = keys
 
     def rewind(self) -> list[int]:
         """Goes back to the start of the run, and returns how far each stream had come."""
