@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, cpu
+from c2dropout.kernels import Key, cpu, replay
 from c2dropout.kernels.shards import Runs
 from tests.kernels.test_stream import MASK_VECTORS
 from tests.spec import mask_stream
@@ -147,6 +147,22 @@ def test_steps_get_the_masks_that_they_would_get_alone(subject, steps, size, off
     )
     assert_same_bits(y, reference_values(x, kept, 0.3))
     assert bits.cpu().numpy().tobytes() == mask_stream.packed(kept.numpy().ravel())
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("shape", [(3, 2, 12), (3, 5)], ids=str)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_steps_that_are_repeated_take_each_calls_key_and_tensors(device, shape, in_place):
+    for seed in range(replay.RECORDED_CALL + 3):
+        x = torch.randn(shape, device=device)
+        kept = torch.stack([reference_mask(shape[1:], 0.3, seed, 8 * (seed + step)) for step in range(3)])
+        expected, bits = reference_values(x, kept, 0.3), kernels.bits_for(x)
+        out = x if in_place else torch.empty_like(x)
+        version = out._version
+        assert kernels.draw_steps(x, 0.3, Key(seed, 8 * seed), 8, out=out, bits=bits) is out
+        assert_same_bits(out, expected)
+        assert bits.cpu().numpy().tobytes() == mask_stream.packed(kept.numpy().ravel())
+        assert out._version > version
 
 
 @pytest.mark.parametrize("form", ["plain", "alpha"])
