@@ -84,6 +84,8 @@ def _compiled_blocks(device: torch.device) -> Iterator[Comparison]:
             entrants[name] = functools.partial(_step, block, x)
         name = f"Compiled block, {batch} x 512 x 1024, bfloat16, {'fused' if fused_attention else 'plain'} attention"
         yield Comparison(name, _milliseconds(entrants, turn=0.05), at_least={"torch": 1}, unit="ms")
+    times = {who: time / 1000 for who, time in race(entrants, gpu_clock=True).items()}
+    yield Comparison("The same, the GPU's time alone", times, unit="ms")
 
 
 def run(options: Options) -> Iterator[Comparison]:
