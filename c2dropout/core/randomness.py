@@ -11,8 +11,9 @@ import torch
 
 from c2dropout.core.blobs import allocate
 from c2dropout.core.devices import HOST
-from c2dropout.kernels import Key, cudnn, stream, torch_private
+from c2dropout.kernels import Key, cudnn, stream
 from c2dropout.kernels.cuda import AnyKey, DeviceKey
+from c2dropout.kernels.handover import Handover
 
 STATE_VERSION = 1
 REPLICA_MARK = "replica:"
@@ -186,17 +187,17 @@ class DeviceKeys:
 
     def __init__(self, randomness: Randomness, device: torch.device) -> None:
         self._streams = [each for each in randomness.streams if each.device == device]
-        self._states = list(randomness.cudnn_states.values())
         self._table = allocate((len(self._streams), 2), torch.int64, device)
         self._rows = self._table.unbind()
+        self._hidden = [Handover(self._table), *(state.memory for state in randomness.cudnn_states.values())]
         self._starts: list[int] = []
         self._uploaded: list[tuple[int, int]] = []
 
     def start_run(self) -> None:
         self._starts = [each.offset for each in self._streams]
+        for memory in self._hidden:
+            memory.claim()
         self.upload()
-        for state in self._states:
-            state.claim(torch_private.current_raw_stream(state.device.index))
 
     def upload(self) -> None:
         """Brings the GPU's copy up to date, on the current stream."""

@@ -37,7 +37,7 @@ def need(where, tensors, inputs=0):
         tensors += inputs
         torch.cuda.empty_cache()
     elif tensors > 1 and not os.environ.get("LARGEST_TESTS"):
-        pytest.skip("takes 17 GiB of the host's memory; set LARGEST_TESTS=1")
+        pytest.skip("takes 19 GiB of the host's memory; set LARGEST_TESTS=1")
     if free_bytes(where) < (wanted := int((2 * tensors + 0.75) * SIZE)):
         pytest.skip(f"needs {wanted >> 30} GiB of free memory")
 

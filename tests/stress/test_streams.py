@@ -62,3 +62,36 @@ def test_nets(device, engine):
         return interleaved(device, step, apart)
 
     assert torch.equal(run(apart=False), run(apart=True))
+
+
+def zeros_in_all_free_memory():
+    """Takes every block that torch's allocator could give to the current stream."""
+    sizes, stream = [], torch.cuda.current_stream().cuda_stream
+    for segment in torch.cuda.memory_snapshot():
+        for block in segment["blocks"]:
+            if segment["stream"] == stream and block["state"] == "inactive":
+                extra = max(block["size"] - 2**20, 0) if segment["segment_type"] == "small" else 0
+                sizes += [block["size"] - extra, extra]
+    return [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sorted(sizes, reverse=True)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_a_net_may_be_dropped_while_another_stream_has_yet_to_run_it(engine, cuda_graph):
+    def last_output(delay):
+        torch.cuda.empty_cache()
+        net = dropout_net("cuda", 1, engine, SIZE)
+        workspace.CreateNet(net, overwrite=True, cuda_graph=cuda_graph)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            workspace.RunNet(net, 3)
+            torch.cuda._sleep(delay)
+            workspace.RunNet(net)
+        del net.Proto().op[:]
+        workspace.CreateNet(net, overwrite=True)
+        bystanders = zeros_in_all_free_memory()
+        torch.cuda.synchronize()
+        assert bystanders and not any(each.any() for each in bystanders)
+        return workspace.fetch_tensor("y").cpu()
+
+    assert torch.equal(last_output(0), last_output(1_000_000_000))

@@ -11,6 +11,7 @@ from c2dropout.kernels import _native, checks, packing, torch_private
 from c2dropout.kernels.cudnn import library
 from c2dropout.kernels.cudnn.library import CudnnError
 from c2dropout.kernels.fallback import warn_once
+from c2dropout.kernels.handover import Handover
 from c2dropout.kernels.key import Key
 
 __all__ = ["CudnnError", "State", "backward", "forward", "is_usable", "serves", "shared_state"]
@@ -59,7 +60,7 @@ class _Handle:
             if state is None:
                 cudnn.cudnnSetDropoutDescriptor(dropout, handle, p, None, 0, 0)
             else:
-                memory = state.claim(stream)
+                memory = state.memory.claim()
                 cudnn.cudnnRestoreDropoutDescriptor(dropout, handle, p, memory.data_ptr(), memory.nbytes, state.seed)
             launch = cudnn.cudnnDropoutBackward if state is None else cudnn.cudnnDropoutForward
             reserve = bits.data_ptr(), packing.padded_size(x.numel())
@@ -77,32 +78,20 @@ class State:
             raise RuntimeError("cuDNN's dropout state cannot be set up while a CUDA graph is being captured")
         self.device, self.seed = device, seed
         with torch.inference_mode(False):
-            self._memory = torch.empty(_handle(device).state_bytes, dtype=torch.uint8, device=device)
-        self._stream = torch.cuda.current_stream(device)
-        _handle(device).initialise(self._memory, seed)
-
-    def claim(self, raw_stream: int) -> Tensor:
-        """The state's memory, for work on the current stream. That work waits for any earlier use on another."""
-        if raw_stream != self._stream.cuda_stream and not torch.cuda.is_current_stream_capturing():
-            current = torch.cuda.current_stream(self.device)
-            current.wait_stream(self._stream)
-            self._memory.record_stream(current)
-            self._stream = current
-        return self._memory
+            memory = torch.empty(_handle(device).state_bytes, dtype=torch.uint8, device=device)
+        self.memory, self._size = Handover(memory), memory.nbytes
+        _handle(device).initialise(memory, seed)
 
     def to_bytes(self) -> bytes:
-        return self.claim(torch_private.current_raw_stream(self.device.index)).cpu().numpy().tobytes()
+        return self.memory.claim().cpu().numpy().tobytes()
 
     def check_bytes(self, saved: bytes) -> None:
-        if len(saved) != self._memory.nbytes:
-            raise ValueError(
-                f"the saved cuDNN state has {len(saved)} bytes, but this GPU and cuDNN use {self._memory.nbytes}"
-            )
+        if len(saved) != self._size:
+            raise ValueError(f"the saved cuDNN state has {len(saved)} bytes, but this GPU and cuDNN use {self._size}")
 
     def restore(self, saved: bytes) -> None:
         self.check_bytes(saved)
-        memory = self.claim(torch_private.current_raw_stream(self.device.index))
-        memory.copy_(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+        self.memory.claim().copy_(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
 
 
 _shared: dict[tuple[torch.device, int], State] = {}
