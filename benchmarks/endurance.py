@@ -1,5 +1,6 @@
 """Memory after 100,000 steps with changing shapes and ratios, against memory after the first 10,000."""
 
+import itertools
 import os
 import random
 import sys
@@ -12,19 +13,22 @@ from torch import Tensor
 
 from benchmarks.timing import OURS, Comparison, Options
 from c2dropout import core, functional, workspace
+from c2dropout.kernels.replay import RECORDED_CALL
 from c2dropout.proto import caffe2_pb2
 
 STEPS, EARLY = 100_000, 10_000
 SIDE = 96
+REPLAYED = RECORDED_CALL + 1
+"""Steps on one shape and ratio, of which the last replays a recorded call."""
 _STATUS = Path("/proc/self/statm")
 Step = Callable[[], object]
 
 
 class Steps:
-    """Each of `functions` and `nets` takes one step of its kind, on a new shape and at a new ratio."""
+    """Each of `functions` and `nets` takes one step of its kind, and keeps a shape and ratio for `repeats`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._random = random.Random(0)
+    def __init__(self, device: torch.device, repeats: int) -> None:
+        self._random, self._repeats = random.Random(0), repeats
         self._values = torch.ones(SIDE * SIDE, device=device)
         self._option = core.DeviceOption(caffe2_pb2.CUDA if device.type == "cuda" else caffe2_pb2.CPU)
         forms: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -33,28 +37,37 @@ class Steps:
             "axes": lambda x, p: functional.dropout(x, p, axes=(0,)),
             "shard": lambda x, p: functional.dropout(x, p, shard=((SIDE, 2 * SIDE), (0, SIDE))),
             "fused": lambda x, p: functional.fused_dropout(x, p, activation="relu", residual=x),
-            "norm": lambda x, p: functional.dropout_add_norm(x, x, self._values[: x.shape[1]], p=p)[0],
+            "norm": lambda x, p: functional.dropout_add_norm(x, x, x.new_ones(x.shape[1]), p=p)[0],
         }
         self.functions: dict[str, Step] = {name: self._calling(form) for name, form in forms.items()}
         self.nets: dict[str, Step] = {engine: self._running(engine) for engine in ("DEFAULT", "CUDNN")}
 
-    def _input(self) -> Tensor:
-        rows, columns = (self._random.randint(2, SIDE) for _ in range(2))
-        return self._values[: rows * columns].view(rows, columns)
+    def _cases(self, chance: float) -> Iterator[tuple[Tensor, float, bool]]:
+        """Inputs and ratios without end, each with a flag that has this chance of being set."""
+        while True:
+            rows, columns = (self._random.randint(2, SIDE) for _ in range(2))
+            x = self._values[: rows * columns].view(rows, columns)
+            yield from itertools.repeat((x, self._random.random(), self._random.random() < chance), self._repeats)
 
     def _calling(self, form: Callable[[Tensor, float], Tensor]) -> Step:
+        cases = self._cases(0.25)
+
         def step() -> None:
-            y = form(self._input().detach().requires_grad_(), self._random.random())
-            if self._random.random() < 0.25:  # The other graphs are dropped unused, which must free them too.
+            x, ratio, differentiates = next(cases)
+            y = form(x.detach().requires_grad_(), ratio)
+            if differentiates:  # The other graphs are dropped unused, which must free them too.
                 y.backward(y.detach())
 
         return step
 
     def _running(self, engine: str) -> Step:
+        cases = self._cases(0.01)
+
         def step() -> None:
-            workspace.feed_tensor("x", self._input())
-            workspace.FeedBlob("ratio", np.array([self._random.random()], np.float32))
-            if engine not in workspace.Nets() or self._random.random() < 0.01:
+            x, ratio, renews = next(cases)
+            workspace.feed_tensor("x", x)
+            workspace.FeedBlob("ratio", np.array([ratio], np.float32))
+            if renews or engine not in workspace.Nets():
                 self.create(engine)
             workspace.RunNet(engine)
             workspace.fetch_tensor("x_grad")
@@ -83,8 +96,9 @@ def _memory(device: torch.device) -> dict[tuple[str, str], float]:
 
 def run(options: Options) -> Iterator[Comparison]:
     workspace.ResetWorkspace()
-    steps, peer = Steps(options.device), f"after {EARLY:,} steps"
-    for name, kinds in (("functions", [*steps.functions.values()]), ("nets", [*steps.nets.values()])):
+    new, repeated, peer = Steps(options.device, 1), Steps(options.device, REPLAYED), f"after {EARLY:,} steps"
+    for name, steps in {"functions": new.functions, "nets": new.nets, "replayed functions": repeated.functions}.items():
+        kinds = list(steps.values())
         if options.device.type == "cuda":
             torch.cuda.empty_cache()  # Or a leak could hide in what earlier work left reserved.
         readings = []

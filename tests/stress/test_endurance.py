@@ -1,5 +1,6 @@
 """Nothing piles up from step to step. The endurance benchmark takes the same steps 100,000 times."""
 
+import collections
 import functools
 import gc
 import pkgutil
@@ -10,13 +11,15 @@ import pytest
 import torch
 
 import c2dropout
-from benchmarks.endurance import Steps
+from benchmarks.endurance import REPLAYED, Steps
 from c2dropout import core, workspace
 from c2dropout.core import collector
+from c2dropout.kernels import replay
 from tests.rnn.stacks import Stack
 from tests.stress.support import dropout_net
 
 STEPS = 400
+FORMS = ["plain", "transposed", "axes", "shard", "fused", "norm"]
 ONE_FOR_EACH_DEVICE = {"backend_for", "backend", "is_usable", "_Handle", "load", "_nvrtc", "_headers"}
 
 
@@ -34,23 +37,45 @@ def test_every_cache_has_a_limit_or_a_few_possible_keys():
     assert {each.__name__ for each in caches() if each.cache_info().maxsize is None} <= ONE_FOR_EACH_DEVICE
 
 
-def left_after(step):
+def left_after(step, *watched):
     for _ in range(STEPS):
         step()
     for each in caches():
         if each.cache_info().maxsize is not None:
             each.cache_clear()
     gc.collect()
-    references = sum(map(sys.getrefcount, (None, True, False, torch.float32, torch.Tensor, c2dropout.Key)))
+    # Python's cache of attribute lookups keeps up to 4096 of the names that C code makes on each call.
+    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
+    references = sum(map(sys.getrefcount, (None, True, False, torch.float32, c2dropout.Key, *watched)))
     return sys.getallocatedblocks(), references, torch.cuda.memory_stats().get("allocation.all.current", 0)
 
 
-@pytest.mark.parametrize("kind", ["plain", "transposed", "axes", "shard", "fused", "norm", "DEFAULT", "CUDNN", "new"])
-def test_steps_leave_nothing_outside_the_limited_caches(device, kind):
-    steps = Steps(torch.device(device))
-    step = {**steps.functions, **steps.nets, "new": lambda: steps.create("CUDNN")}[kind]
-    for before, after in zip(left_after(step), left_after(step), strict=True):
+def assert_leaves_nothing(step, *watched):
+    for before, after in zip(left_after(step, *watched), left_after(step, *watched), strict=True):
         assert after - before < 0.75 * STEPS
+
+
+@pytest.mark.parametrize("kind", [*FORMS, "DEFAULT", "CUDNN", "new"])
+def test_steps_leave_nothing_outside_the_limited_caches(device, kind):
+    steps = Steps(torch.device(device), 1)
+    step = {**steps.functions, **steps.nets, "new": lambda: steps.create("CUDNN")}[kind]
+    assert_leaves_nothing(step, torch.Tensor)
+
+
+@pytest.mark.parametrize("kind", FORMS)
+def test_nor_do_recordings_and_replays(device, monkeypatch, kind):
+    steps, programs, record = Steps(torch.device(device), REPLAYED), collections.Counter(), replay._record
+
+    def counting(function, arguments, history):
+        result = record(function, arguments, history)
+        programs[history.program is not None] += 1
+        return result
+
+    monkeypatch.setattr(replay, "_record", counting)
+    step = steps.functions[kind]
+    # Not torch.Tensor: under a mode, torch 2.11's is_contiguous keeps a reference to the class, which costs no memory.
+    assert_leaves_nothing(lambda: [step() for _ in range(REPLAYED)])
+    assert programs[True] >= STEPS or kind == "plain"  # The binding takes those calls, and needs no recording.
 
 
 @pytest.fixture
