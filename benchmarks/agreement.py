@@ -63,6 +63,7 @@ def _check(name: str, action: str, path: Path, on_gpu: bool) -> bool:
     activations = [op.output[0] for op in operators[:first]]
     workspace.RunNetOnce(model.net)
     if action == "record":
+        path.parent.mkdir(parents=True, exist_ok=True)
         np.savez(path, **{each: workspace.FetchBlob(each) for each in activations + gradients})
         return True
     with np.load(path) as theirs:
