@@ -18,6 +18,10 @@ from c2dropout.kernels.cuda.variants import CellVariant
 from c2dropout.kernels.dropout import backend_for
 from c2dropout.kernels.torch_private import aten
 
+_FEWEST_WEIGHTS_FOR_ONEDNN = 4 * 256 * 256
+_BATCHES_FOR_ONEDNN = range(4, 129)
+"""It keeps about 1 MiB of generated code for each size that it meets, so their number needs a bound."""
+
 
 @dataclass
 class Tape:
@@ -168,13 +172,37 @@ def _cell(tape: Tape, slopes: Slopes | None) -> _AtenCell | _FusedCell:
     return _AtenCell(tape, slopes)
 
 
+@functools.cache
+def _is_amd_with_avx512() -> bool:
+    # Only AMD's designs have SSE4a.
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu.get_capabilities().get("sse4a"))
+
+
+def _suits_onednn(weight: Tensor, batch: int) -> bool:
+    """Whether oneDNN beats MKL at a step's products. Its calls cost more, which small products do not repay."""
+    large = weight.numel() >= _FEWEST_WEIGHTS_FOR_ONEDNN and batch in _BATCHES_FOR_ONEDNN
+    if not (large and weight.is_cpu and weight.dtype is torch.float32 and weight.is_contiguous()):
+        return False
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
+
+
 def _product(weight: Tensor, steps: int, batch: int) -> Callable[[Tensor, Tensor], object]:
     """A function that adds h @ weight.T to the gates."""
+    if _suits_onednn(weight, batch):
+        return lambda gates, h: gates.add_(torch_private.onednn_linear(h, weight))
     if steps > 1 and batch and (packed := torch_private.packed_linear(weight, batch)):
         # Left to itself, MKL lays the weights out again at every step, which takes longer than the product.
         return lambda gates, h: gates.add_(packed(h))
     transposed = weight.t()
     return lambda gates, h: gates.addmm_(h, transposed)
+
+
+def _product_gradient(weight: Tensor, batch: int) -> Callable[[Tensor, Tensor, Tensor | None], object]:
+    """A function that adds dgates @ weight to dh, times a factor if there is one."""
+    if not _suits_onednn(weight, batch):
+        return lambda dh, dgates, by: dh.addmm_(dgates, weight) if by is None else dh.addcmul_(dgates @ weight, by)
+    product = functools.partial(torch_private.onednn_linear, weight=weight.t())
+    return lambda dh, dgates, by: dh.add_(product(dgates)) if by is None else dh.addcmul_(product(dgates), by)
 
 
 def forward(tape: Tape, weight: Tensor | None, factors: Tensor | None = None) -> None:
@@ -190,9 +218,8 @@ def forward(tape: Tape, weight: Tensor | None, factors: Tensor | None = None) ->
 def backward(tape: Tape, slopes: Slopes, weight: Tensor | None, factors: Tensor | None = None) -> None:
     """Fills in the gates' gradients, and takes those of the state back to the start."""
     cell = _cell(tape, slopes)
+    add_gradient = None if weight is None else _product_gradient(weight, len(slopes.h))
     for t, dgates in reversed(list(enumerate(slopes.gates.unbind()))):
         cell.backward(t)
-        if weight is not None and factors is None:
-            slopes.h.addmm_(dgates, weight)
-        elif weight is not None and factors is not None:
-            slopes.h.addcmul_(dgates @ weight, factors[t])
+        if add_gradient is not None:
+            add_gradient(slopes.h, dgates, None if factors is None else factors[t])

@@ -87,6 +87,11 @@ def packed_linear(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor] | Non
     return lambda x: torch.ops.mkl._mkl_linear.default(x, packed, weight, None, rows)
 
 
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T for float32 matrices on the CPU, through oneDNN. torch's own products go through MKL."""
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], ""))
+
+
 def _all_but(*names: str) -> int:
     return ~functools.reduce(int.__or__, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in names))
 

@@ -1,5 +1,9 @@
 """The fused LSTM cells against the same steps in float64, by ATen on the CPU."""
 
+import functools
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -16,8 +20,17 @@ def where(request, monkeypatch):
     return "cpu"
 
 
-def both_passes(values, lengths, drop_states, device, dtype):
+def random_values(steps, batch, width):
+    state, sequence = (batch, width), (steps, batch, width)
+    shapes = [(steps, batch, 4 * width), *[(steps + 1, *state)] * 2, (4 * width, width), sequence]
+    values = [torch.randn(shape) for shape in (*shapes, state, state, sequence, sequence)]
+    values[3] /= width
+    return values
+
+
+def both_passes(values, lengths, drop_states, device, dtype, has_factors=True):
     gates, h, c, weight, factors, *slopes = (each.to(device, dtype, copy=True) for each in values)
+    factors = factors if has_factors else None
     tape = lstm.Tape(gates, h, c, None if lengths is None else lengths.to(device), 1, drop_states)
     found = lstm.Slopes(torch.empty_like(gates), *slopes)
     lstm.forward(tape, weight, factors)
@@ -28,13 +41,37 @@ def both_passes(values, lengths, drop_states, device, dtype):
 @pytest.mark.sanitize
 @given(st.integers(0, 3), st.integers(1, 9), st.sampled_from([1, 7, 48, 301]), st.booleans(), st.booleans())
 def test_equals_float64(where, steps, batch, width, has_lengths, drop_states):
-    state, sequence = (batch, width), (steps, batch, width)
-    shapes = [(steps, batch, 4 * width), *[(steps + 1, *state)] * 2, (4 * width, width), sequence]
-    values = [torch.randn(shape) for shape in (*shapes, state, state, sequence, sequence)]
-    values[3] /= width
+    values = random_values(steps, batch, width)
     lengths = torch.randint(steps + 2, [batch]) if has_lengths else None
     expected = both_passes(values, lengths, drop_states, "cpu", torch.float64)
     torch.testing.assert_close(both_passes(values, lengths, drop_states, where, torch.float32), expected)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("has_factors", [False, True])
+@pytest.mark.parametrize(
+    ("is_amd", "enabled", "batch", "width", "calls"),
+    [
+        *[(True, True, batch, width, 6) for batch, width in ((4, 256), (21, 301), (128, 256))],
+        *[(True, True, batch, width, 0) for batch, width in ((3, 256), (4, 255), (129, 256))],
+        (True, False, 4, 256, 0),
+        (False, True, 4, 256, 0),
+    ],
+)
+def test_onednn_takes_large_products_on_amd(monkeypatch, is_amd, enabled, batch, width, calls, has_factors):
+    spy = mock.Mock(wraps=torch_private.onednn_linear)
+    monkeypatch.setattr(torch_private, "onednn_linear", spy)
+    monkeypatch.setattr(lstm, "_is_amd_with_avx512", lambda: is_amd)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+    passes = functools.partial(both_passes, random_values(3, batch, width), None, False, "cpu", has_factors=has_factors)
+    torch.testing.assert_close(passes(torch.float32), passes(torch.float64))
+    assert spy.call_count == calls
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_the_processor_is_the_one_that_the_system_reports():
+    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    assert lstm._is_amd_with_avx512() == (is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512")
 
 
 def test_activations_are_accurate_over_the_whole_range(where):

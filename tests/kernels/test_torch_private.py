@@ -184,6 +184,13 @@ def test_weights_packed_for_mkl():
     close(private.packed_linear(weight, 3)(x), x @ weight.t())
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_products_through_onednn():
+    for x in (torch.randn(3, 5), torch.randn(5, 3).t(), torch.randn(4, 10)[1:, ::2]):
+        for weight in (torch.randn(4, 5), torch.randn(5, 4).t()):
+            close(private.onednn_linear(x, weight), x @ weight.t())
+
+
 def test_versions_count_writes():
     x = torch.ones(2)
     assert [private.version_of(x), private.version_of(x[1:].zero_()), private.version_of(x)] == [0, 1, 1]
