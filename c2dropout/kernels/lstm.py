@@ -183,7 +183,7 @@ def _suits_onednn(weight: Tensor, batch: int) -> bool:
     large = weight.numel() >= _FEWEST_WEIGHTS_FOR_ONEDNN and batch in _BATCHES_FOR_ONEDNN
     if not (large and weight.is_cpu and weight.dtype is torch.float32 and weight.is_contiguous()):
         return False
-    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
+    return torch_private.onednn_is_on() and _is_amd_with_avx512()
 
 
 def _product(weight: Tensor, steps: int, batch: int) -> Callable[[Tensor, Tensor], object]:

@@ -87,6 +87,10 @@ def packed_linear(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor] | Non
     return lambda x: torch.ops.mkl._mkl_linear.default(x, packed, weight, None, rows)
 
 
+def onednn_is_on() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T for float32 matrices on the CPU, through oneDNN. torch's own products go through MKL."""
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], ""))

@@ -92,11 +92,3 @@ def test_a_tape_that_does_not_fit_reaches_no_kernel():
             lstm.forward(lstm.Tape(gates, state, c, lengths, 0, False), None)
     with pytest.raises(ValueError, match="the lengths must be"):
         lstm.forward(lstm.Tape(torch.zeros(2, 2, 16), state, state, torch.zeros(1).long(), 0, False), None)
-
-
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="this build of torch has no MKL")
-def test_torchs_packed_product_is_still_there():
-    x = torch.randn(3, 5)
-    for weight in (torch.randn(8, 5), torch.randn(5, 8).t()):
-        torch.testing.assert_close(torch_private.packed_linear(weight, 3)(x), x @ weight.t())
-    assert torch_private.packed_linear(weight.double(), 3) is None

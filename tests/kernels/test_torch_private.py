@@ -180,15 +180,20 @@ def test_the_raw_stream_is_the_current_one():
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
 def test_weights_packed_for_mkl():
-    x, weight = torch.randn(3, 5), torch.randn(4, 5)
-    close(private.packed_linear(weight, 3)(x), x @ weight.t())
+    x = torch.randn(3, 5)
+    for weight in (torch.randn(8, 5), torch.randn(5, 8).t()):
+        close(private.packed_linear(weight, 3)(x), x @ weight.t())
+    assert private.packed_linear(weight.double(), 3) is None
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_products_through_onednn():
+def test_products_through_onednn(monkeypatch):
+    assert private.onednn_is_on()
     for x in (torch.randn(3, 5), torch.randn(5, 3).t(), torch.randn(4, 10)[1:, ::2]):
         for weight in (torch.randn(4, 5), torch.randn(5, 4).t()):
             close(private.onednn_linear(x, weight), x @ weight.t())
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert not private.onednn_is_on()
 
 
 def test_versions_count_writes():
