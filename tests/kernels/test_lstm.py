@@ -63,15 +63,27 @@ def test_onednn_takes_large_products_on_amd(monkeypatch, is_amd, enabled, batch,
     monkeypatch.setattr(torch_private, "onednn_linear", spy)
     monkeypatch.setattr(lstm, "_is_amd_with_avx512", lambda: is_amd)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
-    passes = functools.partial(both_passes, random_values(3, batch, width), None, False, "cpu", has_factors=has_factors)
+    # A finished sequence carries its gradient through a step, so the product must add to it.
+    values, lengths = random_values(3, batch, width), torch.arange(batch) % 5
+    passes = functools.partial(both_passes, values, lengths, False, "cpu", has_factors=has_factors)
     torch.testing.assert_close(passes(torch.float32), passes(torch.float64))
     assert spy.call_count == calls
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_onednn_gets_only_contiguous_weights(monkeypatch):
+    monkeypatch.setattr(lstm, "_is_amd_with_avx512", lambda: True)
+    wider = torch.empty(1024, 512)
+    assert lstm._suits_onednn(wider, 4)
+    assert not lstm._suits_onednn(wider[:, :256], 4)
+
+
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
-def test_the_processor_is_the_one_that_the_system_reports():
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_the_processor_is_the_one_that_the_system_reports(monkeypatch, capability):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    assert lstm._is_amd_with_avx512() == (is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512")
+    assert lstm._is_amd_with_avx512.__wrapped__() == (is_amd and capability == "AVX512")
 
 
 def test_activations_are_accurate_over_the_whole_range(where):
