@@ -20,7 +20,16 @@ from tests.stress.support import dropout_net
 
 STEPS = 400
 FORMS = ["plain", "transposed", "axes", "shard", "fused", "norm"]
-ONE_FOR_EACH_DEVICE = {"backend_for", "backend", "is_usable", "_Handle", "load", "_nvrtc", "_headers"}
+ONE_FOR_EACH_DEVICE = {
+    "backend_for",
+    "backend",
+    "is_usable",
+    "_Handle",
+    "load",
+    "_nvrtc",
+    "_headers",
+    "_is_amd_with_avx512",
+}
 
 
 @functools.cache
