@@ -98,7 +98,7 @@ class Operator:
         """
         definition, kind = self.definition, device_kind(self.option.device_type)
         if not definition.is_gradient_op:
-            self.schema.warn_of_misspellings(self.args, self.label)
+            self.schema.check_arguments(self.args, self.label)
         for name, factory in registry.engines_to_try(definition.type, kind, definition.engine, self.label):
             self.engine = name
             if (run := factory(self)) is not None:

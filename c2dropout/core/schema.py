@@ -48,7 +48,7 @@ class Schema:
             if name in written and (position, written[name]) not in (self.in_place or ()):
                 raise ValueError(f'cannot write output {written[name]} over input {position}, "{name}"')
 
-    def warn_of_misspellings(self, arguments: Arguments, label: str) -> None:
+    def check_arguments(self, arguments: Arguments, label: str) -> None:
         """Unknown arguments are ignored, as in Caffe2, but one that is nearly a known one is probably a slip."""
         for name in arguments.names():
             if name in self.arguments or name in HELPER_ARGUMENTS:
