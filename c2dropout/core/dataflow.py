@@ -6,10 +6,31 @@ from collections.abc import Collection, Iterator
 
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.proto import caffe2_pb2
+from c2dropout.proto.net_files import parse_net
+
+
+def _holds_text_net(argument: caffe2_pb2.Argument) -> bool:
+    """Older files hold a step net as text."""
+    return argument.name in ("step_net", "backward_step_net") and argument.HasField("s") and not argument.HasField("n")
+
+
+def _nets_in(argument: caffe2_pb2.Argument) -> list[caffe2_pb2.NetDef]:
+    if _holds_text_net(argument):
+        return [parse_net(argument.s, argument.name)]
+    return [*argument.nets, *([argument.n] if argument.HasField("n") else [])]
 
 
 def inner_nets(op: caffe2_pb2.OperatorDef) -> list[caffe2_pb2.NetDef]:
-    return [net for argument in op.arg for net in (*argument.nets, *([argument.n] if argument.HasField("n") else []))]
+    """The nets in an operator's arguments, for reading: one that is stored as text is a parsed copy."""
+    return [net for argument in op.arg for net in _nets_in(argument)]
+
+
+def editable_inner_nets(op: caffe2_pb2.OperatorDef) -> list[caffe2_pb2.NetDef]:
+    """As `inner_nets`, after storing each as a message, so that an edit of one is an edit of the operator."""
+    for argument in filter(_holds_text_net, op.arg):
+        argument.n.CopyFrom(*_nets_in(argument))
+        argument.ClearField("s")
+    return inner_nets(op)
 
 
 def _named_within(op: caffe2_pb2.OperatorDef) -> Iterator[str]:

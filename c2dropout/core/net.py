@@ -9,6 +9,7 @@ import numpy as np
 from c2dropout.core import registry
 from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.backward import GradientMap, Targets, backward_pass
+from c2dropout.core.dataflow import editable_inner_nets
 from c2dropout.core.definitions import CreateOperator
 from c2dropout.core.errors import suggestion
 from c2dropout.core.names import BlobIndex, UniqueNames
@@ -276,12 +277,13 @@ def _rename(net: caffe2_pb2.NetDef, renames: Mapping[str, str]) -> None:
     inner = {**{f"{old}_grad": f"{new}_grad" for old, new in renames.items()}, **renames}
     encoded = {old.encode(): new.encode() for old, new in inner.items()}
     for op in net.op:
-        for argument in op.arg if any(each.HasField("n") for each in op.arg) else ():
+        step_nets = editable_inner_nets(op)
+        for argument in op.arg if step_nets else ():
             argument.strings[:] = [encoded.get(old, old) for old in argument.strings]
             if argument.s in encoded:
                 argument.s = encoded[argument.s]
-            if argument.HasField("n"):
-                _rename(argument.n, inner)
+        for step_net in step_nets:
+            _rename(step_net, inner)
 
 
 def as_net_definition(net: Net | caffe2_pb2.NetDef | bytes) -> caffe2_pb2.NetDef:

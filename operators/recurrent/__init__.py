@@ -46,7 +46,7 @@ def _plan(op: Operator, layout: Layout) -> SequenceNet | None:
 
 
 def _forward(op: Operator) -> Run:
-    layout = Layout(op.args, op.definition.input)
+    layout = Layout(op.definition, op.definition.input)
     if len(op.outputs) != len(layout.aliases) + 1:
         raise ValueError(
             f"needs an output for each of {len(layout.aliases)} aliases, and one more; got {len(op.outputs)}"
@@ -84,7 +84,7 @@ def _backward(op: Operator) -> Run:
     """Its inputs are the gradients of `outputs_with_grads`, then the forward operator's inputs, then its outputs."""
     with_gradients = op.args.ints("outputs_with_grads")
     first, end = len(with_gradients), op.input_count - len(op.args.strings("alias_src", ())) - 1
-    layout = Layout(op.args, op.definition.input[first:end])
+    layout = Layout(op.definition, op.definition.input[first:end])
     _check_differentiable(layout, with_gradients)
     positions = layout.differentiable_inputs()
     if not 1 + len(layout.params) + len(layout.states) <= len(op.outputs) <= len(positions):
@@ -129,7 +129,7 @@ _register("RecurrentNetworkGradient", _backward, _gradient_shapes)
 @register_gradient("RecurrentNetwork")
 def recurrent_rule(g: Gradient) -> None:
     """Every output that has a gradient passes it back. Caffe2 drops those that `outputs_with_grads` leaves out."""
-    layout = Layout(g.args, g.inputs)
+    layout = Layout(g.forward, g.inputs)
     with_gradients = [position for position in range(len(layout.aliases)) if g.output_flows[position] is not None]
     _check_differentiable(layout, [*with_gradients, *g.args.ints("outputs_with_grads", ())])
     inputs = [*map(g.output_grad, with_gradients), *g.inputs, *g.outputs]

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from c2dropout.core import Arguments
+from c2dropout.core.dataflow import editable_inner_nets
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.operators.common import checked_indices
 from c2dropout.proto import caffe2_pb2, copy_of
-from c2dropout.proto.net_files import parse_net
 
 ARGUMENTS = (
     *("step_net", "backward_step_net", "timestep", "recurrent_states", "initial_recurrent_state_ids"),
@@ -58,12 +58,6 @@ def _links(args: Arguments, prefix: str) -> list[Link]:
     return links
 
 
-def _net(args: Arguments, name: str) -> caffe2_pb2.NetDef:
-    if args.field(name) == "s":  # Older files hold it as text.
-        return parse_net(args.byte_strings(name)[0], name)
-    return copy_of(args.net(name))
-
-
 def _keeping_masks(backward: caffe2_pb2.NetDef) -> caffe2_pb2.NetDef:
     """Where the backward net repeats a Dropout to save memory, it applies the step's mask instead of drawing one."""
     for op in backward.op:
@@ -76,11 +70,14 @@ def _keeping_masks(backward: caffe2_pb2.NetDef) -> caffe2_pb2.NetDef:
 
 
 class Layout:
-    def __init__(self, args: Arguments, inputs: Sequence[str]) -> None:
+    def __init__(self, definition: caffe2_pb2.OperatorDef, inputs: Sequence[str]) -> None:
         """`inputs` are the forward operator's."""
+        definition = copy_of(definition)
+        editable_inner_nets(definition)
+        args = Arguments(definition.arg)
         self.inputs = list(inputs)
-        self.step_net = _net(args, "step_net")
-        self.backward_net = _keeping_masks(_net(args, "backward_step_net")) if "backward_step_net" in args else None
+        self.step_net = args.net("step_net")
+        self.backward_net = _keeping_masks(args.net("backward_step_net")) if "backward_step_net" in args else None
         self.timestep = args.string("timestep", "timestep")
         self.links, self.backward_links = _links(args, ""), _links(args, "backward_")
 
