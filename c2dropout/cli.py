@@ -42,6 +42,7 @@ def _facts() -> Iterator[tuple[str, str]]:
 
 
 def _check(path: str) -> int:
+    from c2dropout.core.dropout_modes import INFERENCE_CURE
     from c2dropout.core.survey import survey
     from c2dropout.proto import read_net
 
@@ -56,6 +57,10 @@ def _check(path: str) -> int:
         for problem, labels in found.problems.items()
     ]
     print(f'Net "{net.name}" has {len(net.op)} operators.')
+    if found.training:
+        print(f"It drops {found.training} as in training, so a Predictor refuses it; {INFERENCE_CURE}.")
+    if found.switched:
+        print(f"A Predictor refuses it unless its blobs turn off the dropout of {found.switched}.")
     for title, lines in (("Dropout", found.dropouts), ("Warnings", found.warnings), ("Not supported", problems)):
         print(f"{title}:" if lines else f"{title}: none", *lines, sep="\n  ")
     return 1 if problems else 0

@@ -9,6 +9,7 @@ from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.backward import GradientMap
 from c2dropout.core.errors import suggestion
+from c2dropout.core.executor import device_option_of
 from c2dropout.core.extraction import ExtractPredictorNet
 from c2dropout.core.references import BlobLike, Blobs, full_name
 from c2dropout.initializers import Initializer
@@ -25,6 +26,7 @@ class ModelHelper:
 
     With `init_params=False`, helpers expect their parameters in the workspace. With `param_model`, this model shares
     that one's parameter lists and init net. `arg_scope` has default arguments for every brew helper.
+    `allow_not_known_ops` has no effect: Caffe2 uses it to refuse some operators as methods of the model.
     """
 
     def __init__(
@@ -75,7 +77,12 @@ class ModelHelper:
 
     def GetCompleteNet(self) -> core.Net:
         """A new net with the operators of `param_init_net`, and then those of `net`."""
-        whole = self.param_init_net.Clone(f"{self.name}_complete_net").AppendNet(self.net)
+        whole, steps = self.param_init_net.Clone(f"{self.name}_complete_net"), self.Proto()
+        first = len(whole.Proto().op)
+        whole.AppendNet(self.net)
+        if steps.HasField("device_option"):  # The new net has the init net's device and seed.
+            for op in whole.Proto().op[first:]:
+                op.device_option.CopyFrom(device_option_of(op, steps))
         if self.Proto().HasField("type"):
             whole.Proto().type = self.Proto().type
         return whole
@@ -93,12 +100,16 @@ class ModelHelper:
         db_type: str = "",
         **kwargs: Any,
     ) -> Any:
-        """Reads a batch at each run, through the new reader `dbreader_<db>`. Other keywords go to the operator."""
+        """Reads a batch at each run, through the new reader `dbreader_<db>`.
+
+        `num_shards` and `shard_id` go to the reader, and other keywords to the operator.
+        """
         if unused_blob_in:
             raise ValueError("TensorProtosDBInput makes its own reader; give yours to model.net.TensorProtosDBInput")
         if not db or not db_type:
             raise TypeError("TensorProtosDBInput needs db and db_type")
-        reader = ModelHelper.CreateDB(self, f"dbreader_{os.fspath(db)}", db, db_type)
+        shards = {name: kwargs.pop(name) for name in ("num_shards", "shard_id") if name in kwargs}
+        reader = ModelHelper.CreateDB(self, f"dbreader_{os.fspath(db)}", db, db_type, **shards)
         return self.net.TensorProtosDBInput(reader, blob_out, batch_size=batch_size, **kwargs)
 
     def __getattr__(self, operator_type: str) -> Any:

@@ -8,17 +8,17 @@ from torch import Tensor
 from c2dropout import kernels
 from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
 from c2dropout.core.blobs import Mask
-from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, passes_through, shares_its_mask
+from c2dropout.core.dropout_arguments import MODE_ARGUMENTS, is_off, passes_through, shares_its_mask
 from c2dropout.core.registry import DEFAULT, Run
 from c2dropout.kernels import checks, cudnn, fused, layout, packing, stream
 from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.jobs import Masking
 from c2dropout.kernels.rules import Form
 from c2dropout.operators.common import check_alike, check_shape
-from c2dropout.operators.dropout_mode import Mode, bits_for, ratio_in
+from c2dropout.operators.dropout_mode import Mode, bits_for, ratio_in, refuse_other_names_for_ratio
 
 CUDNN = "CUDNN"
-_ARGUMENTS = ("ratio", "is_test", "always", "variational", "axes", "mask_axes")
+_ARGUMENTS = (*MODE_ARGUMENTS, "variational", "axes", "mask_axes")
 
 
 def _shapes(args: Arguments, x: Tensor, *_: Tensor) -> list[Tensor]:
@@ -173,6 +173,7 @@ def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
         if dy.dtype not in checks.DTYPES:
             checks.check_input(dy)
         if isinstance(mask, Tensor) and mask.dtype is torch.bool:
+            refuse_other_names_for_ratio(op.args)
             mask = Mask(packing.pack(mask), mask.shape, mask.device, ratio, ratio_from_blob=False)
         if not isinstance(mask, Mask):
             found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
@@ -200,10 +201,11 @@ def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
 
 @register_gradient("Dropout", "AlphaDropout")
 def dropout_gradient(g: Gradient) -> None:
-    mode_is_fixed = len(g.inputs) < 3
-    mask = [] if is_fixed_in_test_mode(g.forward) else g.outputs[1:]
-    # With the mode in a blob, the mask says what the forward pass did, whatever the argument says.
-    overrides: dict[str, Any] = {} if mode_is_fixed else {"is_test": 0}
+    mask, overrides = g.outputs[1:], dict[str, Any]()
+    if is_off(g.forward):
+        mask, overrides = [], {} if "is_test" in g.args else {"is_test": 1}
+    elif len(g.inputs) == 3:  # The mask says what the mode's blob held, whatever the argument says.
+        overrides = {"is_test": 0}
     g.emit(f"{g.forward.type}Grad", [g.output_grad(), *mask], [g.input_grad()], **overrides)
 
 

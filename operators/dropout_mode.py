@@ -1,42 +1,63 @@
 """What Dropout and FusedDropout share: a ratio and a mode from arguments or blobs, and room for a mask."""
 
-import warnings
+import re
 
 import torch
 from torch import Tensor
 
 from c2dropout.core import Arguments, Operator, Output
 from c2dropout.core.blobs import Mask
-from c2dropout.core.dropout_arguments import passes_through
+from c2dropout.core.dropout_arguments import can_drop, has_no_mode, is_off
+from c2dropout.core.dropout_modes import INFERENCE_CURE
 from c2dropout.kernels import checks, layout, packing
 from c2dropout.operators.common import as_scalar
 
-_OTHER_NAMES_FOR_RATIO = ("p", "prob", "rate", "keep_prob", "dropout", "dropout_ratio", "dropout_rate")
+_DEFAULT_RATIO = 0.5
+# In lower case and without underscores: p, keep_prob, dropout_ratio, drop_path_rate, attn_pdrop and their like.
+_NAME_FOR_RATIO = re.compile(
+    r"(dropout|drop|droppath|keep|retain|survival)*(p|prob|proba|probability|rate|ratio|fraction)?|.*p(drop(out)?|keep)"
+)
 
 
 def ratio_in(args: Arguments) -> float:
-    return checks.check_ratio(args.float("ratio", 0.5), "ratio")
+    return checks.check_ratio(args.float("ratio", _DEFAULT_RATIO), "ratio")
+
+
+def refuse_other_names_for_ratio(args: Arguments) -> None:
+    """Raises if the default ratio would be used, where another library's name for it asks for something else."""
+    for name in () if "ratio" in args else args.names():
+        is_harmless = args.field(name) == "f" and args.float(name) == _DEFAULT_RATIO
+        if not is_harmless and _NAME_FOR_RATIO.fullmatch(name.lower().replace("_", "")):
+            raise ValueError(f"does not take {name}; give the chance that an element is dropped as ratio")
 
 
 class Mode:
     def __init__(self, op: Operator, blobs: int) -> None:
         """`blobs` says how many of the ratio and is_test, in that order, are inputs."""
         self._ratio, self._always = ratio_in(op.args), op.args.bool("always", False)
-        self.is_test = blobs < 2 and passes_through(op.args)
-        """Whether it never drops."""
+        self._must_not_drop = op.args.bool("inference_only", False) and not self._always
+        self.is_test = is_off(op.definition)
+        """Whether it is in test mode at every run."""
+        self.can_drop = can_drop(op.definition)
         if not self.is_test and len(op.outputs) < 2:
             raise ValueError(f'training needs a second output for the mask, such as "_{op.outputs[0].name}_mask"')
-        if blobs < 2 and "is_test" not in op.args and not self._always:
-            warnings.warn(f"{op.label}: is_test is not set, so it drops as in training", stacklevel=2)
-        for name in _OTHER_NAMES_FOR_RATIO if "ratio" not in op.args and not blobs else ():
-            if name in op.args:
-                warnings.warn(f"{op.label}: argument {name} is ignored; the chance of dropping is ratio", stacklevel=2)
+        if self.can_drop and not blobs:
+            refuse_other_names_for_ratio(op.args)
+        # Where a gradient reads the mask, settle_modes has given the definition a mode.
+        if self.can_drop and has_no_mode(op.definition):
+            raise ValueError(
+                f'has no is_test, and no gradient in its net reads its mask "{op.outputs[1].name}"; '
+                "set is_test=1 to predict, or is_test=0 to train"
+            )
 
     def ratio(self, ratio: Tensor | None = None, is_test: Tensor | None = None) -> float:
         """The ratio for this run, which is 0 in test mode."""
         p = self._ratio if ratio is None else checks.check_ratio(as_scalar(ratio, "ratio").item(), "ratio")
-        tests = self.is_test or (is_test is not None and as_scalar(is_test, "is_test").item() and not self._always)
-        return 0.0 if tests else p
+        if self.is_test or (is_test is not None and as_scalar(is_test, "is_test").item() and not self._always):
+            return 0.0
+        if self._must_not_drop and p:
+            raise ValueError(f"is inference_only, but would drop with is_test=0 and ratio {p:.6g}; {INFERENCE_CURE}")
+        return p
 
 
 def bits_for(mask: Output, x: Tensor, axes: layout.Axes = ()) -> Tensor:

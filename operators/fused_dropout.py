@@ -9,6 +9,7 @@ from torch import Tensor
 
 from c2dropout.core import Arguments, Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.blobs import Mask
+from c2dropout.core.dropout_arguments import MODE_ARGUMENTS, passes_through, shares_its_mask
 from c2dropout.core.registry import Run
 from c2dropout.kernels import checks, fused
 from c2dropout.kernels.fallback import warn_once
@@ -16,7 +17,7 @@ from c2dropout.kernels.jobs import GATED, Masking
 from c2dropout.operators.common import check_shape
 from c2dropout.operators.dropout_mode import Mode, bits_for
 
-_ARGUMENTS = ("ratio", "is_test", "always", "activation", "has_bias", "has_residual", "broadcast", "broadcast_residual")
+_ARGUMENTS = (*MODE_ARGUMENTS, "activation", "has_bias", "has_residual", "broadcast", "broadcast_residual")
 _T = TypeVar("_T")
 _Bias = TypeVar("_Bias", Tensor, Tensor | None)
 
@@ -91,9 +92,9 @@ def fused_dropout(op: Operator) -> Run:
     names, activation = _Inputs(op.args, op.definition.input), _activation(op.args)
     if len(op.outputs) == 2 and op.outputs[1].name in op.definition.input:
         raise ValueError(f'cannot write the mask over input "{op.outputs[1].name}"')
-    for name in ("axes", "mask_axes", "variational"):
-        if name in op.args:
-            raise ValueError(f"does not take {name}; use a separate Dropout")
+    if shares_its_mask(op.args) or op.args.bool("variational", False):
+        given = next(name for name in ("mask_axes", "axes", "variational") if name in op.args)
+        raise ValueError(f"does not take {given}; use a separate Dropout")
     mode, may_broadcast = Mode(op, len(names.mode)), op.args.bool("broadcast_residual", False)
     masks = None if mode.is_test else op.mask_stream
 
@@ -154,6 +155,7 @@ def fused_dropout_grad(op: Operator) -> Run:
     expected = 2 + (1 + has_bias) * (activation in GATED), 1 + has_bias + sums_residual
     if (op.input_count, len(op.outputs)) != expected:
         raise ValueError(f"takes {expected[0]} inputs and {expected[1]} outputs with these arguments")
+    stated_ratio = 0.0 if passes_through(op.args) else op.args.float("ratio", None)
 
     def run(dy: Tensor, mask: object, x: Tensor | None = None, bias: Tensor | None = None) -> None:
         if not isinstance(mask, _FusedMask):
@@ -161,6 +163,8 @@ def fused_dropout_grad(op: Operator) -> Run:
         x_shape, bias_shape, residual_shape = mask.shapes
         if x_shape is None or has_bias != (bias_shape is not None) or (sums_residual and residual_shape is None):
             raise ValueError("the mask comes from a FusedDropout with other operands")
+        if mask.ratio and not mask.ratio_from_blob and stated_ratio not in (None, mask.ratio):
+            raise ValueError(f"its ratio and is_test must be those of the FusedDropout, which dropped {mask.ratio:.6g}")
         if sums_residual and residual_shape is not None:
             op.outputs[-1].copy(dy.sum_to_size(residual_shape))
             dy = dy.sum_to_size(mask.shape)

@@ -7,6 +7,7 @@ import torch
 
 from c2dropout.core.blobs import Blob, adding_blobs
 from c2dropout.core.collector import collector_paused_for
+from c2dropout.core.dropout_modes import settle_modes
 from c2dropout.core.errors import OperatorError, blaming, operator_label, suggestion
 from c2dropout.core.operator import Clock, Operator
 from c2dropout.core.randomness import Randomness
@@ -42,6 +43,7 @@ class BoundNet:
     ) -> None:
         """Adds the net's outputs to `blobs`, but only if every operator binds. Later edits of `net` have no effect."""
         net = copy_of(net)
+        settle_modes(net.op)
         self.name: str = net.name
         self.randomness = randomness
         self.operators: list[Operator] = []

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from c2dropout.core.arguments import Arguments
-from c2dropout.core.dataflow import inner_nets
+from c2dropout.core.dataflow import editable_inner_nets
 from c2dropout.core.definitions import free_blobs
+from c2dropout.core.dropout_arguments import DROPOUTS
+from c2dropout.core.dropout_modes import forbid_dropping
 from c2dropout.core.errors import suggestion
 from c2dropout.core.net import Net, as_net_definition
 from c2dropout.core.references import BlobLike, Blobs, as_list, blob_name
@@ -24,16 +26,19 @@ def ExtractPredictorNet(
 
     It runs from the first operator that reads an input to the last that writes an output, less those that need an
     earlier result or one of the `disabled_inputs`, such as labels. `device` moves every operator, and `renames`
-    applies last.
+    applies last. An operator that would train raises, unless it is a dropout that says `always`.
     """
     source = as_net_definition(net_proto)
     inputs, outputs = ([blob_name(blob) for blob in as_list(blobs)] for blobs in (input_blobs, output_blobs))
     disabled = {blob_name(blob) for blob in disabled_inputs or ()}
     operators = [copy_of(op) for op in _runnable(source, inputs, outputs, disabled)]
+    forbid_dropping(operators, "ExtractPredictorNet")
     for op in operators:
         _prepare(op, device)
 
     cut = caffe2_pb2.NetDef(op=operators)
+    if source.device_option.HasField("random_seed"):
+        cut.device_option.random_seed = source.device_option.random_seed
     cut.external_input.extend(dict.fromkeys([*inputs, *free_blobs(cut)]))
     cut.external_output.extend(dict.fromkeys(outputs))
     net = Net(cut, inplace=True).Clone(f"{source.name}_predict", renames)
@@ -65,7 +70,8 @@ def _runnable(
 
 
 def _prepare(op: caffe2_pb2.OperatorDef, device: caffe2_pb2.DeviceOption | None) -> None:
-    if not Arguments(op.arg).bool("is_test", True):
+    # SpatialBN trains unless it is told not to.
+    if op.type not in DROPOUTS and not Arguments(op.arg).bool("is_test", op.type != "SpatialBN"):
         raise ValueError(
             f"the {op.type} that writes {list(op.output)} has is_test=0; extract from a model built with is_test=1"
         )
@@ -74,7 +80,7 @@ def _prepare(op: caffe2_pb2.OperatorDef, device: caffe2_pb2.DeviceOption | None)
     for position in reversed(range(len(op.arg))):
         if op.arg[position].name == "backward_step_net":
             del op.arg[position]
-    for net in inner_nets(op):
+    for net in editable_inner_nets(op):
         if device is not None:
             net.ClearField("device_option")
         for inner in net.op:

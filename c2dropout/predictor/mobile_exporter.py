@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from c2dropout.core.arguments import Arguments, MakeArgument
+from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.definitions import free_blobs
+from c2dropout.core.dropout_arguments import DROPOUTS
+from c2dropout.core.dropout_modes import forbid_dropping
 from c2dropout.core.net import as_net_definition
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.proto import caffe2_pb2, copy_of
@@ -17,6 +19,11 @@ __all__ = ["Export", "add_tensor"]
 _FILLS = {
     "float32": "", "int32": "Int", "int64": "Int64", "bool": "Bool", "uint8": "ByteStringToUInt8", "strings": "String",
 }  # fmt: skip
+# The results among the outputs of each operator whose other outputs are there for its gradient.
+_RESULTS = {
+    **dict.fromkeys((*DROPOUTS, "Concat", "LayerNorm", "LRN", "Reshape", "SpatialBN"), slice(1)),
+    "RecurrentNetwork": slice(-1),
+}
 
 
 def add_tensor(net: caffe2_pb2.NetDef, name: BlobLike, blob: Any) -> None:
@@ -32,20 +39,23 @@ def add_tensor(net: caffe2_pb2.NetDef, name: BlobLike, blob: Any) -> None:
 
 
 def _results(net: caffe2_pb2.NetDef) -> list[str]:
-    """The blobs whose last value no operator reads."""
+    """The blobs whose last value no operator reads, less by-products such as masks."""
     unread: dict[str, None] = {}
     for op in net.op:
-        for name in op.input:
+        for name in (*op.input, *op.output):
             unread.pop(name, None)
-        # Test mode has no mask to give, and Caffe2's Predictor fails on an output with no value.
-        no_mask = op.type.endswith("Dropout") and Arguments(op.arg).bool("is_test", False)
-        unread.update(dict.fromkeys(op.output[:1] if no_mask else op.output))
+        unread.update(dict.fromkeys(op.output[_RESULTS.get(op.type, slice(None))]))
     return list(unread)
 
 
 def Export(workspace: Any, net: Any, params: Iterable[BlobLike]) -> tuple[caffe2_pb2.NetDef, caffe2_pb2.NetDef]:
-    """An init net that holds the values of `params` in `workspace`, and a copy of `net` with its inputs and outputs."""
+    """An init net that holds the values of `params` in `workspace`, and a copy of `net` with its inputs and outputs.
+
+    A dropout that would drop raises, unless it says `always`, or the net has gradients and so is kept for training.
+    """
     predict_net, init_net = copy_of(as_net_definition(net)), caffe2_pb2.NetDef()
+    if not any(op.is_gradient_op for op in predict_net.op):
+        forbid_dropping(predict_net.op, "Export")
     parameters = dict.fromkeys(map(blob_name, params))
     inputs = [name for name in free_blobs(predict_net) if name not in parameters]
     for name in parameters:

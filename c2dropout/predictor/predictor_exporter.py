@@ -6,6 +6,7 @@ from typing import Any
 
 from c2dropout import core, workspace
 from c2dropout.core.arguments import MakeArgument
+from c2dropout.core.dropout_modes import forbid_dropping
 from c2dropout.core.net import as_net_definition
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.predictor import constants
@@ -153,9 +154,13 @@ def load_from_db(
 def prepare_prediction_net(
     filename: FileName, db_type: str, device_option: caffe2_pb2.DeviceOption | None = None
 ) -> core.Net:
-    """Loads the parameters into the current workspace, and returns the predict net, created and ready to run."""
+    """Loads the parameters into the current workspace, and returns the predict net, created and ready to run.
+
+    As a Predictor does, it refuses a dropout that would drop, unless that says `always`.
+    """
     meta = load_from_db(filename, db_type, device_option)
     net = core.Net(GetNetOriginal(meta, constants.PREDICT_NET_TYPE))
+    forbid_dropping(net.Proto().op, "prepare_prediction_net")
     for key in (constants.GLOBAL_INIT_NET_TYPE, constants.PREDICT_INIT_NET_TYPE):
         workspace.RunNetOnce(GetNetOriginal(meta, key))
     workspace.CreateNet(net)

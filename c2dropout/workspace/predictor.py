@@ -6,15 +6,17 @@ from typing import Any
 import torch
 
 from c2dropout._forks import Guard
+from c2dropout.core.arguments import Arguments
 from c2dropout.core.blobs import Blob, BlobTable, Output
 from c2dropout.core.definitions import free_blobs
 from c2dropout.core.devices import torch_device
+from c2dropout.core.dropout_modes import forbid_dropping
 from c2dropout.core.errors import suggestion
 from c2dropout.core.executor import BoundNet
 from c2dropout.core.net import as_net_definition
 from c2dropout.core.randomness import Randomness
 from c2dropout.core.references import blob_name
-from c2dropout.proto import caffe2_pb2
+from c2dropout.proto import caffe2_pb2, copy_of
 from c2dropout.proto.net_files import parse_net
 from c2dropout.workspace.nets import NetLike
 from c2dropout.workspace.spaces import current
@@ -31,10 +33,32 @@ def _written(net: caffe2_pb2.NetDef) -> set[str]:
     return {name for op in net.op for name in op.output}
 
 
+def _placeholders(init: caffe2_pb2.NetDef, predict: caffe2_pb2.NetDef) -> set[str]:
+    """The inputs that the init net fills only because Caffe2 creates no net whose inputs are missing."""
+    last_writes = {name: position for position, op in enumerate(init.op) for name in op.output}
+    biases = {name for op in predict.op if op.type.startswith(("FC", "Conv")) for name in op.input[2:]}
+    found, latest = set(), -1
+    for name in dict.fromkeys([*predict.external_input, *free_blobs(predict)]):
+        if name not in last_writes:
+            continue
+        fill = init.op[last_writes[name]]
+        args = Arguments(fill.arg)
+        # Published nets have a ConstantFill with a shape of [1] and no value, as does a new bias of one unit.
+        if fill.type == "ConstantFill" and args.names() == ["shape"] and args.ints("shape") == [1]:
+            found |= {name} - biases
+        # Export fills the weights first and declares them last, which tells a weight that happens to be one zero.
+        elif fill.type == "GivenTensorFill" and args.ints("shape", None) == [1, 1] and args.floats("values") == [0]:
+            if last_writes[name] > latest:
+                found.add(name)
+                latest = last_writes[name]
+    return found
+
+
 class Predictor:
     """Runs `init_net` once, and `predict_net` at each `run`, on blobs of its own.
 
-    A blob that the nets read but do not make starts as a copy of the current workspace's, if that has one.
+    A blob that the nets read but do not make starts as a copy of the current workspace's, if that has one. Every
+    run starts from the blobs as `init_net` left them. A dropout that would drop raises, unless it says `always`.
     """
 
     def __init__(self, init_net: NetLike, predict_net: NetLike) -> None:
@@ -43,6 +67,7 @@ class Predictor:
             raise ValueError("Predictor: the nets are swapped; pass init_net, which makes the weights, first")
         if not predict.op:
             raise ValueError("Predictor: predict_net has no operators; it is empty, or is another kind of file")
+        forbid_dropping((predict := copy_of(predict)).op, "Predictor")
 
         outer, initialized = current().blobs, _written(init)
         self._inputs = list(dict.fromkeys([*predict.external_input, *free_blobs(predict)]))
@@ -52,6 +77,8 @@ class Predictor:
             value = outer[name].value if name in outer else None
             blob.value = value.clone() if isinstance(value, torch.Tensor) else value
         BoundNet(init, self._blobs, Randomness(one_off=True)).run()
+        placeholders = _placeholders(init, predict)
+        self._start = [(blob, None if name in placeholders else blob.value) for name, blob in self._blobs.items()]
         self._net = BoundNet(predict, self._blobs, Randomness(one_off=False))
         self._outputs = list(predict.external_output or predict.op[-1].output[:1])
         # In reverse, so that a blob's first reader decides where it is fed.
@@ -59,13 +86,19 @@ class Predictor:
         self._default_device = torch_device(predict.device_option)
         self._guard = Guard()
 
+        needed = {*free_blobs(predict), *(set(self._outputs) - _written(predict))}
+        self._required = [blob.name for blob, value in self._start if value is None and blob.name in needed]
+
         # Some published nets list their weights first and `data` last, and a list of arrays is not meant for weights.
-        data = {op.input[0] for op in predict.op if op.input} | (set(self._inputs) - initialized)
+        data = {op.input[0] for op in predict.op if op.input} | placeholders | (set(self._inputs) - initialized)
         weights_first = bool(self._inputs) and self._inputs[0] not in data
         self._positional = [name for name in self._inputs if name in data or not weights_first]
 
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
-        """Copies of the net's external outputs, for a list of arrays in the order of its external inputs, or a dict."""
+        """Copies of the net's external outputs, for a list of arrays in the order of its external inputs, or a dict.
+
+        It must have every input that is not a weight. A weight that it has is replaced for this run alone.
+        """
         if isinstance(inputs, Mapping):
             given = {blob_name(name): value for name, value in inputs.items()}
         elif not isinstance(inputs, list | tuple):
@@ -77,8 +110,14 @@ class Predictor:
         for name in given:
             if name not in self._inputs:
                 raise ValueError(f'Predictor: the net has no input "{name}"{suggestion(name, self._inputs)}')
+        for name in self._required:
+            if name not in given:
+                raise ValueError(f'Predictor: input "{name}" has no value; give it in every call of run')
         tensors = {name: as_tensor(name, value) for name, value in given.items()}
         with self._guard.lock:
+            for blob, value in self._start:
+                if blob.name not in tensors:
+                    blob.value, blob.owned = value, False  # So an operator that works in place takes new memory.
             for name, tensor in tensors.items():
                 Output(self._blobs[name], self._devices.get(name, self._default_device)).copy(tensor)
             self._net.run()

@@ -240,11 +240,6 @@ def test_bad_inputs_are_named(device, engine, kind, inputs, message):
         run_operator(kind, inputs, 2 if kind == "Dropout" else 1, is_test=0, engine=engine)
 
 
-def test_a_net_without_is_test_trains_and_warns():
-    with pytest.warns(UserWarning, match="is_test is not set"):
-        assert not run_operator("Dropout", [np.ones(100, np.float32)], 2)[1].all()
-
-
 def test_a_misspelt_argument_warns_and_others_do_not():
     leaked = {
         "order": "NCHW",
@@ -256,12 +251,6 @@ def test_a_misspelt_argument_warns_and_others_do_not():
     run_operator("Dropout", [ONES], 2, is_test=0, comment="anything", **leaked)
     with pytest.warns(UserWarning, match="argument raito is ignored; did you mean ratio"):
         run_operator("Dropout", [ONES], 2, is_test=0, raito=0.1)
-
-
-@pytest.mark.parametrize("name", ["p", "keep_prob", "dropout_ratio"])
-def test_another_librarys_name_for_the_ratio_warns(name):
-    with pytest.warns(UserWarning, match=f"argument {name} is ignored"):
-        run_operator("Dropout", [ONES], 2, is_test=0, **{name: 0.1})
 
 
 def test_test_mode_leaves_torchs_generator_alone(device, engine):
