@@ -131,14 +131,15 @@ def given_bytes_fill(op: Operator) -> Run:
 
 def _drawer(op: Operator, dtype: torch.dtype) -> Callable[[Sequence[int], Sampler], None]:
     (y,) = op.outputs
-    generator = op.randomness.generator(op.random_seed, y.name)
+    own = op.randomness.fill(op.random_seed, y.name, op.device)
+    generator = None if own is None else own.generator
+    draws_on_cpu = generator is not None and generator.device.type == "cpu"
 
     def draw(shape: Sequence[int], sample: Sampler) -> None:
         out = y.empty(shape, dtype)
         if out.is_meta or not out.numel():
             return
-        # Seeded values are drawn on the CPU, so that every device gets the same ones.
-        drawn = out if generator is None or out.is_cpu else torch.empty_like(out, device=HOST)
+        drawn = torch.empty_like(out, device=HOST) if draws_on_cpu and not out.is_cpu else out
         sample(drawn, generator)
         out.copy_(drawn)
 

@@ -41,6 +41,7 @@ def test_masks_go_on_from_one_step_to_the_next(device):
     plan = core.Plan("plan")
     for count in (1, 2):
         plan.AddStep(core.execution_step("step", net, count))
+    workspace.CreateNet(net, overwrite=True)
     workspace.RunPlan(plan)
     assert np.array_equal(workspace.FetchBlob("mask"), expected)
 

@@ -2,20 +2,22 @@
 
 import collections
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from c2dropout.core.blobs import allocate
 from c2dropout.core.devices import HOST
+from c2dropout.core.generators import Fill, Twisters, as_bytes
 from c2dropout.kernels import Key, cudnn, stream
 from c2dropout.kernels.cuda import AnyKey, DeviceKey
 from c2dropout.kernels.handover import Handover
 
-STATE_VERSION = 1
 REPLICA_MARK = "replica:"
 """In a device option's `extra_info`, this precedes the index of the operator's replica, counted over all hosts."""
 
@@ -23,6 +25,11 @@ REPLICA_MARK = "replica:"
 def marked_replica(extra_info: Sequence[str]) -> int | None:
     marks = [each.removeprefix(REPLICA_MARK) for each in extra_info if each.startswith(REPLICA_MARK)]
     return int(marks[-1]) if marks and marks[-1].isdecimal() else None
+
+
+def lasting_name(name: str) -> str:
+    """A blob's name without its scopes and its net's name, which gains a number when a script builds it again."""
+    return re.sub(r".*(/|_blob_(?=\d))", "", name)
 
 
 @dataclass
@@ -44,33 +51,6 @@ class MaskStream:
         return Key(self.seed, offset) if base is None else DeviceKey(base.base, offset - base.offset)
 
 
-class Twisters:
-    """One operator's Mersenne Twisters. The original has one for each step of a recurrent net, all seeded alike."""
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        self.generators: list[torch.Generator] = []
-
-    def at(self, step: int) -> torch.Generator:
-        while len(self.generators) <= step:
-            self.generators.append(torch.Generator().manual_seed(self.seed))
-        return self.generators[step]
-
-    def get_state(self) -> dict[str, Any]:
-        return {"seed": self.seed, "steps": [each.get_state().numpy().tobytes() for each in self.generators]}
-
-    @staticmethod
-    def from_state(saved: Mapping[str, Any]) -> "Twisters":
-        made = Twisters(Key(saved["seed"]).seed)
-        for content in saved["steps"]:
-            state = torch.from_numpy(np.frombuffer(content, np.uint8).copy())
-            try:
-                made.generators.append(torch.Generator().set_state(state))
-            except RuntimeError as error:
-                raise ValueError(f"the dropout state holds a damaged MT19937 generator ({error})") from None
-        return made
-
-
 @dataclass
 class Notes:
     """What all replicas of a net know."""
@@ -85,14 +65,15 @@ class Notes:
 class Randomness:
     """Hands out seeds to the operators of one net, in the order in which they ask."""
 
-    def __init__(self, one_off: bool) -> None:
-        self._one_off = one_off
+    def __init__(self, one_off: bool = False) -> None:
         self.notes = Notes()
         self._occurrences: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._cudnn_seeds: dict[tuple[torch.device, int | None], int] = {}
         self.replica: int | None = None
         self.streams: list[MaskStream] = []
         self.cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
         self.all_twisters: list[Twisters] = []
+        self.fills: list[Fill] = []
 
     def within(self, extra_info: Sequence[str]) -> "Randomness":
         """This, as the operators of the replica that `extra_info` names see it. All replicas share its lists."""
@@ -102,54 +83,90 @@ class Randomness:
         view.replica = replica
         return view
 
-    def _next_seed(self, random_seed: int, name: str) -> int:
+    def _next_seed(self, random_seed: int | None, name: str) -> int:
+        if random_seed is None:
+            if self.notes.drawn_seed is None:
+                self.notes.drawn_seed = int(torch.randint(2**63 - 1, (), device=HOST))
+            random_seed = self.notes.drawn_seed
         replica = self.replica or 0
         counted = replica, stream.without_device_scope(name)
         self._occurrences[counted] += 1
         return stream.operator_seed(random_seed, name, self._occurrences[counted] - 1, replica)
 
     def mask_stream(self, random_seed: int | None, mask_name: str, device: torch.device) -> MaskStream:
-        if random_seed is None:
-            if self.notes.drawn_seed is None:
-                self.notes.drawn_seed = int(torch.randint(2**63 - 1, (), device=HOST))
-            random_seed = self.notes.drawn_seed
         made = MaskStream(mask_name, self._next_seed(random_seed, mask_name), device, replica=self.replica)
         self.streams.append(made)
         return made
 
-    def generator(self, random_seed: int | None, output_name: str) -> torch.Generator | None:
-        """A CPU generator for a seeded operator's output. Without a seed, torch's default generators serve."""
-        if random_seed is None:
+    def fill(self, random_seed: int | None, output_name: str, device: torch.device) -> Fill | None:
+        """A random fill's own generator. None leaves it to torch's default ones, which all ranks may have seeded alike.
+
+        A seeded one is on the CPU, so that every device gets the same values.
+        """
+        if random_seed is not None:
+            seed, device = self._next_seed(random_seed, output_name), HOST
+        elif self.replica is not None and device.type != "meta":
+            # Under another name, so that it is not counted among the seeded operators that write this blob.
+            seed = self._next_seed(None, f"unseeded {output_name}")
+        else:
             return None
-        return torch.Generator().manual_seed(self._next_seed(random_seed, output_name))
+        self.fills.append(Fill(output_name, torch.Generator(device).manual_seed(seed), self.replica))
+        return self.fills[-1]
 
     def twisters(self, seed: int) -> Twisters:
-        self.all_twisters.append(Twisters(seed))
+        self.all_twisters.append(Twisters(seed, self.replica))
         return self.all_twisters[-1]
 
+    def reserve_cudnn_seed(self, device: torch.device, random_seed: int | None, masks: MaskStream) -> int:
+        """The seed of the state that operators with this device and seed share: the first one's, even if it is idle."""
+        return self._cudnn_seeds.setdefault((device, random_seed), masks.seed)
+
     def cudnn_state(self, device: torch.device, random_seed: int | None, masks: MaskStream) -> cudnn.State:
-        """The state shared by the operators with this device and seed. The first of them seeds it."""
+        """The state shared by the operators with this device and seed."""
+        seed = self.reserve_cudnn_seed(device, random_seed, masks)
         if (device, random_seed) not in self.cudnn_states:
-            shared = self._one_off and random_seed is None
-            state = cudnn.shared_state(device) if shared else cudnn.State(device, masks.seed)
-            self.cudnn_states[device, random_seed] = state
+            self.cudnn_states[device, random_seed] = cudnn.State(device, seed)
         return self.cudnn_states[device, random_seed]
 
+    def mark_fills(self) -> list[Tensor]:
+        """Where the fills' generators stand, for `rewind_fills`."""
+        return [each.generator.get_state() for each in self.fills]
+
+    def rewind_fills(self, marks: Sequence[Tensor]) -> None:
+        for each, mark in zip(self.fills, marks, strict=True):
+            each.generator.set_state(mark)
+
+    def continue_from(self, earlier: "Randomness") -> None:
+        """Goes on where a net with the same operators has stopped. A change of engine starts the masks afresh."""
+        if len(self.streams) == len(earlier.streams):
+            for each, old in zip(self.streams, earlier.streams, strict=True):
+                each.seed, each.offset = old.seed, old.offset
+        self.rewind_fills(earlier.mark_fills())
+        if len(self.all_twisters) == len(earlier.all_twisters):
+            for own, other in zip(self.all_twisters, earlier.all_twisters, strict=True):
+                own.seed, own.generators = other.seed, other.generators
+        for key in self.cudnn_states.keys() & earlier.cudnn_states.keys():
+            self.cudnn_states[key].memory.claim().copy_(earlier.cudnn_states[key].memory.claim())
+        self.notes.was_set = earlier.notes.was_set
+
+    def _cudnn_in_order(self) -> list[cudnn.State]:
+        return [self.cudnn_states[key] for key in self._cudnn_seeds if key in self.cudnn_states]
+
     def get_state(self) -> dict[str, Any]:
+        """It has the lowest version that can hold it."""
+        fills = [{"output": each.output_name, "generator": as_bytes(each.generator)} for each in self.fills]
         return {
-            "version": STATE_VERSION,
+            "version": 2 if fills else 1,
             "streams": [{"mask": each.mask_name, "seed": each.seed, "offset": each.offset} for each in self.streams],
-            "cudnn": [state.to_bytes() for state in self.cudnn_states.values()],
+            "cudnn": [state.to_bytes() for state in self._cudnn_in_order()],
             **({"mt19937": [each.get_state() for each in self.all_twisters]} if self.all_twisters else {}),
+            **({"fills": fills} if fills else {}),
         }
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
         """Checks all of `saved` before it changes anything."""
         try:
-            if saved["version"] != STATE_VERSION:
-                raise ValueError(
-                    f"the dropout state has version {saved['version']!r}; this release reads {STATE_VERSION}"
-                )
+            fills = self._saved_fills(saved)
             names = [stream.without_device_scope(each["mask"]) for each in saved["streams"]]
             keys = [Key(each["seed"], each["offset"]) for each in saved["streams"]]
             contents = [bytes(memoryview(each)) for each in saved["cudnn"]]
@@ -164,7 +181,9 @@ class Randomness:
         expected = [stream.without_device_scope(each.mask_name) for each in self.streams]
         if names != expected:
             raise ValueError(f"the dropout state is for the masks {names}, but the net has {expected}")
-        states = list(self.cudnn_states.values())
+        states = self._cudnn_in_order()
+        if len(contents) == len(self._cudnn_seeds):  # Release 0.1.0 also kept states for operators with a ratio of 0.
+            contents = [each for key, each in zip(self._cudnn_seeds, contents, strict=True) if key in self.cudnn_states]
         if len(contents) != len(states):
             raise ValueError(
                 f"the dropout state holds {len(contents)} cuDNN states, but the net uses {len(states)}: "
@@ -179,7 +198,21 @@ class Randomness:
             each.seed, each.offset = key.seed, key.offset
         for own, restored in zip(self.all_twisters, twisters, strict=True):
             own.seed, own.generators = restored.seed, restored.generators
+        self.rewind_fills(fills)
         self.notes.was_set = True
+
+    def _saved_fills(self, saved: Mapping[str, Any]) -> list[Tensor]:
+        """Marks for `rewind_fills`. Version 1 knows of no fills, and leaves them where they are."""
+        if saved["version"] == 1:
+            return self.mark_fills()
+        if saved["version"] != 2 or "fills" not in saved:
+            raise ValueError(
+                f"the dropout state has version {saved['version']!r}; this release reads 1, and 2 with its fills"
+            )
+        names, expected = [each["output"] for each in saved["fills"]], [each.output_name for each in self.fills]
+        if list(map(lasting_name, names)) != list(map(lasting_name, expected)):
+            raise ValueError(f"the dropout state is for the random fills {names}, but the net has {expected}")
+        return [own.mark_from(each["generator"]) for own, each in zip(self.fills, saved["fills"], strict=True)]
 
 
 class DeviceKeys:

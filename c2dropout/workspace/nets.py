@@ -9,6 +9,7 @@ import torch
 
 from c2dropout.core.blobs import Mask
 from c2dropout.core.datatypes import data_type, torch_dtype
+from c2dropout.core.dropout_modes import settle_modes
 from c2dropout.core.errors import OperatorError, suggestion
 from c2dropout.core.executor import BoundNet, with_inner_operators
 from c2dropout.core.graphed_net import GraphedNet
@@ -16,7 +17,7 @@ from c2dropout.core.net import Net, as_net_definition
 from c2dropout.core.randomness import Randomness
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.core.shapes import META, infer_shapes
-from c2dropout.proto import as_message, caffe2_pb2
+from c2dropout.proto import as_message, caffe2_pb2, copy_of
 from c2dropout.workspace.spaces import current
 from c2dropout.workspace.values import CreateBlob
 
@@ -46,7 +47,7 @@ def created_net(net: NetLike) -> BoundNet:
 def CreateNet(
     net: NetLike, overwrite: bool = False, input_blobs: Iterable[BlobLike] | None = None, *, cuda_graph: bool = False
 ) -> bool:
-    """Checks a net and binds its operators, for `RunNet`. Its masks start from the beginning of their streams.
+    """Checks a net and binds its operators, for `RunNet`. Its masks and seeded fills start from the beginning.
 
     Each input must be in the workspace, though it needs no value yet; `input_blobs` creates empty ones.
     With `cuda_graph`, runs with unchanged shapes replay one CUDA graph. A net that cannot warns, and runs as usual.
@@ -57,7 +58,7 @@ def CreateNet(
     for name in input_blobs or ():
         CreateBlob(name)
     kind = GraphedNet if cuda_graph else BoundNet
-    space.nets[definition.name] = kind(definition, space.blobs, Randomness(one_off=False))
+    space.nets[definition.name] = kind(definition, space.blobs, Randomness())
     return True
 
 
@@ -79,14 +80,14 @@ def RunNet(name: NetLike, num_iter: int = 1, allow_fail: bool = False) -> bool:
 
 def RunNetOnce(net: NetLike) -> bool:
     """Creates a net, runs it and forgets it. A seeded net therefore draws the same masks at every call."""
-    BoundNet(as_net_definition(net), current().blobs, Randomness(one_off=True)).run()
+    BoundNet(as_net_definition(net), current().blobs, Randomness()).run()
     return True
 
 
 def RunOperatorMultiple(operator: caffe2_pb2.OperatorDef, num_runs: int) -> bool:
     """Creates an operator once, and runs it so many times."""
     net = caffe2_pb2.NetDef(op=[as_message(operator, caffe2_pb2.OperatorDef)])
-    bound = BoundNet(net, current().blobs, Randomness(one_off=True), named=False)
+    bound = BoundNet(net, current().blobs, Randomness(), named=False)
     for _ in range(num_runs):
         bound.run()
     return True
@@ -99,7 +100,9 @@ def RunOperatorOnce(operator: caffe2_pb2.OperatorDef) -> bool:
 
 def RunOperatorsOnce(operators: Iterable[caffe2_pb2.OperatorDef]) -> bool:
     """`RunOperatorOnce` for each, in order."""
-    return all(RunOperatorOnce(definition) for definition in operators)
+    definitions = [copy_of(as_message(each, caffe2_pb2.OperatorDef)) for each in operators]
+    settle_modes(definitions)
+    return all(map(RunOperatorOnce, definitions))
 
 
 class EngineUse(NamedTuple):
@@ -120,7 +123,7 @@ def engines_used(net: NetLike) -> list[EngineUse]:
 
 
 def get_dropout_state(net: NetLike) -> dict[str, Any]:
-    """A created net's position in its mask streams, cuDNN's included, as plain data for pickle or torch.save."""
+    """A created net's position in its masks, on any engine, and its seeded fills, as plain data for pickle."""
     return created_net(net).randomness.get_state()
 
 

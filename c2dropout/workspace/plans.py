@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from c2dropout.core.errors import suggestion
+from c2dropout.core.executor import BoundNet
+from c2dropout.core.graphed_net import GraphedNet
 from c2dropout.core.plans import ExecutionStep, Plan
 from c2dropout.proto import as_message, caffe2_pb2
 from c2dropout.workspace.nets import CreateNet, RunNet
@@ -16,7 +18,10 @@ _SUPPORTED_FIELDS = ("name", "substep", "network", "num_iter", "should_stop_blob
 
 
 def RunPlan(plan_or_step: Plan | ExecutionStep | Any) -> bool:
-    """Runs a Plan, a step, or a PlanDef. Nets are created as their first outermost step starts, replacing namesakes."""
+    """Runs a Plan, a step, or a PlanDef. Nets are created as their first outermost step starts, replacing namesakes.
+
+    A net with the same operators as the one that it replaces continues that one's masks and random fills.
+    """
     given = Plan(plan_or_step) if isinstance(plan_or_step, ExecutionStep) else plan_or_step
     plan = as_message(given.Proto() if isinstance(given, Plan) else given, caffe2_pb2.PlanDef)
     uncreated = {net.name: net for net in plan.network}
@@ -28,9 +33,21 @@ def RunPlan(plan_or_step: Plan | ExecutionStep | Any) -> bool:
     for outermost in plan.execution_step:
         for name in (name for step in _with_substeps(outermost) for name in step.network):
             if name in uncreated:
-                CreateNet(uncreated.pop(name), overwrite=True)
+                _create(uncreated.pop(name))
         _run(outermost)
     return True
+
+
+def _create(definition: caffe2_pb2.NetDef) -> None:
+    nets = current().nets
+    replaced = nets.get(definition.name)
+    CreateNet(definition, overwrite=True, cuda_graph=isinstance(replaced, GraphedNet))
+    if replaced is not None and _operators(replaced) == _operators(nets[definition.name]):
+        nets[definition.name].randomness.continue_from(replaced.randomness)
+
+
+def _operators(net: BoundNet) -> list[tuple[caffe2_pb2.OperatorDef, caffe2_pb2.DeviceOption]]:
+    return [(op.definition, op.option) for op in net.operators]
 
 
 def _with_substeps(step: Any) -> Iterator[Any]:
