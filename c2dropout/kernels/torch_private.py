@@ -179,6 +179,30 @@ def compiler_may_recompute() -> bool:
     return bool(config.activation_memory_budget < 1)
 
 
+def before_partition(hook: Callable[[torch.fx.GraphModule, list[torch.fx.Node]], None]) -> None:
+    """Has torch.compile call `hook(joint_module, saved_values)` just before it splits forward from backward.
+
+    By then every setting has had its say. The hook may add to the list, and what backward does not read is left out.
+    """
+    from torch._functorch import partitioners
+
+    split = partitioners._extract_fwd_bwd_modules
+
+    @functools.wraps(split)
+    def split_after_hook(joint_module: Any, saved_values: Any, *rest: Any, **options: Any) -> Any:
+        hook(joint_module, saved_values)
+        return split(joint_module, saved_values, *rest, **options)
+
+    partitioners._extract_fwd_bwd_modules = split_after_hook
+
+
+def is_checkpointed(node: torch.fx.Node) -> bool:
+    """Whether a checkpoint asks for it to be recomputed. If it is random, the compiler then rewinds the generator."""
+    from torch._functorch import partitioners
+
+    return partitioners.must_recompute(node)
+
+
 def autograd_allows_writing(tensor: Tensor) -> bool:
     """Whether autograd can record a change in place. A Function finds that out only after it has made the change."""
     base, autograd = tensor._base, cast(Any, torch._C._autograd)
