@@ -8,7 +8,7 @@ from torch import Tensor
 from c2dropout import kernels
 from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
 from c2dropout.core.blobs import Mask
-from c2dropout.core.dropout_arguments import MODE_ARGUMENTS, is_off, passes_through, shares_its_mask
+from c2dropout.core.dropout_arguments import MODE_ARGUMENTS, can_drop, is_off, passes_through, shares_its_mask
 from c2dropout.core.registry import DEFAULT, Run
 from c2dropout.kernels import checks, cudnn, fused, layout, packing, stream
 from c2dropout.kernels.cuda import AnyKey
@@ -57,12 +57,14 @@ def alpha_dropout(op: Operator) -> Run:
 @register_engine("Dropout", CUDNN)
 def dropout_cudnn(op: Operator) -> Run | None:
     is_shared = op.args.bool("variational", False) or shares_its_mask(op.args)
-    return _Forward(op, "plain", use_cudnn=True) if not is_shared and _has_cudnn(op) else None
+    is_served = not is_shared and _has_cudnn(op, is_idle=not can_drop(op.definition))
+    return _Forward(op, "plain", use_cudnn=True) if is_served else None
 
 
-def _has_cudnn(op: Operator) -> bool:
+def _has_cudnn(op: Operator, is_idle: bool) -> bool:
+    """An idle operator never calls cuDNN, and so is spared the trial of it, which sets a state up."""
     # No checkpoint that one process writes could hold the cuDNN states of the other processes' replicas.
-    return op.device.type == "cuda" and op.randomness.replica is None and cudnn.is_usable(op.device)
+    return op.device.type == "cuda" and op.randomness.replica is None and (is_idle or cudnn.is_usable(op.device))
 
 
 class _Forward:
@@ -80,8 +82,10 @@ class _Forward:
         self._cudnn_state = None
         if not self._mode.is_test:
             self._masks = op.mask_stream
-            if use_cudnn:
+            if use_cudnn and self._mode.can_drop:
                 self._cudnn_state = op.randomness.cudnn_state(op.device, op.random_seed, self._masks)
+            elif use_cudnn:  # A net's first operator seeds the state that the later ones share, whatever its ratio.
+                op.randomness.reserve_cudnn_seed(op.device, op.random_seed, self._masks)
 
     def __call__(self, x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:
         if x.dtype not in checks.DTYPES:
@@ -149,7 +153,8 @@ def alpha_dropout_grad(op: Operator) -> Run:
 
 @register_engine("DropoutGrad", CUDNN)
 def dropout_grad_cudnn(op: Operator) -> Run | None:
-    return _backward(op, "plain", use_cudnn=True) if op.input_count < 3 and _has_cudnn(op) else None
+    is_idle = passes_through(op.args) or ratio_in(op.args) == 0
+    return _backward(op, "plain", use_cudnn=not is_idle) if op.input_count < 3 and _has_cudnn(op, is_idle) else None
 
 
 def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:

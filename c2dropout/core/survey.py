@@ -94,7 +94,7 @@ class _AnyBlobs(BlobTable):
 
 def _bind(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef, label: str) -> None:
     """Sets the operator up as CreateNet does. That opens no file and calls no user's function: only a run does."""
-    Operator(op, device_option_of(op, net), label, _AnyBlobs(), Randomness(one_off=True), META).choose_engine()
+    Operator(op, device_option_of(op, net), label, _AnyBlobs(), Randomness(), META).choose_engine()
 
 
 def _describe(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef) -> str:

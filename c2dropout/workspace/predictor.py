@@ -46,11 +46,11 @@ def _placeholders(init: caffe2_pb2.NetDef, predict: caffe2_pb2.NetDef) -> set[st
         # Published nets have a ConstantFill with a shape of [1] and no value, as does a new bias of one unit.
         if fill.type == "ConstantFill" and args.names() == ["shape"] and args.ints("shape") == [1]:
             found |= {name} - biases
+        is_zero = fill.type == "GivenTensorFill" and args.ints("shape", None) == [1, 1] and args.floats("values") == [0]
         # Export fills the weights first and declares them last, which tells a weight that happens to be one zero.
-        elif fill.type == "GivenTensorFill" and args.ints("shape", None) == [1, 1] and args.floats("values") == [0]:
-            if last_writes[name] > latest:
-                found.add(name)
-                latest = last_writes[name]
+        if is_zero and last_writes[name] > latest:
+            found.add(name)
+            latest = last_writes[name]
     return found
 
 
@@ -76,10 +76,12 @@ class Predictor:
             blob = self._blobs[name] = Blob(name)
             value = outer[name].value if name in outer else None
             blob.value = value.clone() if isinstance(value, torch.Tensor) else value
-        BoundNet(init, self._blobs, Randomness(one_off=True)).run()
+        BoundNet(init, self._blobs, Randomness()).run()
+        for blob in self._blobs.values():
+            blob.owned = False  # So a request, or an operator that works in place, takes new memory.
         placeholders = _placeholders(init, predict)
         self._start = [(blob, None if name in placeholders else blob.value) for name, blob in self._blobs.items()]
-        self._net = BoundNet(predict, self._blobs, Randomness(one_off=False))
+        self._net = BoundNet(predict, self._blobs, Randomness())
         self._outputs = list(predict.external_output or predict.op[-1].output[:1])
         # In reverse, so that a blob's first reader decides where it is fed.
         self._devices = {name: op.device for op in self._net.operators[::-1] for name in op.definition.input}
@@ -117,7 +119,7 @@ class Predictor:
         with self._guard.lock:
             for blob, value in self._start:
                 if blob.name not in tensors:
-                    blob.value, blob.owned = value, False  # So an operator that works in place takes new memory.
+                    blob.value, blob.owned = value, False
             for name, tensor in tensors.items():
                 Output(self._blobs[name], self._devices.get(name, self._default_device)).copy(tensor)
             self._net.run()
