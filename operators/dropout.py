@@ -71,7 +71,7 @@ class _Forward:
     def __init__(self, op: Operator, form: Form, use_cudnn: bool) -> None:
         self._op = op
         self._form = form
-        self._mode = Mode(op, op.input_count - 1)
+        self._mode = Mode(op)
         self._variational = op.args.bool("variational", False)
         self._axes, self._mask_axes = op.args.ints("axes", ()), op.args.ints("mask_axes", None)
         if self._axes and self._mask_axes is not None:

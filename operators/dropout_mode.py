@@ -7,7 +7,7 @@ from torch import Tensor
 
 from c2dropout.core import Arguments, Operator, Output
 from c2dropout.core.blobs import Mask
-from c2dropout.core.dropout_arguments import can_drop, has_no_mode, is_off
+from c2dropout.core.dropout_arguments import can_drop, has_no_mode, is_off, setting_blobs
 from c2dropout.core.dropout_modes import INFERENCE_CURE
 from c2dropout.kernels import checks, layout, packing
 from c2dropout.operators.common import as_scalar
@@ -32,8 +32,7 @@ def refuse_other_names_for_ratio(args: Arguments) -> None:
 
 
 class Mode:
-    def __init__(self, op: Operator, blobs: int) -> None:
-        """`blobs` says how many of the ratio and is_test, in that order, are inputs."""
+    def __init__(self, op: Operator, _blobs: int = 0) -> None:
         self._ratio, self._always = ratio_in(op.args), op.args.bool("always", False)
         self._must_not_drop = op.args.bool("inference_only", False) and not self._always
         self.is_test = is_off(op.definition)
@@ -41,7 +40,7 @@ class Mode:
         self.can_drop = can_drop(op.definition)
         if not self.is_test and len(op.outputs) < 2:
             raise ValueError(f'training needs a second output for the mask, such as "_{op.outputs[0].name}_mask"')
-        if self.can_drop and not blobs:
+        if self.can_drop and not setting_blobs(op.definition):
             refuse_other_names_for_ratio(op.args)
         # Where a gradient reads the mask, settle_modes has given the definition a mode.
         if self.can_drop and has_no_mode(op.definition):

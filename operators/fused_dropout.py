@@ -89,13 +89,14 @@ def fused_dropout(op: Operator) -> Run:
     The mask is Dropout's, less the elements that a ReLU zeroes. The bias broadcasts as in Add. The residual has Y's
     shape, unless `broadcast_residual` is set. Written over the residual, it is Y += dropout(X).
     """
-    names, activation = _Inputs(op.args, op.definition.input), _activation(op.args)
+    _Inputs(op.args, op.definition.input)  # It checks their number.
+    activation = _activation(op.args)
     if len(op.outputs) == 2 and op.outputs[1].name in op.definition.input:
         raise ValueError(f'cannot write the mask over input "{op.outputs[1].name}"')
     if shares_its_mask(op.args) or op.args.bool("variational", False):
         given = next(name for name in ("mask_axes", "axes", "variational") if name in op.args)
         raise ValueError(f"does not take {given}; use a separate Dropout")
-    mode, may_broadcast = Mode(op, len(names.mode)), op.args.bool("broadcast_residual", False)
+    mode, may_broadcast = Mode(op), op.args.bool("broadcast_residual", False)
     masks = None if mode.is_test else op.mask_stream
 
     def run(*inputs: Tensor) -> None:

@@ -14,9 +14,10 @@ def passes_through(args: Arguments) -> bool:
 
 def setting_blobs(op: caffe2_pb2.OperatorDef) -> list[str]:
     """The inputs that hold a dropout's ratio and its is_test, in that order. It may have just the first."""
+    if op.type != "FusedDropout":
+        return list(op.input[1:])
     args = Arguments(op.arg)
-    operands = args.bool("has_bias", False) + args.bool("has_residual", False) if op.type == "FusedDropout" else 0
-    return list(op.input[1 + operands :])
+    return list(op.input[1 + args.bool("has_bias", False) + args.bool("has_residual", False) :])
 
 
 def has_no_mode(op: caffe2_pb2.OperatorDef) -> bool:

@@ -147,10 +147,22 @@ def test_a_step_net_trains_only_if_its_backward_net_runs(kind, as_text, form):
     assert not found[0][1].all()
 
 
-def test_a_gradient_in_another_net_needs_is_test():
+@pytest.mark.parametrize("whole_pass", [False, True])
+def test_a_gradient_that_is_made_for_another_net_counts(whole_pass):
     (net := seeded()).Dropout("x", ["y", "mask"])
-    core.Net("backward").extend_ops(core.GradientRegistry.GetBackwardPass(net.Proto().op, ["y"])[0])
-    assert_refused(net)
+    if whole_pass:
+        backward, _ = core.GradientRegistry.GetBackwardPass(net.Proto().op, {"y": "x"})
+    else:
+        backward, _ = core.GradientRegistry.GetGradientForOp(net.Proto().op[0], ["x", None])
+    workspace.RunNetOnce(net)
+    workspace.RunOperatorsOnce(backward)
+    assert np.array_equal(*workspace.FetchBlobs(["y", "x_grad"]))
+    assert not workspace.FetchBlob("y").all()
+
+
+def test_a_copy_without_the_gradient_does_not_train():
+    (net := seeded()).AddGradientOperators([net.Dropout("x", ["y", "mask"])[0]])
+    assert_refused(net.Clone("forward", op_id_mask=[0]))
 
 
 def test_a_list_of_operators_counts_as_a_net():
