@@ -22,10 +22,8 @@ endif()
 add_library(kernels STATIC ${cpu}/dispatch.cc)
 target_include_directories(kernels PUBLIC ${cpu})
 target_compile_options(kernels PRIVATE -Wall -Wextra)
-find_package(OpenMP)
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(kernels PUBLIC OpenMP::OpenMP_CXX)
-endif()
+# No OpenMP runtime is linked: dispatch.cc looks up the one that torch has loaded.
+target_link_libraries(kernels PUBLIC ${CMAKE_DL_LIBS})
 
 # One copy of the kernels, with the shims and the compiler flags of one instruction set.
 function(add_instruction_set name)
@@ -48,7 +46,9 @@ endif()
 
 if(C2DROPOUT_RUNNER)
   add_executable(runner tests/kernels/runner.cc)
-  target_link_libraries(runner PRIVATE kernels)
+  # It has no torch to bring a runtime.
+  find_package(OpenMP REQUIRED)
+  target_link_libraries(runner PRIVATE kernels -Wl,--no-as-needed OpenMP::OpenMP_CXX)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)

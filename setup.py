@@ -1,4 +1,4 @@
-"""Hands the CPU kernels to CMake. Everything else about the package is in pyproject.toml."""
+"""Lists the packages, and hands the CPU kernels to CMake. Everything else about the package is in pyproject.toml."""
 
 import os
 import subprocess
@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import nanobind
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError
+from setuptools.errors import CompileError, SetupError
+
+LINKED = ("operators", "helpers")
+"""Subpackages that lie at the top level. c2dropout/ has links to them, which some clones have as plain files."""
 
 
 def cmake(*arguments: str | Path) -> None:
@@ -23,6 +26,14 @@ def cmake(*arguments: str | Path) -> None:
 
 
 class CMakeBuild(build_ext):
+    def run(self) -> None:
+        if self.inplace and not self.editable_mode and not all(Path("c2dropout", name).is_dir() for name in LINKED):
+            raise SetupError(
+                "c2dropout/operators and c2dropout/helpers are not symbolic links here, so the package cannot be "
+                "imported in place. Run `pip install -e .` instead, or clone with `git clone -c core.symlinks=true`"
+            )
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
         build = Path(self.build_temp).resolve()
         definitions = {
@@ -36,4 +47,10 @@ class CMakeBuild(build_ext):
         cmake("--build", build, "--config", "Release", "-j", str(os.cpu_count() or 1))
 
 
-setup(ext_modules=[Extension("c2dropout.kernels._native", sources=[])], cmdclass={"build_ext": CMakeBuild})
+linked_packages = [f"c2dropout.{name}" for name in find_packages(include=[f"{name}*" for name in LINKED])]
+setup(
+    packages=sorted({*find_packages(include=["c2dropout*"]), *linked_packages}),
+    package_dir={f"c2dropout.{name}": name for name in LINKED},
+    ext_modules=[Extension("c2dropout.kernels._native", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)

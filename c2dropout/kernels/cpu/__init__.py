@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 
-import torch  # First, so that the kernels share its OpenMP runtime.
+import torch
 from torch import Tensor
 
 from c2dropout.kernels import _native, packing, replay
@@ -86,5 +86,5 @@ def backend() -> CpuBackend:
     if name not in available:
         raise ValueError(f"C2DROPOUT_ISA must be one of {', '.join(available)} on this processor, got {name!r}")
     if not _native.has_threads():
-        warn_once("c2dropout was built without OpenMP, so its CPU kernels use one thread")
+        warn_once("this build of torch has no OpenMP runtime, so c2dropout's CPU kernels use one thread")
     return CpuBackend(name)

@@ -1,10 +1,9 @@
 #include "dispatch.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -15,24 +14,47 @@
 namespace c2dropout {
 namespace {
 
-// Calls work(begin, end) on shares of [0, count) that start at multiples of `unit`. It covers so many elements.
+// A function of torch's OpenMP runtime, or null. The order of the search is the dynamic linker's.
+template <typename Function>
+Function* openmp_function(const char* name) {
+  void* found = dlsym(RTLD_DEFAULT, name);
+  if (void* torch = found ? nullptr : dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) found = dlsym(torch, name);
+  return reinterpret_cast<Function*>(found);
+}
+
+// A pragma would link the compiler's own runtime, whose threads would compete with torch's. These are the calls that
+// GCC makes for one, and the runtimes of GNU, LLVM and Intel all have them.
+struct OpenMp {
+  using Parallel = void(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  Parallel* parallel = openmp_function<Parallel>("GOMP_parallel");
+  int (*in_parallel)() = openmp_function<int()>("omp_in_parallel");
+  int (*team_size)() = openmp_function<int()>("omp_get_num_threads");
+  int (*member)() = openmp_function<int()>("omp_get_thread_num");
+};
+
+const OpenMp& openmp() {
+  static const OpenMp runtime;
+  return runtime;
+}
+
+// Calls work(begin, end) on at most `most` shares of [0, count), which start at multiples of `unit`.
 template <typename Work>
-void share_out(int64_t count, [[maybe_unused]] int64_t unit, [[maybe_unused]] int64_t elements,
-               [[maybe_unused]] int threads, const Work& work) {
-#ifdef _OPENMP
-  if (threads > 1 && elements >= kThreadedSize && !omp_in_parallel()) {
-    // The team keeps torch's size even if some members idle: libgomp ends threads when a team shrinks.
-#pragma omp parallel num_threads(threads)
-    {
-      const int64_t workers = std::min<int64_t>(omp_get_num_threads(), 2 * elements / kThreadedSize);
-      const int64_t share = (count + workers * unit - 1) / (workers * unit) * unit;
-      const int64_t begin = omp_get_thread_num() * share;
-      if (begin < count) work(begin, std::min(begin + share, count));
-    }
-    return;
-  }
-#endif
-  work(0, count);
+void in_shares(int64_t count, int64_t unit, int64_t most, int threads, const Work& work) {
+  if (threads < 2 || most < 2 || !has_threads() || openmp().in_parallel()) return work(0, count);
+  auto take_share = [&] {
+    const int64_t workers = std::min<int64_t>(openmp().team_size(), most);
+    const int64_t share = (count + workers * unit - 1) / (workers * unit) * unit;
+    const int64_t begin = openmp().member() * share;
+    if (begin < count) work(begin, std::min(begin + share, count));
+  };
+  // The team keeps torch's size even if some members idle: libgomp ends threads when a team shrinks.
+  openmp().parallel([](void* body) { (*static_cast<decltype(take_share)*>(body))(); }, &take_share, threads, 0);
+}
+
+// As in_shares, with as many shares as repay their threads in a job of so many elements.
+template <typename Work>
+void share_out(int64_t count, int64_t unit, int64_t elements, int threads, const Work& work) {
+  in_shares(count, unit, 2 * elements / kThreadedSize, threads, work);
 }
 
 // Calls work(begin, end, row) on so many parts of [0, count), each with its own row of `sums`. With 0 parts there are
@@ -71,13 +93,7 @@ const std::vector<InstructionSet>& instruction_sets() {
   return sets;
 }
 
-bool has_threads() {
-#ifdef _OPENMP
-  return true;
-#else
-  return false;
-#endif
-}
+bool has_threads() { return openmp().parallel != nullptr; }
 
 void run(const InstructionSet& isa, const Job& job, int threads) {
   share_out(job.size, kTile, job.size, threads, [&](int64_t begin, int64_t end) { isa.flat(job, begin, end); });
@@ -100,11 +116,10 @@ void run(const InstructionSet& isa, const NormJob& job, int threads, void* sums,
            [&](int64_t begin, int64_t end, void* row) { isa.norm(job, begin, end, row); });
 }
 
-void run(const InstructionSet& isa, const Cell& cell, [[maybe_unused]] int threads) {
-#ifdef _OPENMP
-#pragma omp parallel for num_threads(threads) if (cell.size >= 2048)
-#endif
-  for (int64_t row = 0; row < cell.size / cell.width; ++row) isa.cell(cell, row);
+void run(const InstructionSet& isa, const Cell& cell, int threads) {
+  in_shares(cell.size / cell.width, 1, cell.size >= 2048 ? threads : 1, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) isa.cell(cell, row);
+  });
 }
 
 uint64_t fewest_bytes_to_stream() {

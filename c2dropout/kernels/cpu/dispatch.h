@@ -19,6 +19,7 @@ struct InstructionSet {
 // Those that this processor can run, slowest first.
 const std::vector<InstructionSet>& instruction_sets();
 
+// Whether the process has an OpenMP runtime. Torch must be loaded before this or any `run` is called.
 bool has_threads();
 
 // With fewer elements than this, a second thread costs more to wake than it saves. It must not be below the size at
