@@ -25,8 +25,9 @@ def create_db(op: Operator) -> Run:
     num_shards, shard_id = op.args.int("num_shards", 1), op.args.int("shard_id", 0)
 
     def run() -> None:
-        databases.records(source, db_type)  # A reader opens its file late, and a wrong path should fail here.
-        op.outputs[0].set(DBReader(source, db_type, num_shards, shard_id))
+        reader = DBReader(source, db_type, num_shards, shard_id)
+        databases.records(reader.database())  # An empty file, or one of another kind, should fail here.
+        op.outputs[0].set(reader)
 
     return run
 

@@ -13,6 +13,7 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.operator import Operator
 from c2dropout.core.registry import Run, register_operator, stops_gradient
 from c2dropout.files import databases, minidb
+from c2dropout.files.open_files import Database
 from c2dropout.operators.common import EVERY_INPUT, unknown_shapes
 from c2dropout.operators.saved_blobs import CHUNK_MARK, SavedBlob, to_records
 
@@ -30,6 +31,18 @@ def _path(op: Operator, name: str) -> str:
         raise ValueError("argument db must name a file")
     # Caffe2 puts even a name that starts with a slash under the root folder.
     return name if op.args.bool("absolute_path", False) else f"{op.workspace.root_folder}/{name}"
+
+
+@contextlib.contextmanager
+def _explaining_paths(op: Operator) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        if op.args.bool("absolute_path", False):
+            raise
+        raise FileNotFoundError(
+            f'{error}. Without absolute_path=True, even a name that starts with "/" is under workspace.RootFolder()'
+        ) from error
 
 
 def _stripped(name: str, prefix: str) -> str:
@@ -63,7 +76,8 @@ def _saver(op: Operator) -> Callable[[str, Sequence[object]], None]:
 
     def write(path: str, values: Sequence[object]) -> None:
         blobs = zip(names, values, strict=True)
-        minidb.write(path, (record for name, value in blobs for record in to_records(name, value, chunk_size)))
+        with _explaining_paths(op):
+            minidb.write(path, (record for name, value in blobs for record in to_records(name, value, chunk_size)))
 
     return write
 
@@ -125,10 +139,10 @@ def _sources(op: Operator) -> list[tuple[str, str]]:
     return [(path, databases.checked_type(op.args.string("db_type"))) for path in paths]
 
 
-def _source_of(reader: object) -> tuple[str, str]:
+def _database_of(reader: object) -> Database:
     if not isinstance(reader, databases.DBReader):
         raise TypeError(f"the inputs must come from CreateDB, got {type(reader).__name__}")
-    return reader.source, reader.db_type
+    return reader.database()
 
 
 @register_operator(
@@ -153,9 +167,10 @@ def load(op: Operator) -> Run:
     _check_names(renamed or outputs, len(outputs), "source_blob_names")
     targets = dict(zip(renamed or outputs, outputs, strict=True))
 
-    def read(path: str, db_type: str, seen: set[str]) -> dict[str, object]:
+    def read(database: Database, seen: set[str]) -> dict[str, object]:
+        path = database.path
         saved: dict[str, SavedBlob] = collections.defaultdict(SavedBlob)
-        for key, record in databases.records(path, db_type):
+        for key, record in databases.records(database):
             name = add_prefix + _stripped(key.decode(errors="replace").partition(CHUNK_MARK)[0], strip_prefix)
             seen.add(name)
             if load_all or name in targets:
@@ -168,16 +183,18 @@ def load(op: Operator) -> Run:
         return values
 
     def run(*readers: object) -> None:
-        sources = named_sources or [_source_of(reader) for reader in readers]
+        with _explaining_paths(op):
+            sources = [databases.open_database(*source) for source in named_sources]
+        sources += map(_database_of, readers)
         values: dict[str, object] = {}
         seen: set[str] = set()
-        for path, db_type in sources:
-            found = read(path, db_type, seen)
+        for database in sources:
+            found = read(database, seen)
             if repeated := found.keys() & values.keys():
-                raise ValueError(f'blob "{min(repeated)}" is in "{path}" and in an earlier file too')
+                raise ValueError(f'blob "{min(repeated)}" is in "{database.path}" and in an earlier file too')
             values.update(found)
         if not allow_incomplete and (missing := [name for name in targets if name not in values]):
-            names, paths = '", "'.join(missing), '" or "'.join(path for path, _ in sources)
+            names, paths = '", "'.join(missing), '" or "'.join(each.path for each in sources)
             raise ValueError(f'there is no blob "{names}" in "{paths}"{suggestion(missing[0], seen)}')
         # Nothing below can fail, so a failed Load has changed no blob.
         blobs = {blob.name: blob for blob in op.output_blobs}

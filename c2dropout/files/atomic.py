@@ -1,12 +1,24 @@
-"""Replaces a file in one step, so that a kill or a full disk leaves the old one whole."""
+"""Replaces a file in one step, so that a kill or a full disk leaves the old one whole.
+
+The new content goes into a hidden draft, which its writer keeps locked. So a draft with no lock is a killed writer's.
+"""
 
 import contextlib
+import errno
+import fcntl
 import os
+import re
 import secrets
-import shutil
+import stat
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+_NAME_LENGTH = 40
+_SECONDS_FOR_OTHER_HOSTS = 3600
+"""Some network file systems show a lock only to its own host, so another's draft must also have lain idle so long."""
 
 
 @contextlib.contextmanager
@@ -17,23 +29,74 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         raise FileNotFoundError(f'cannot write "{path}": there is no folder "{target.parent}"')
     if target.exists() and not target.is_file():
         raise ValueError(f'cannot write "{path}": it exists, and is not a regular file')
-    draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
+        _check_writable(target)
+        _clear_dead_drafts(target)
+        with _locked_draft(target) as (draft, file):
+            _copy_access(target, file.fileno())
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+            _check_writable(target)
+            draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, f'cannot write "{path}", which is unchanged: {error.strerror or error}') from error
-    finally:
-        draft.unlink(missing_ok=True)
     # Syncing the folder makes the new name survive a power cut. Some file systems refuse, and the file is whole anyway.
-    with contextlib.suppress(OSError):
-        folder = os.open(target.parent, os.O_RDONLY)
+    with contextlib.suppress(OSError), _opened(target.parent) as folder:
+        os.fsync(folder)
+
+
+def _check_writable(target: Path) -> None:
+    """A rename asks only for the folder's permission."""
+    if target.exists() and not os.access(target, os.W_OK, effective_ids=True):
+        raise PermissionError(errno.EACCES, "it is write-protected; choose another name, or allow it with `chmod u+w`")
+
+
+def _copy_access(target: Path, draft: int) -> None:
+    if target.exists():
+        old = target.stat()
+        for owner in (-1, old.st_uid):  # Only root may give a file away, but a member of its group may keep that.
+            with contextlib.suppress(OSError):
+                os.fchown(draft, owner, old.st_gid)
+        os.fchmod(draft, stat.S_IMODE(old.st_mode))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _host() -> str:
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+
+
+@contextlib.contextmanager
+def _locked_draft(target: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    while True:
+        draft = target.with_name(f".{target.name[:_NAME_LENGTH]}.{secrets.token_hex(8)}.c2dropout-{_host()}.tmp")
         try:
-            os.fsync(folder)
+            with draft.open("xb") as file:
+                with contextlib.suppress(OSError):  # Where there are no locks, no draft is ever taken for dead.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # Another writer may have cleared it before it was locked.
+                    yield draft, file
+                    return
         finally:
-            os.close(folder)
+            draft.unlink(missing_ok=True)
+
+
+def _clear_dead_drafts(target: Path) -> None:
+    """Those of other names too, since each of a run's checkpoints has its own. It is no error if one must stay."""
+    unmarked = re.escape(target.name[:_NAME_LENGTH]) + r"\.[0-9a-f]{16}"  # As version 0.1.0 named them.
+    drafts = re.compile(rf"\.(?:.+\.c2dropout-(?P<host>[0-9a-f]{{8}})|{unmarked})\.tmp", re.DOTALL)
+    with contextlib.suppress(OSError):
+        for found in filter(None, map(drafts.fullmatch, os.listdir(target.parent))):
+            with contextlib.suppress(OSError), _opened(draft := target.with_name(found[0])) as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                idle = time.time() - os.fstat(descriptor).st_mtime
+                if found["host"] in (None, _host()) or idle > _SECONDS_FOR_OTHER_HOSTS:
+                    draft.unlink()

@@ -1,18 +1,20 @@
 """Reads a database of either type: once through, or round and round."""
 
 import itertools
+import os
 import threading
 from collections.abc import Iterator
 
 from c2dropout._forks import Renewable
-from c2dropout.files import lmdb_folder, minidb
-from c2dropout.files.minidb import Record
+from c2dropout.files.lmdb_folder import Lmdb
+from c2dropout.files.minidb import Minidb
+from c2dropout.files.open_files import Database, Record
 
-_READERS = {"minidb": minidb.read, "lmdb": lmdb_folder.read}
+_TYPES: dict[str, type[Database]] = {"minidb": Minidb, "lmdb": Lmdb}
 
 
 def checked_type(db_type: str) -> str:
-    if db_type.lower() not in _READERS:
+    if db_type.lower() not in _TYPES:
         raise ValueError(f'db_type must be "minidb" or "lmdb", got "{db_type}"')
     return db_type.lower()
 
@@ -22,22 +24,25 @@ def check_writable(db_type: str) -> None:
         raise ValueError(f'only db_type "minidb" can be written, got "{db_type}"')
 
 
-def any_records(path: str, db_type: str) -> Iterator[Record]:
-    return _READERS[checked_type(db_type)](path)
+def open_database(path: str, db_type: str) -> Database:
+    return _TYPES[checked_type(db_type)](path)
 
 
-def records(path: str, db_type: str) -> Iterator[Record]:
+def records(database: Database) -> Iterator[Record]:
     """Every record in order. There must be at least one."""
-    found = any_records(path, db_type)
+    found = database.records()
     if (first := next(found, None)) is None:
-        raise ValueError(f'"{path}" is empty')
+        raise ValueError(f'"{database.path}" is empty')
     return itertools.chain([first], found)
 
 
 class DBReader(Renewable):
     """An endless cursor over every `num_shards`-th record from `shard_id`. Threads may share it."""
 
-    def __init__(self, source: str, db_type: str, num_shards: int = 1, shard_id: int = 0, position: int = 0) -> None:
+    def __init__(
+        self, source: str, db_type: str, num_shards: int = 1, shard_id: int = 0, position: int = 0, *, place: str = ""
+    ) -> None:
+        """`place` is where a saved reader's file was. If nothing is there, as in a project that moved, `source` is."""
         if not 0 <= shard_id < num_shards:
             raise ValueError(f"shard_id must be from 0 to num_shards - 1, got {shard_id} of {num_shards}")
         if position < 0:
@@ -46,15 +51,26 @@ class DBReader(Renewable):
         self.num_shards, self.shard_id = num_shards, shard_id
         self.position = position
         """How many of the shard's records this pass has given."""
+        self._place = place
+        self._database: Database | None = None
         super().__init__()
 
     def renew(self) -> None:
-        """A forked child opens the file again, or it would move its parent's place in it."""
+        """A forked child finds its position again, since one of its parent's threads may have been within a read."""
         self._rest: Iterator[Record] | None = None
         self._lock = threading.Lock()
 
+    def database(self) -> Database:
+        """Opens the file, which then stays open."""
+        if self._database is None:
+            self._database = open_database(self._place if os.path.isfile(self._place) else self.source, self.db_type)
+        return self._database
+
+    def place(self) -> str:
+        return self._place if self._database is None else self._database.place()
+
     def _from_position(self) -> Iterator[Record]:
-        shard = itertools.islice(records(self.source, self.db_type), self.shard_id, None, self.num_shards)
+        shard = itertools.islice(records(self.database()), self.shard_id, None, self.num_shards)
         return itertools.islice(shard, self.position, None)
 
     def read(self) -> Record:

@@ -5,7 +5,9 @@ import os
 import weakref
 from typing import BinaryIO
 
+from c2dropout._forks import Guard
 from c2dropout.files import databases, minidb
+from c2dropout.files.open_files import Database, Record
 
 __all__ = ["Mode", "create_db"]
 
@@ -15,11 +17,12 @@ class Mode(enum.Enum):
     write = 1
     """Adds to the records that are there."""
     new = 2
+    """Puts an empty file in place of any old one, which its readers keep."""
 
 
 class Cursor:
-    def __init__(self, path: str, db_type: str) -> None:
-        self._path, self._db_type = path, db_type
+    def __init__(self, database: Database) -> None:
+        self._database = database
         self.seek_to_first()
 
     def supports_seek(self) -> bool:
@@ -28,7 +31,7 @@ class Cursor:
 
     def seek_to_first(self) -> None:
         """Moves back to the first record."""
-        self._rest = databases.any_records(self._path, self._db_type)
+        self._rest = self._database.records()
         self.next()
 
     def next(self) -> None:
@@ -47,9 +50,9 @@ class Cursor:
         """The current record's value."""
         return self._current()[1]
 
-    def _current(self) -> minidb.Record:
+    def _current(self) -> Record:
         if self._record is None:
-            raise RuntimeError(f'the cursor is past the last record of "{self._path}"; ask valid() first')
+            raise RuntimeError(f'the cursor is past the last record of "{self._database.path}"; ask valid() first')
         return self._record
 
 
@@ -61,9 +64,8 @@ class Transaction:
 
     def put(self, key: str | bytes, value: str | bytes) -> None:
         """Appends a record. Neither part may be empty."""
-        file = self._db._writer()
-        minidb.append(file, _as_bytes(key), _as_bytes(value))
-        file.flush()
+        with self._db._appending.lock:
+            minidb.append(self._db._writer(), _as_bytes(key), _as_bytes(value))
 
     def commit(self) -> None:
         """Waits until the records are on the disk."""
@@ -80,18 +82,23 @@ def _as_bytes(part: object) -> bytes:
 
 class DB:
     def __init__(self, db_type: str, path: str, mode: Mode) -> None:
-        self._db_type, self._path = db_type, path
+        self._path = path
         self._closed = False
+        self._database: Database | None = None
         self._file: BinaryIO | None = None
-        if mode is not Mode.read:
-            databases.check_writable(db_type)
-            if mode is Mode.write and os.path.exists(path):
-                for _ in minidb.read(path):  # Raises for damage, after which new records could never be read.
-                    pass
-            self._file = open(path, "wb" if mode is Mode.new else "ab")  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        else:
-            next(databases.any_records(path, db_type), None)  # A wrong path should fail here.
+        self._appending = Guard()
+        if mode is Mode.read:
+            self._database = databases.open_database(path, db_type)
+            next(self._database.records(), None)  # A file of another kind should fail here.
+            return
+        databases.check_writable(db_type)
+        if mode is Mode.new:
+            minidb.write(path, [])
+        elif os.path.exists(path):
+            for _ in minidb.read(path):  # Raises for damage, after which new records could never be read.
+                pass
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
 
     def _check_open(self, for_writing: bool) -> None:
         if self._closed:
@@ -113,11 +120,12 @@ class DB:
     def new_cursor(self) -> Cursor:
         """A cursor on the first record. It needs Mode.read."""
         self._check_open(for_writing=False)
-        return Cursor(self._path, self._db_type)
+        assert self._database is not None
+        return Cursor(self._database)
 
     def close(self) -> None:
         """Closes the file, after which no transaction or cursor can be started."""
-        self._closed = True
+        self._closed, self._database = True, None
         if self._file is not None:
             self._file.close()
 

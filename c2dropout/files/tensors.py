@@ -11,7 +11,8 @@ from c2dropout.proto import caffe2_pb2
 
 Array = NDArray[Any]
 _Proto = caffe2_pb2.TensorProto
-_MOST_AXES = 32
+_MOST_AXES = 32 if np.__version__.startswith("1.") else 64
+"""NumPy's own limit."""
 
 
 class _Storage(NamedTuple):
@@ -35,9 +36,21 @@ _NARROW = ("bool", "uint8", "int8", "uint16", "int16", "float16")
 _TYPE_NUMBERS = {storage.dtype: number for number, storage in _STORAGE.items()}
 
 
+class Counter(NamedTuple):
+    """What Caffe2's CreateCounter makes. No operator here changes one, but it can be loaded, fetched and saved."""
+
+    value: int
+
+
+def check_axes(count: int) -> None:
+    if count > _MOST_AXES:
+        raise ValueError(f"it has {count} axes, and NumPy's limit is {_MOST_AXES}")
+
+
 def encode(array: Array, chunk_size: int) -> Iterator[caffe2_pb2.TensorProto]:
     """One message for every `chunk_size` elements, and one for an empty array."""
-    number = _TYPE_NUMBERS[array.dtype.name]
+    if (number := _TYPE_NUMBERS.get(array.dtype.name)) is None:
+        raise TypeError(f"Caffe2's files have no type for {array.dtype}")
     flat = array.reshape(-1)
     if number == _Proto.FLOAT16:
         flat = flat.view(np.uint16)
@@ -66,6 +79,8 @@ def _values(proto: caffe2_pb2.TensorProto) -> Array:
         raise ValueError(f"its data format, {proto.data_format}, is not supported")
     if proto.data_type == _Proto.BYTE:
         return np.frombuffer(proto.byte_data, np.uint8)
+    if proto.data_type == _Proto.UNDEFINED and 0 in proto.dims:  # A tensor that nothing has written to.
+        return np.zeros(0, np.float32)
     if proto.data_type not in _STORAGE:
         raise ValueError(f"its data type, {_Proto.DataType.Name(proto.data_type)}, is not supported")
     storage = _STORAGE[proto.data_type]
@@ -83,11 +98,12 @@ def _values(proto: caffe2_pb2.TensorProto) -> Array:
 
 def decode_chunk(proto: caffe2_pb2.TensorProto) -> Chunk:
     shape = tuple(proto.dims)
-    if len(shape) > _MOST_AXES:
-        raise ValueError(f"it has {len(shape)} axes, and the limit is {_MOST_AXES}")
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**60:
+    check_axes(len(shape))
+    values = _values(proto)
+    # NumPy refuses a shape whose other axes overflow, even if one is 0.
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * values.itemsize >= 2**63:
         raise ValueError(f"its shape, {list(shape)}, is impossible")
-    size, values = math.prod(shape), _values(proto)
+    size = math.prod(shape)
     begin, end = (proto.segment.begin, proto.segment.end) if proto.HasField("segment") else (0, size)
     if not 0 <= begin <= end <= size:
         raise ValueError(f"it has a chunk from {begin} to {end}, outside its shape {list(shape)}")

@@ -14,10 +14,16 @@ from c2dropout.core.devices import torch_device
 from c2dropout.core.errors import suggestion
 from c2dropout.core.graph import is_written_by_a_graph
 from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.files.tensors import Counter
 from c2dropout.kernels.checks import check_plain
 from c2dropout.proto import as_message, caffe2_pb2
 from c2dropout.workspace import lending
 from c2dropout.workspace.spaces import current
+
+_NUMPY_DTYPES = {
+    (dtype.kind, dtype.itemsize): dtype
+    for dtype in map(np.dtype, ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
+}
 
 
 def Blobs() -> list[str]:
@@ -61,8 +67,8 @@ def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | 
     if isinstance(arr, str | bytes):
         Output(created_blob(name), torch_device(None)).set(_as_bytes(arr))
         return True
-    if isinstance(arr, np.ndarray) and arr.dtype.kind in "OSU":
-        strings = np.array([_as_bytes(item) for item in arr.flat], dtype=object).reshape(arr.shape)
+    if isinstance(arr, np.ndarray) and arr.dtype.kind in "OSUT":
+        strings = np.array([_as_bytes(item) for item in np.asarray(arr).ravel()], dtype=object).reshape(arr.shape)
         Output(created_blob(name), torch_device(None)).set(strings)
         return True
 
@@ -97,11 +103,15 @@ def as_tensor(name: BlobLike, value: object) -> Tensor:
         return value.detach()
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"{subject} must be a NumPy array, a tensor or a string, got {type(value).__name__}")
-    if value.dtype.kind not in "biuf" or value.dtype.itemsize > 8:
-        raise TypeError(f"{subject} must hold booleans, integers, floats or strings, got {value.dtype}")
-    array = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W", "E"])
-    # An axis of length one counts as contiguous whatever its stride, and torch refuses a negative one.
-    return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
+    if (dtype := _NUMPY_DTYPES.get((value.dtype.kind, value.itemsize))) is None:
+        raise TypeError(
+            f"{subject} must hold booleans, integers, floats of 16 to 64 bits or strings, got {value.dtype}; "
+            "convert it with astype"
+        )
+    # NumPy counts ulonglong as uint64, and ignores the strides of an empty array and of an axis of length one. Torch
+    # does neither.
+    array = np.require(value, dtype, ["C", "A", "W", "E"]).view(dtype)
+    return torch.from_numpy(array.reshape(-1).reshape(array.shape) if array.size > 1 else array.copy())
 
 
 def FetchBlob(name: BlobLike) -> Any:
@@ -118,6 +128,8 @@ def copy_of_value(blob: Blob) -> Any:
         return value.copy()
     if isinstance(value, bytes):
         return value
+    if isinstance(value, Counter):
+        return np.array([value.value], np.int64)
     # Scripts fetch every blob in a loop, and Caffe2 answers with a description where there is no tensor.
     return f"{blob.name}, {'uninitialized' if value is None else f'a {type(value).__name__}'}".encode()
 

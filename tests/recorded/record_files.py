@@ -23,6 +23,13 @@ workspace.RunOperatorOnce(
     core.CreateOperator("Save", "float32", [], db="bfloat16.minidb", db_type="minidb", options=options)
 )
 
+workspace.RunOperatorOnce(core.CreateOperator("CreateCounter", [], "counter", init_count=2**40 + 7))
+net = core.Net("unwritten")
+net.Python(lambda inputs, outputs: outputs[1].reshape([0, 3]))([], ["untyped", "untyped_rows"])
+workspace.RunNetOnce(net)
+names = ["counter", "untyped", "untyped_rows", "int32"]
+workspace.RunOperatorOnce(core.CreateOperator("Save", names, [], db="unusual.minidb", db_type="minidb"))
+
 with open("examples.minidb", "wb") as file:
     for number in range(5):
         example = caffe2_pb2.TensorProtos()
