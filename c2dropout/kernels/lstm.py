@@ -4,6 +4,7 @@ Each step is one matrix product and one cell. The cell is one kernel on CUDA, an
 Otherwise it is a few ATen calls.
 """
 
+import bisect
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,11 +17,17 @@ from c2dropout.kernels.cpu import CpuBackend
 from c2dropout.kernels.cuda import CudaBackend
 from c2dropout.kernels.cuda.variants import CellVariant
 from c2dropout.kernels.dropout import backend_for
+from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.torch_private import aten
 
 _FEWEST_WEIGHTS_FOR_ONEDNN = 4 * 256 * 256
 _BATCHES_FOR_ONEDNN = range(4, 129)
-"""It keeps about 1 MiB of generated code for each size that it meets, so their number needs a bound."""
+# oneDNN keeps about 0.6 MiB of generated code for each shape of product, and only the user's settings can shrink its
+# cache. So batches are padded to a few sizes, and there is a limit on the shapes that it is given.
+_ONEDNN_ROWS = (*range(4, 32, 4), *range(32, 129, 8))
+_MOST_ONEDNN_SHAPES = 64
+"""Each is used by a product and by its gradient."""
+_onednn_shapes: set[tuple[int, ...]] = set()
 
 
 @dataclass
@@ -186,10 +193,36 @@ def _suits_onednn(weight: Tensor, batch: int) -> bool:
     return torch_private.onednn_is_on() and _is_amd_with_avx512()
 
 
+def _onednn_product(weight: Tensor, batch: int, transposed: bool) -> Callable[[Tensor], Tensor] | None:
+    """x -> x @ weight.T, or with `transposed` x @ weight. None if the product is left to MKL."""
+    if not _suits_onednn(weight, batch):
+        return None
+    rows = _ONEDNN_ROWS[bisect.bisect_left(_ONEDNN_ROWS, batch)]
+    if (shape := (rows, *weight.shape, torch.get_num_threads())) not in _onednn_shapes:
+        if len(_onednn_shapes) >= _MOST_ONEDNN_SHAPES:
+            warn_once(
+                f"this process has run wide LSTMs in {_MOST_ONEDNN_SHAPES} shapes; further shapes use MKL, which is "
+                "slower on this processor, so that the code which oneDNN keeps stays bounded"
+            )
+            return None
+        _onednn_shapes.add(shape)
+    weight = weight.t() if transposed else weight
+    if rows == batch:
+        return lambda x: torch_private.onednn_linear(x, weight)
+    padded = weight.new_zeros(rows, weight.shape[1])
+    used = padded[:batch]
+
+    def product(x: Tensor) -> Tensor:
+        used.copy_(x)
+        return torch_private.onednn_linear(padded, weight)[:batch]
+
+    return product
+
+
 def _product(weight: Tensor, steps: int, batch: int) -> Callable[[Tensor, Tensor], object]:
     """A function that adds h @ weight.T to the gates."""
-    if _suits_onednn(weight, batch):
-        return lambda gates, h: gates.add_(torch_private.onednn_linear(h, weight))
+    if product := _onednn_product(weight, batch, transposed=False):
+        return lambda gates, h: gates.add_(product(h))
     if steps > 1 and batch and (packed := torch_private.packed_linear(weight, batch)):
         # Left to itself, MKL lays the weights out again at every step, which takes longer than the product.
         return lambda gates, h: gates.add_(packed(h))
@@ -199,9 +232,8 @@ def _product(weight: Tensor, steps: int, batch: int) -> Callable[[Tensor, Tensor
 
 def _product_gradient(weight: Tensor, batch: int) -> Callable[[Tensor, Tensor, Tensor | None], object]:
     """A function that adds dgates @ weight to dh, times a factor if there is one."""
-    if not _suits_onednn(weight, batch):
+    if (product := _onednn_product(weight, batch, transposed=True)) is None:
         return lambda dh, dgates, by: dh.addmm_(dgates, weight) if by is None else dh.addcmul_(dgates @ weight, by)
-    product = functools.partial(torch_private.onednn_linear, weight=weight.t())
     return lambda dh, dgates, by: dh.add_(product(dgates)) if by is None else dh.addcmul_(product(dgates), by)
 
 

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from c2dropout import PerformanceWarning
 from c2dropout.kernels import cpu, lstm, torch_private
 
 
@@ -18,6 +19,11 @@ def where(request, monkeypatch):
         return "cuda"
     monkeypatch.setattr(lstm, "backend_for", lambda device: cpu.CpuBackend(request.param))
     return "cpu"
+
+
+@pytest.fixture(autouse=True)
+def no_shapes_used(monkeypatch):
+    monkeypatch.setattr(lstm, "_onednn_shapes", set())
 
 
 def random_values(steps, batch, width):
@@ -76,6 +82,33 @@ def test_onednn_gets_only_contiguous_weights(monkeypatch):
     wider = torch.empty(1024, 512)
     assert lstm._suits_onednn(wider, 4)
     assert not lstm._suits_onednn(wider[:, :256], 4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_onednn_meets_a_bounded_number_of_shapes(monkeypatch):
+    shapes = []
+
+    def recording(x, weight):
+        shapes.append((*x.shape, len(weight)))
+        return x @ weight.t()
+
+    def check(batch, width):
+        passes = functools.partial(both_passes, random_values(1, batch, width), None, False, "cpu")
+        torch.testing.assert_close(passes(torch.float32), passes(torch.float64))
+
+    monkeypatch.setattr(torch_private, "onednn_linear", recording)
+    monkeypatch.setattr(lstm, "_is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr(lstm, "_FEWEST_WEIGHTS_FOR_ONEDNN", 0)
+    for batch in range(4, 129):
+        check(batch, 2)
+    assert (len(shapes), len(set(shapes))) == (2 * 125, 2 * 20)
+    with pytest.warns(PerformanceWarning, match="further shapes use MKL"):
+        for width in range(3, 100):
+            check(5, width)
+    assert len(set(shapes)) == 2 * 64
+    shapes.clear()
+    check(100, 2)
+    assert len(shapes) == 2
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
