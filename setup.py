@@ -10,8 +10,8 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, SetupError
 
-LINKED = ("operators", "helpers")
-"""Subpackages that lie at the top level. c2dropout/ has links to them, which some clones have as plain files."""
+UNLINKED = [name for name in ("operators", "helpers") if not Path("c2dropout", name).is_dir()]
+"""Subpackages that lie at the top level, and whose links in c2dropout/ this clone has as plain files."""
 
 
 def cmake(*arguments: str | Path) -> None:
@@ -27,7 +27,7 @@ def cmake(*arguments: str | Path) -> None:
 
 class CMakeBuild(build_ext):
     def run(self) -> None:
-        if self.inplace and not self.editable_mode and not all(Path("c2dropout", name).is_dir() for name in LINKED):
+        if self.inplace and not self.editable_mode and UNLINKED:
             raise SetupError(
                 "c2dropout/operators and c2dropout/helpers are not symbolic links here, so the package cannot be "
                 "imported in place. Run `pip install -e .` instead, or clone with `git clone -c core.symlinks=true`"
@@ -47,10 +47,10 @@ class CMakeBuild(build_ext):
         cmake("--build", build, "--config", "Release", "-j", str(os.cpu_count() or 1))
 
 
-linked_packages = [f"c2dropout.{name}" for name in find_packages(include=[f"{name}*" for name in LINKED])]
+top_level = [name for name in find_packages() if name.partition(".")[0] in UNLINKED]
 setup(
-    packages=sorted({*find_packages(include=["c2dropout*"]), *linked_packages}),
-    package_dir={f"c2dropout.{name}": name for name in LINKED},
+    packages=[*find_packages(include=["c2dropout*"]), *(f"c2dropout.{name}" for name in top_level)],
+    package_dir={f"c2dropout.{name}": name for name in UNLINKED},
     ext_modules=[Extension("c2dropout.kernels._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -3,12 +3,14 @@
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tarfile
 import zipfile
 
 import pytest
 
+from c2dropout.kernels import _native
 from tests.support import ROOT, python_blocks, run_python
 
 pytestmark = [
@@ -80,3 +82,42 @@ def test_a_clone_that_was_never_built_says_so(repository):
     # Without the site module, no editable install can supply the compiled part.
     failed = run_python("-B", "-S", "-c", "import c2dropout.kernels", cwd=repository, check=False)
     assert f"compiled kernels for this Python are not in {repository}" in failed.stderr
+
+
+@pytest.fixture
+def without_links(repository, tmp_path, monkeypatch):
+    """A clone as git makes it on Windows' drives. Its cmake hands over the kernels that are built already."""
+    subprocess.run(["git", "clone", "-qc", "core.symlinks=false", repository, tmp_path / "clone"], check=True)
+    assert (tmp_path / "clone/c2dropout/operators").is_file()
+    (tmp_path / "cmake").write_text(
+        f"#!{sys.executable} -S\n"
+        "import os, shutil, sys\n"
+        "for folder in [each.partition('=')[2] for each in sys.argv if 'OUTPUT_DIRECTORY' in each]:\n"
+        "    os.makedirs(folder, exist_ok=True)\n"
+        f"    shutil.copy({_native.__file__!r}, folder)\n"
+    )
+    (tmp_path / "cmake").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    return tmp_path / "clone"
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "editable"])
+def test_a_clone_without_links_installs_whole(without_links, tmp_path, way):
+    def build(kind, source):
+        run_python("-c", f"from setuptools.build_meta import *; build_{kind}({str(tmp_path)!r})", cwd=source)
+
+    build(way, without_links)
+    if way == "sdist":
+        subprocess.run(["tar", "-xf", *tmp_path.glob("*.tar.gz")], cwd=tmp_path, check=True)
+        build("wheel", next(tmp_path.glob("c2dropout-*/setup.py")).parent)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    # Without the site module, this environment's own install cannot supply what is missing.
+    start = f"import site, sys; site.addsitedir('site'); sys.path.append({sysconfig.get_path('purelib')!r})\n"
+    code = start + "".join(python_blocks(ROOT / "README.md")) + "import c2dropout.operators.collectives"
+    run_python("-E", "-S", "-c", code, cwd=tmp_path)
+
+
+def test_a_clone_without_links_is_not_built_in_place(without_links):
+    failed = run_python("setup.py", "build_ext", "--inplace", cwd=without_links, check=False)
+    assert failed.returncode
+    assert "core.symlinks=true" in failed.stderr
