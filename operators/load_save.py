@@ -14,6 +14,7 @@ from c2dropout.core.operator import Operator
 from c2dropout.core.registry import Run, register_operator, stops_gradient
 from c2dropout.files import databases, minidb
 from c2dropout.files.open_files import Database
+from c2dropout.operators import checkpoint_names
 from c2dropout.operators.common import EVERY_INPUT, unknown_shapes
 from c2dropout.operators.saved_blobs import CHUNK_MARK, SavedBlob, to_records
 
@@ -166,6 +167,7 @@ def load(op: Operator) -> Run:
         raise ValueError("source_blob_names cannot be used with load_all or strip_prefix")
     _check_names(renamed or outputs, len(outputs), "source_blob_names")
     targets = dict(zip(renamed or outputs, outputs, strict=True))
+    stems = set() if allow_incomplete else set(map(checkpoint_names.stem, targets)) - {None}
 
     def read(database: Database, seen: set[str]) -> dict[str, object]:
         path = database.path
@@ -173,7 +175,7 @@ def load(op: Operator) -> Run:
         for key, record in databases.records(database):
             name = add_prefix + _stripped(key.decode(errors="replace").partition(CHUNK_MARK)[0], strip_prefix)
             seen.add(name)
-            if load_all or name in targets:
+            if load_all or name in targets or (stems and checkpoint_names.stem(name) in stems):
                 with _naming(name, path):
                     saved[name].add(record)
         values = {}
@@ -193,6 +195,9 @@ def load(op: Operator) -> Run:
             if repeated := found.keys() & values.keys():
                 raise ValueError(f'blob "{min(repeated)}" is in "{database.path}" and in an earlier file too')
             values.update(found)
+        if stems:
+            values |= checkpoint_names.stand_ins(targets, values)
+            values = {name: value for name, value in values.items() if load_all or name in targets}
         if not allow_incomplete and (missing := [name for name in targets if name not in values]):
             names, paths = '", "'.join(missing), '" or "'.join(each.path for each in sources)
             raise ValueError(f'there is no blob "{names}" in "{paths}"{suggestion(missing[0], seen)}')
