@@ -1,12 +1,14 @@
 """Gradient generation: one walk backwards over a list of operators, asking each for its rule."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from c2dropout.core import registry
 from c2dropout.core.collector import collector_paused_for
+from c2dropout.core.constants import Read, varying_reads
 from c2dropout.core.devices import DeviceOption
+from c2dropout.core.dropout_modes import settle_modes
 from c2dropout.core.errors import blaming, operator_label, suggestion
 from c2dropout.core.gradient import Flow, Gradient, operator_beside
 from c2dropout.core.references import BlobLike, BlobReference, GradientSlice, as_list, blob_name
@@ -23,14 +25,22 @@ def backward_pass(
 
     `targets` are the blobs to differentiate, or a mapping from each to its gradient, where None stands for ones.
     """
-    with collector_paused_for(operators):
-        walk = _Walk(operators)
-        given = targets if isinstance(targets, Mapping) else dict.fromkeys(as_list(targets))
+    given = targets if isinstance(targets, Mapping) else dict.fromkeys(as_list(targets))
+
+    def walked(varying: Collection[Read] = (), allowed: Collection[Read] | None = None) -> _Walk:
+        walk = _Walk(operators, varying, allowed)
         for target, gradient in given.items():
             walk.start(blob_name(target), gradient)
         for position in reversed(range(len(operators))):
             with blaming(operator_label(operators[position].type, first_position + position, net_name)):
                 walk.step(position)
+        return walk
+
+    with collector_paused_for(operators):
+        walk = walked()
+        # A second walk completes the gradients that the first found. It gives none to another parameter.
+        if walk.constants and walk.constants & (varying := varying_reads(operators, walk.reached)):
+            walk = walked(varying, varying | walk.reached)
         return walk.emitted, {BlobReference(name): _as_references(flow) for name, flow in walk.results.items()}
 
 
@@ -43,8 +53,14 @@ def _names(flow: Flow | None) -> tuple[str, ...]:
 
 
 class _Walk:
-    def __init__(self, operators: Sequence[caffe2_pb2.OperatorDef]) -> None:
-        self._operators = operators
+    def __init__(
+        self, operators: Sequence[caffe2_pb2.OperatorDef], varying: Collection[Read], allowed: Collection[Read] | None
+    ) -> None:
+        """Rules take no read in `varying` for a constant. If `allowed` is given, only those reads get a gradient."""
+        self._operators, self._varying, self._allowed = operators, varying, allowed
+        self.reached: set[Read] = set()
+        self.constants: set[Read] = set()
+        """The reads that a rule asked about with `wants`."""
         self.emitted: list[caffe2_pb2.OperatorDef] = []
         self.results: dict[str, Flow] = {}
         # Terms of the gradient of each blob, as that blob stands at the walk's position.
@@ -90,11 +106,12 @@ class _Walk:
                 self._release(self.results.pop(name, None))
         # ZeroGradient has no outputs: it is there only to give its input a gradient.
         if any(flow is not None for flow in flows) or forward.type == "ZeroGradient":
-            self._differentiate(forward, flows, self._seen[position])
+            self._differentiate(position, flows)
         for name in self._first_reads[position]:
             self._settle(name, forward)
 
-    def _differentiate(self, forward: caffe2_pb2.OperatorDef, flows: list[Flow | None], seen: dict[str, int]) -> None:
+    def _differentiate(self, position: int, flows: list[Flow | None]) -> None:
+        forward, seen = self._operators[position], self._seen[position]
         rule = registry.entry(forward.type).gradient
         if rule is None:
             raise ValueError("has no gradient; put a StopGradient after it, or add one with core.register_gradient")
@@ -106,7 +123,11 @@ class _Walk:
             self._holders[claimed[-1]] += 1
             return claimed[-1]
 
-        gradient = Gradient(forward, flows, claim)
+        def varies(blob: str) -> bool:
+            self.constants.add((position, blob))
+            return (position, blob) in self._varying
+
+        gradient = Gradient(forward, flows, claim, varies)
         rule(gradient)
         self._release(*claimed)
 
@@ -116,7 +137,8 @@ class _Walk:
             self._emit(operator)
             available.update(operator.output)
         for name, flow in zip(forward.input, gradient.input_flows, strict=True):
-            if flow is not None:
+            if flow is not None and (self._allowed is None or (position, name) in self._allowed):
+                self.reached.add((position, name))
                 self._check_reads(_names(flow), available, seen)
                 self._add_term(name, flow)
 
@@ -203,14 +225,19 @@ class GradientRegistry:
     def GetBackwardPass(
         operators: Sequence[caffe2_pb2.OperatorDef], ys: Targets
     ) -> tuple[list[caffe2_pb2.OperatorDef], GradientMap]:
-        """The operators that `Net.AddGradientOperators(ys)` would add to these, and each blob's gradient."""
-        return backward_pass(operators, ys)
+        """The operators that `Net.AddGradientOperators(ys)` would add to these, and each blob's gradient.
+
+        A dropout with no mode whose mask they read gains is_test=0.
+        """
+        made, gradients = backward_pass(operators, ys)
+        settle_modes([*operators, *made])
+        return made, gradients
 
     @staticmethod
     def GetGradientForOp(
         op: caffe2_pb2.OperatorDef, g_output: Sequence[BlobLike | GradientSlice | None]
     ) -> tuple[list[caffe2_pb2.OperatorDef], list[BlobReference | GradientSlice | None]]:
-        """One operator's gradient operators, and the gradient of each of its inputs."""
+        """One operator's gradient operators, and the gradient of each of its inputs. See `GetBackwardPass`."""
         given = {name: gradient for name, gradient in zip(op.output, g_output, strict=False) if gradient is not None}
-        operators, gradients = backward_pass([op], given)
+        operators, gradients = GradientRegistry.GetBackwardPass([op], given)
         return operators, [gradients.get(name) for name in op.input]

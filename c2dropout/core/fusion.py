@@ -15,6 +15,7 @@ from c2dropout.core.survey import expected_engine
 from c2dropout.proto import caffe2_pb2, copy_of
 
 _ACTIVATIONS = {"Relu": "relu", "Gelu": "gelu", "Swish": "silu"}
+_NOT_CARRIED = ("activation", "has_bias", "has_residual", "broadcast", "broadcast_residual", "axes", "variational")
 
 
 class Outcome(NamedTuple):
@@ -247,7 +248,8 @@ class _Fuser(_Rewriter):
         made.input[:1] = [name for name in (chain.x, chain.bias, chain.residual) if name is not None]
         made.ClearField("engine")
         made.ClearField("arg")
-        made.arg.extend(each for each in dropout.arg if each.name in ("ratio", "is_test", "always"))
+        # Unknown arguments go along, so that the new operator refuses those that the Dropout would have.
+        made.arg.extend(each for each in dropout.arg if each.name not in _NOT_CARRIED)
         made.arg.extend(MakeArgument(name, value) for name, value in chain.arguments.items() if value)
         self.operators[last] = made
         self._taken.update(chain.positions)

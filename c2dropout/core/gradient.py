@@ -26,7 +26,11 @@ class Gradient:
     """`inputs`, `outputs` and `args` are the forward operator's. A rule names gradients, and `emit`s operators."""
 
     def __init__(
-        self, forward: caffe2_pb2.OperatorDef, output_flows: Sequence[Flow | None], claim: Callable[[str], str]
+        self,
+        forward: caffe2_pb2.OperatorDef,
+        output_flows: Sequence[Flow | None],
+        claim: Callable[[str], str],
+        varies: Callable[[str], bool] = lambda blob: False,
     ) -> None:
         self.forward = forward
         self.inputs: list[str] = list(forward.input)
@@ -36,6 +40,11 @@ class Gradient:
         self.input_flows: list[Flow | None] = [None] * len(self.inputs)
         self.operators: list[caffe2_pb2.OperatorDef] = []
         self._claim = claim
+        self._varies = varies
+
+    def wants(self, *positions: int) -> bool:
+        """Whether one of these inputs, which are usually constants, has a gradient or comes from a blob with one."""
+        return any(self._varies(self.inputs[position]) for position in positions)
 
     def input_value(self, position: int) -> str:
         """An input whose values the gradient needs, and not only its shape."""

@@ -25,7 +25,7 @@ def infer_shapes(nets: Iterable[caffe2_pb2.NetDef], known: Mapping[str, Tensor])
     for name, tensor in known.items():
         blobs[name] = Blob(name)
         blobs[name].value = tensor
-    randomness = Randomness(one_off=True)
+    randomness = Randomness()
     for net in nets:
         for position, definition in enumerate(net.op):
             label = operator_label(definition.type, position, net.name)

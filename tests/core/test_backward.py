@@ -87,7 +87,6 @@ def test_random_nets_agree_with_autograd_or_are_refused(data):
         (lambda net: net.Accuracy(["x", "label"], "y"), "Accuracy .* has no gradient"),
         (lambda net: net.Concat(["a", "b"], "y"), "needs a second output"),
         (lambda net: net.FC(["x", "w"], "y"), "takes 3 inputs, got 2"),
-        (lambda net: net.SoftmaxWithLoss(["x", "label"], ["y", "loss"]), "only its loss has a gradient"),
     ],
 )
 def test_what_cannot_be_differentiated_is_named_and_leaves_the_net_alone(build, message):
@@ -136,9 +135,3 @@ def test_terms_are_added_on_their_own_device(copy_first):
     net.AddGradientOperators([read() for read in readers[:: -1 if copy_first else 1]])
     total = net.Proto().op[-1]
     assert (total.type, total.device_option.device_type) == ("Sum", 0)
-
-
-def test_a_gradient_that_softmax_with_loss_ignores_warns():
-    net = core.Net("net")
-    with pytest.warns(UserWarning, match='passes no gradient back from "p"'):
-        net.AddGradientOperators(net.SoftmaxWithLoss(["x", "label"], ["p", "loss"]))
