@@ -19,7 +19,8 @@ from c2dropout.helpers import nonlinearity as _nonlinearity
 from c2dropout.helpers import normalization as _normalization
 from c2dropout.helpers import pooling as _pooling
 from c2dropout.helpers import train as _train
-from c2dropout.helpers.arg_scope import Helper, arg_scope, get_current_scope, overlay
+from c2dropout.helpers.arg_scope import Helper, arg_scope, get_current_scope, inherited_keywords, inheriting, overlay
+from c2dropout.helpers.keywords import check_spelling
 from c2dropout.model_helper import ModelHelper
 
 __all__ = [
@@ -31,60 +32,78 @@ __all__ = [
 ]  # fmt: skip
 
 _helpers: dict[str, Helper] = {}
+_INITIALIZERS = ("weight_init", "bias_init", "WeightInitializer", "BiasInitializer")
 
 
-def _add(helper: Helper) -> Helper:
+def _add(helper: Helper, operator: str | None = None) -> Helper:
+    """`operator` is the one that the helper's other keywords go to, if brew should check their spelling."""
     name = helper.__name__
     signature = inspect.getfullargspec(helper)
     named = {*signature.args, *signature.kwonlyargs}
+    parameters = {key: each for key, each in inspect.signature(helper).parameters.items() if key in named}
+
+    def takes(key: str) -> bool:
+        # The other keywords of a built-in helper become an operator's arguments, which an initializer cannot be.
+        is_for_parameters = name in __all__ and key in _INITIALIZERS
+        return key in named or (signature.varkw is not None and not is_for_parameters)
 
     @functools.wraps(helper)
     def with_defaults(*args: Any, **kwargs: Any) -> Any:
         model = args[0] if args else kwargs.get("model")
         if not isinstance(model, ModelHelper):
             raise TypeError(f"brew.{name} takes a ModelHelper first, got {type(model).__name__}")
-        from_model = {key: value for key, value in model.arg_scope.items() if signature.varkw or key in named}
+        from_model = {key: value for key, value in model.arg_scope.items() if takes(key)}
+        scopes = get_current_scope()
         positional = dict(zip(signature.args, args, strict=False))
-        merged = overlay(overlay(from_model, get_current_scope().get(name, {})), {**positional, **kwargs})
-        return helper(*args, **{key: value for key, value in merged.items() if key not in positional or key in kwargs})
+        called = {**positional, **kwargs}
+        merged = overlay(overlay(from_model, scopes.get(name, {})), called)
+        # A registered helper may pass on what it has inherited.
+        own = {key: value for key, value in called.items() if key not in inherited_keywords()}
+        with inheriting(merged.keys() - own.keys() - named):
+            if operator:
+                for_others = {key for other, scope in scopes.items() if other != name for key in scope}
+                only_here = {key: value for key, value in scopes.get(name, {}).items() if key not in for_others}
+                check_spelling(name, parameters, operator, only_here | own)
+            keywords = {key: value for key, value in merged.items() if key not in positional or key in kwargs}
+            return helper(*args, **keywords)
 
     _helpers[name] = with_defaults
     return with_defaults
 
 
-accuracy = _add(_train.accuracy)
+accuracy = _add(_train.accuracy, "Accuracy")
 add_weight_decay = _add(_train.add_weight_decay)
 alpha_dropout = _add(_dropout.alpha_dropout)
-average_pool = _add(_pooling.average_pool)
-batch_mat_mul = _add(_algebra.batch_mat_mul)
-concat = _add(_array_helpers.concat)
-conv = _add(_conv.conv)
-conv_nd = _add(_conv.conv_nd)
-conv_transpose = _add(_conv.conv_transpose)
+average_pool = _add(_pooling.average_pool, "AveragePool")
+batch_mat_mul = _add(_algebra.batch_mat_mul, "BatchMatMul")
+concat = _add(_array_helpers.concat, "Concat")
+conv = _add(_conv.conv, "Conv")
+conv_nd = _add(_conv.conv_nd, "Conv")
+conv_transpose = _add(_conv.conv_transpose, "ConvTranspose")
 db_input = _add(_db_input.db_input)
-depth_concat = _add(_array_helpers.depth_concat)
+depth_concat = _add(_array_helpers.depth_concat, "Concat")
 drop_path = _add(_dropout.drop_path)
 dropout = _add(_dropout.dropout)
-elementwise_linear = _add(_elementwise_linear.elementwise_linear)
-fc = _add(_fc.fc)
+elementwise_linear = _add(_elementwise_linear.elementwise_linear, "ElementwiseLinear")
+fc = _add(_fc.fc, "FC")
 feature_alpha_dropout = _add(_dropout.feature_alpha_dropout)
 feature_dropout = _add(_dropout.feature_dropout)
 fused_dropout = _add(_dropout.fused_dropout)
-group_conv = _add(_conv.group_conv)
+group_conv = _add(_conv.group_conv, "Conv")
 iter = _add(_train.iter)
 layer_norm = _add(_normalization.layer_norm)
-lrn = _add(_normalization.lrn)
-mat_mul = _add(_algebra.mat_mul)
-max_pool = _add(_pooling.max_pool)
-prelu = _add(_nonlinearity.prelu)
-reduce_sum = _add(_algebra.reduce_sum)
+lrn = _add(_normalization.lrn, "LRN")
+mat_mul = _add(_algebra.mat_mul, "MatMul")
+max_pool = _add(_pooling.max_pool, "MaxPool")
+prelu = _add(_nonlinearity.prelu, "PRelu")
+reduce_sum = _add(_algebra.reduce_sum, "ReduceSum")
 relu = _add(_nonlinearity.relu)
-softmax = _add(_normalization.softmax)
-spatial_bn = _add(_normalization.spatial_bn)
-sub = _add(_algebra.sub)
+softmax = _add(_normalization.softmax, "Softmax")
+spatial_bn = _add(_normalization.spatial_bn, "SpatialBN")
+sub = _add(_algebra.sub, "Sub")
 sum = _add(_algebra.sum)
 tanh = _add(_nonlinearity.tanh)
-transpose = _add(_algebra.transpose)
+transpose = _add(_algebra.transpose, "Transpose")
 
 
 def Register(helper: Helper) -> Helper:

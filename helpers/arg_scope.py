@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 __all__ = ["arg_scope", "get_current_scope"]
@@ -12,6 +12,7 @@ Helper = Callable[..., Any]
 
 class _Current(threading.local):
     defaults: Mapping[str, Mapping[str, Any]] = {}
+    inherited: Collection[str] = ()
 
 
 _current = _Current()
@@ -20,6 +21,20 @@ _current = _Current()
 def get_current_scope() -> Mapping[str, Mapping[str, Any]]:
     """The defaults in force, by helper name."""
     return _current.defaults
+
+
+def inherited_keywords() -> Collection[str]:
+    """The keywords of the running helper that come from a scope, and not from its caller."""
+    return _current.inherited
+
+
+@contextlib.contextmanager
+def inheriting(keywords: Collection[str]) -> Iterator[None]:
+    outer, _current.inherited = _current.inherited, keywords
+    try:
+        yield
+    finally:
+        _current.inherited = outer
 
 
 def overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

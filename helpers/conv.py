@@ -127,10 +127,14 @@ def group_conv(
     weight_init: Fill | None = None,
     bias_init: Fill | None = None,
     group: int = 1,
+    *,
+    WeightInitializer: InitializerClass = None,
+    BiasInitializer: InitializerClass = None,
     **kwargs: Any,
 ) -> BlobReference:
     """As `conv`, with `group` earlier among the arguments."""
-    return conv(model, blob_in, blob_out, dim_in, dim_out, kernel, weight_init, bias_init, group=group, **kwargs)
+    fills = weight_init, bias_init, WeightInitializer, BiasInitializer
+    return conv(model, blob_in, blob_out, dim_in, dim_out, kernel, *fills, group, **kwargs)
 
 
 def conv_transpose(
@@ -146,11 +150,14 @@ def conv_transpose(
     order: str = "NCHW",
     cudnn_exhaustive_search: bool = False,
     ws_nbytes_limit: int | None = None,
+    *,
+    WeightInitializer: InitializerClass = None,
+    BiasInitializer: InitializerClass = None,
     **kwargs: Any,
 ) -> BlobReference:
     """Adds a transposed 2-D convolution, with parameters named as `conv` names them."""
     sizes, arguments = _flat_kernel(kernel)
-    fills = (None, weight_init), (None, bias_init)
+    fills = (WeightInitializer, weight_init), (BiasInitializer, bias_init)
     arguments.update(kwargs, order=order, use_cudnn=use_cudnn)
     arguments.update(cudnn_exhaustive_search=cudnn_exhaustive_search, ws_nbytes_limit=ws_nbytes_limit)
     return _layer(model, "ConvTranspose", blob_in, blob_out, dim_in, dim_out, sizes, *fills, **arguments)

@@ -1,7 +1,10 @@
 from typing import Any
 
 from c2dropout.core import DeviceOption
+from c2dropout.core.errors import suggestion
 from c2dropout.core.references import BlobLike, BlobReference, Blobs, as_list
+from c2dropout.core.schema import HELPER_ARGUMENTS
+from c2dropout.helpers.keywords import taken_by, without_leaks
 from c2dropout.kernels.fused import check_activation
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
@@ -18,9 +21,10 @@ def dropout(
 
     `is_test` is required unless `always` is set, and `ratio` is 0.5 unless given. Either may be a BlobReference, to be
     read at each run. The engine is `engine` if that is given, and otherwise CUDNN or DEFAULT as `use_cudnn` says.
-    Through `brew`, a model's arg_scope makes `use_cudnn` true by default.
+    Through `brew`, a model's arg_scope makes `use_cudnn` true by default. A keyword that Dropout does not take raises
+    a TypeError, unless only an arg_scope gives it.
     """
-    if isinstance(use_cudnn, float):
+    if use_cudnn not in (None, False, True) or isinstance(use_cudnn, float):
         raise TypeError(f"brew.dropout: use_cudnn must be true or false, got {use_cudnn}; pass the ratio as ratio=")
     kwargs["engine"] = kwargs.get("engine") or ("CUDNN" if use_cudnn else "DEFAULT")
     return _add("dropout", model, "Dropout", blob_in, blob_out, kwargs)
@@ -73,6 +77,17 @@ def _channels(order: str) -> list[int]:
     return [0, _CHANNEL_AXES[order]]
 
 
+def _known(helper: str, operator: str, given: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
+    """Discards the unknown keywords that a scope gave, and refuses the caller's."""
+    taken = [name for name in taken_by(operator) if name not in fixed]
+    known = {*taken, *HELPER_ARGUMENTS}
+    given = without_leaks(given, known)
+    if unknown := [key for key in given if key not in known]:
+        hint = suggestion(unknown[0], taken) or "; the chance of dropping is ratio"
+        raise TypeError(f"brew.{helper} has no argument {unknown[0]}{hint}")
+    return given
+
+
 def _add(
     helper: str,
     model: ModelHelper,
@@ -82,6 +97,7 @@ def _add(
     given: dict[str, Any],
     **fixed: Any,
 ) -> BlobReference:
+    given = _known(helper, operator, given, fixed)
     if given.get("is_test") is None and not given.get("always"):
         raise AssertionError(f"brew.{helper} needs is_test: False to train, True to predict")
     given.pop("use_cudnn", None)  # It comes from the model's arg_scope, and only `dropout` has a use for it.

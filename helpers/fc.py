@@ -20,19 +20,22 @@ def fc(
     BiasInitializer: InitializerClass = None,
     enable_tensor_core: bool = False,
     float16_compute: bool = False,
+    *,
+    freeze_bias: bool | None = None,
     **kwargs: Any,
 ) -> BlobReference:
     """Adds a fully connected layer, with the parameters `<blob_out>_w` and `<blob_out>_b`.
 
-    An init is a fill operator and its arguments, such as `("GaussianFill", {"std": 0.01})`. The two flags only ever
-    permitted less precise arithmetic; here torch's settings decide that. With `freeze_bias=True`, the bias is a
-    computed parameter, which optimizers leave alone.
+    An init is a fill operator and its arguments, such as `("GaussianFill", {"std": 0.01})`. `enable_tensor_core` only
+    names an engine: torch's settings decide the precision. FC refuses `float16_compute`. With `freeze_bias=True`, the
+    bias is a computed parameter, which optimizers leave alone.
     """
     blob_out = blob_out or model.net.NextName()
-    frozen = [ParameterTags.COMPUTED_PARAM] if kwargs.get("freeze_bias") else []
+    frozen = [ParameterTags.COMPUTED_PARAM] if freeze_bias else []
     weight = weight_of(model, blob_out, [dim_out, dim_in], (WeightInitializer, weight_init))
     bias = bias_of(model, blob_out, dim_out, (BiasInitializer, bias_init), *frozen)
     if enable_tensor_core:
         kwargs.setdefault("engine", "TENSORCORE")
+    kwargs.update(float16_compute=float16_compute or None, freeze_bias=freeze_bias)
     output: BlobReference = model.net.FC([blob_in, weight, bias], blob_out, **kwargs)
     return output

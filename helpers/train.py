@@ -1,8 +1,11 @@
 import collections
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from c2dropout import core
 from c2dropout.core.references import BlobLike, Blobs
+from c2dropout.helpers.keywords import taken_by, without_leaks
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
 
@@ -21,7 +24,15 @@ def iter(model: ModelHelper, blob_out: BlobLike, **kwargs: Any) -> Any:
 
 def accuracy(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
     """The share of rows of `blob_in[0]` whose label, in `blob_in[1]`, is among the `top_k` highest scores."""
-    return model.net.Accuracy(blob_in, blob_out, top_k=kwargs.get("top_k"), device_option=kwargs.get("device_option"))
+    return model.net.Accuracy(blob_in, blob_out, **without_leaks(kwargs, taken_by("Accuracy")))
+
+
+def check_not_updated(model: ModelHelper, weights: Iterable[BlobLike]) -> None:
+    """Raises if a term that is added to the gradients would come after the update of one of these weights."""
+    after_forward = itertools.dropwhile(lambda op: not op.is_gradient_op, model.net._net.op)
+    written = {name for op in after_forward for name in op.output}
+    if updated := next((weight for weight in map(str, weights) if weight in written), None):
+        raise ValueError(f'weight decay would come after the update of "{updated}"; add it before the optimizer')
 
 
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
@@ -32,12 +43,14 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     if weight_decay <= 0:
         return
     scope, init_net = core.CurrentNameScope(), model.param_init_net
+    weights = [weight for weight in model.weights if not scope or weight.GetNameScope() == scope]
+    check_not_updated(model, weights)
     decay = init_net.ConstantFill([], init_net.NextScopedBlob("wd"), shape=[1], value=float(weight_decay))
     one = init_net.ConstantFill([], "ONE", shape=[1], value=1.0)
     uses = collections.Counter(
         str(grad.values if isinstance(grad, core.GradientSlice) else grad) for grad in model.param_to_grad.values()
     )
-    for weight in (weight for weight in model.weights if not scope or weight.GetNameScope() == scope):
+    for weight in weights:
         if not isinstance(gradient := model.param_to_grad.get(weight), core.BlobReference):
             raise ValueError(f'weight decay: "{weight}" has no dense gradient; call AddGradientOperators first')
         # The inputs of a Sum have one gradient blob, and each needs its own term.

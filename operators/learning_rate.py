@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor
 from c2dropout.core import Arguments, Operator, register_operator
 from c2dropout.core.errors import suggestion
 from c2dropout.core.registry import Run
-from c2dropout.core.schema import HELPER_ARGUMENTS
 from c2dropout.operators.common import as_scalar, check_integers
 from c2dropout.proto import caffe2_pb2
 
@@ -44,7 +42,7 @@ def _poly(args: Arguments) -> Policy:
     last, power = _positive(args, "max_iter"), args.float("power")
 
     def factor(i: int) -> float:
-        if i > last and not power.is_integer():
+        if i > last and power % 2:  # The rate would be complex, or climb the gradient.
             raise ValueError(f"the poly policy has no rate for iteration {i}, past its max_iter of {last}")
         return math.pow(1 - i / last, power)
 
@@ -205,12 +203,15 @@ def _composite(op: Operator) -> Policy:
                 messages.append(renamed := caffe2_pb2.Argument())
                 renamed.CopyFrom(message)
                 renamed.name = message.name.removeprefix(prefix)
+                op.args._mark_read(message.name)
         try:
             args = Arguments(messages)
             parts.append((args.float("lr_scale", 1.0), _simple(args)))
         except (TypeError, ValueError) as error:
             raise ValueError(f"in {prefix}*: {error}") from error
-        _warn_of_unknown(op, args, prefix)
+        if unknown := [name for name in args._unread() if name not in _ARGUMENTS]:
+            hint = suggestion(unknown[0], (*_ARGUMENTS, "lr_scale"))
+            raise ValueError(f"in {prefix}*: no policy has an argument {unknown[0]}{hint}")
     ends = list(itertools.accumulate(lengths[:-1]))
 
     def factor(i: int) -> float:
@@ -218,14 +219,6 @@ def _composite(op: Operator) -> Policy:
         return scale * policy(i)
 
     return factor
-
-
-def _warn_of_unknown(op: Operator, args: Arguments, prefix: str = "") -> None:
-    """The optimizers send every keyword that they do not know here, so this is where a slip in one can be seen."""
-    known = (*_ARGUMENTS, *HELPER_ARGUMENTS)
-    unread = (name for name in args._unread() if not name.startswith("sub_policy_"))
-    if unknown := [prefix + name for name in unread if name not in known]:
-        warnings.warn(f"{op.label}: ignoring {', '.join(unknown)}, which no learning rate policy takes", stacklevel=2)
 
 
 @register_operator(
@@ -240,7 +233,6 @@ def learning_rate(op: Operator) -> Run:
     (y,) = op.outputs
     base, name = op.args.float("base_lr"), op.args.string("policy")
     policy = _composite(op) if name == "composite" else _simple(op.args, ["composite"])
-    _warn_of_unknown(op, op.args)
 
     def run(iteration: Tensor) -> None:
         check_integers(iteration, "the iteration")

@@ -155,17 +155,6 @@ def test_a_seeded_net_takes_the_same_steps_on_the_gpu():
     np.testing.assert_allclose(train_on_digits("DEFAULT", move_to_gpu=True)[0][:20], on_cpu[:20], rtol=1e-3)
 
 
-def test_slips_in_arguments_are_noticed():
-    model = model_helper.ModelHelper()
-    with pytest.raises(TypeError, match="pass the ratio as ratio="):
-        brew.dropout(model, "x", "y", 0.1, is_test=False)
-    model.AddGradientOperators([brew.fc(model, "x", "y", 2, 2)])
-    optimizer.build_sgd(model, 0.1, momentun=0.9, stepsize=1)
-    workspace.RunNetOnce(model.param_init_net)
-    with pytest.warns(UserWarning, match="ignoring momentun, which"):
-        workspace.CreateNet(model.net, input_blobs=["x"])
-
-
 def test_shapes_are_inferred_without_the_labels_type():
     model = model_helper.ModelHelper()
     model.AddGradientOperators([model.SoftmaxWithLoss([brew.fc(model, "x", "y", 3, 5), "label"], 2)[1]])

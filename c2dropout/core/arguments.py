@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from c2dropout.core.errors import misspelt
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.proto import as_message, caffe2_pb2, is_message
 
@@ -62,7 +63,8 @@ class Arguments:
 
     def __init__(self, messages: Iterable[caffe2_pb2.Argument]) -> None:
         self._messages: dict[str, caffe2_pb2.Argument] = {}
-        self._asked: set[str] = set()
+        self._asked: dict[str, Any] = {}
+        """Each name that a getter was asked for, with the default that it was given."""
         for message in messages:
             if self._messages.setdefault(message.name, message) != message:
                 raise ValueError(f"argument {message.name} is given twice, with different values")
@@ -78,6 +80,21 @@ class Arguments:
         """The arguments that no getter has been asked for."""
         return [name for name in self._messages if name not in self._asked]
 
+    def _mark_read(self, name: str) -> None:
+        """For an argument that is read without a getter."""
+        self._asked.setdefault(name, _REQUIRED)
+
+    def _holds_default_of(self, name: str, other: str) -> builtins.bool:
+        """Whether an argument has the value that a getter took in place of the absent `other`."""
+        field = self.field(name)
+        if other not in self._asked or field not in ("i", "f", "s"):
+            return False
+        default = self._asked[other]
+        value = getattr(self._messages[name], field)
+        if isinstance(default, builtins.float):
+            default = builtins.float(np.float32(default))
+        return builtins.bool(value == (default.encode() if isinstance(default, str) else default))
+
     def field(self, name: str) -> str | None:
         """The message field that holds this argument. None if it is absent, or an empty list."""
         fields = self._messages[name].ListFields() if name in self else []
@@ -86,10 +103,11 @@ class Arguments:
     def _get(
         self, name: str, default: Any, fields: tuple[str, ...], expected: str, decode: builtins.bool = True
     ) -> Any:
-        self._asked.add(name)
+        self._asked[name] = default
         if name not in self:
             if default is _REQUIRED:
-                raise ValueError(f"argument {name} is required")
+                slips = [each for each in self._unread() if misspelt(each, [name], ())]
+                raise ValueError(f"argument {name} is required" + (f", got {slips[0]} instead" if slips else ""))
             return default
         field = self.field(name)
         if field is None and fields[0] not in _LISTS:

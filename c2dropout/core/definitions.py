@@ -8,6 +8,9 @@ from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.references import Blobs, as_list, full_name
 from c2dropout.proto import as_message, caffe2_pb2
 
+OPERATOR_KEYWORDS = ("name", "control_input", "device_option", "arg", "engine", "debug_info", "random_seed")
+"""The keywords of CreateOperator that do not become arguments."""
+
 
 def CreateOperator(
     operator_type: str,

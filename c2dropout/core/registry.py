@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from c2dropout.core.devices import DEVICE_KINDS, device_kind
-from c2dropout.core.errors import suggestion
+from c2dropout.core.errors import misspelt, suggestion
 from c2dropout.core.schema import Count, Schema, ShapeRule
 
 _BUILT_IN = "c2dropout.operators"
@@ -25,7 +25,10 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _CAFFE2_ENGINES = {
     *("CUDNN", "TENSORCORE", "EIGEN", "NNPACK", "MKLDNN", "MIOPEN", "BLOCK", "SIMD", "SparseHash", "PACKED"),
     *("DEPTHWISE_3x3", "NVRTC", "GLOO", "NCCL", "FBGEMM", "DNNLOWP", "QNNPACK", "MOBILE"),
+    *("CHANNELWISE_3D", "DNNLOWP_16", "DNNLOWP_ACC16", "DNNLOWP_ROWWISE", "DNNLOWP_ROWWISE_16"),
 }
+# By device kind, the engines whose masks are not DEFAULT's. Other engines agree with it within rounding.
+_ENGINES_WITH_OWN_MASKS = {"cpu": ("MT19937",), "cuda": ("MT19937", "CUDNN")}
 
 
 @dataclass
@@ -184,18 +187,18 @@ def forced_engine() -> str | None:
 
 def engines_to_try(operator_type: str, kind: str, requested: str, label: str) -> Iterator[tuple[str, Factory]]:
     """The forced engine, the definition's own, the operator's preferences, the device's, and at last DEFAULT."""
-    names = _split(requested)
-    for name in names:
-        if name not in _engine_names:
-            warnings.warn(
-                f"{label}: engine {name} is unknown and skipped{suggestion(name, _engine_names)}", stacklevel=2
-            )
-    engines = entry(operator_type).engines
-    forced = forced_engine()
+    engines, forced = entry(operator_type).engines, forced_engine()
     if forced and any(name == forced for _, name in engines):
         names = [forced]
     else:
+        names = _split(requested)
         names += _operator_preferences.get((operator_type, kind), []) + _global_preferences.get(kind, [])
+    for name in names:
+        if name not in _engine_names:
+            if operator_type == "Dropout" and (meant := misspelt(name, _ENGINES_WITH_OWN_MASKS[kind], names)):
+                raise ValueError(f"there is no engine {name}; did you mean {meant}, which draws other masks?")
+            hint = suggestion(name, _engine_names)
+            warnings.warn(f"{label}: engine {name} is unknown and skipped{hint}", stacklevel=2)
     for name in dict.fromkeys([*names, DEFAULT]):
         if (kind, name) in engines:
             yield name, engines[kind, name]

@@ -1,20 +1,22 @@
 """What a definition of an operator must look like."""
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from c2dropout.core.arguments import Arguments
-from c2dropout.core.errors import near_misses
+from c2dropout.core.errors import misspelt
 from c2dropout.proto import caffe2_pb2
 
 Count = int | tuple[int, int | None]
 ShapeRule = Callable[..., Sequence[Tensor | None]]
 
-# A model's arg_scope puts these into every operator that a helper makes.
 HELPER_ARGUMENTS = {"order", "use_cudnn", "cudnn_exhaustive_search", "exhaustive_search", "ws_nbytes_limit"}
+"""A model's arg_scope puts these into every operator that a helper makes."""
+SHARED_ARGUMENTS = {"axis", "axes", "axis_w", "axis_a", "axis_b", "adjs"}
+"""One operator's arguments that look like another's. In an operator that a helper made, they may be a scope's too."""
+_LEAKED = {*HELPER_ARGUMENTS, "init_bias"}  # The last is spatial_bn's, and looks like Conv's no_bias.
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,21 @@ class Schema:
             if name in written and (position, written[name]) not in (self.in_place or ()):
                 raise ValueError(f'cannot write output {written[name]} over input {position}, "{name}"')
 
+    def misspellings(self, arguments: Arguments) -> dict[str, str]:
+        """Each unknown argument that is nearly a known one which is not given, and that known one."""
+        is_from_helper = "cudnn_exhaustive_search" in arguments  # Every model's arg_scope has it.
+        ignored = _LEAKED | SHARED_ARGUMENTS if is_from_helper else _LEAKED
+        unknown = (name for name in arguments._unread() if name not in self.arguments and name not in ignored)
+        return {name: meant for name in unknown if (meant := misspelt(name, self.arguments, arguments.names()))}
+
     def check_arguments(self, arguments: Arguments, label: str) -> None:
-        """Unknown arguments are ignored, as in Caffe2, but one that is nearly a known one is probably a slip."""
-        for name in arguments.names():
-            if name in self.arguments or name in HELPER_ARGUMENTS:
-                continue
-            if meant := near_misses(name, (known for known in self.arguments if known not in arguments), 0.75):
-                warnings.warn(f"{label}: argument {name} is ignored; did you mean {meant[0]}?", stacklevel=2)
+        """Refuses a misspelling, unless it holds the default. Call it once an engine has read the arguments.
+
+        Other unknown arguments are ignored, as in Caffe2, whose nets have many.
+        """
+        for name, meant in self.misspellings(arguments).items():
+            if not arguments._holds_default_of(name, meant):
+                raise ValueError(f"there is no argument {name}; did you mean {meant}?")
 
 
 def _check_count(noun: str, allowed: Count, count: int) -> None:

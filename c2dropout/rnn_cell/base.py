@@ -96,7 +96,7 @@ class RNNCell:
         initial = self._checked_states(initial_states, "initial states")
         sequence = self.prepare_input(model, inputs)
 
-        step = ModelHelper(self.name, init_params=model.init_params, param_model=model)
+        step = ModelHelper(self.name, init_params=model.init_params, param_model=model, arg_scope=model.arg_scope)
         declared = ["input_t", "timestep", *(f"{name}_prev" for name in self.get_state_names())]
         input_t, timestep, *previous = step.net.AddScopedExternalInputs(*declared)
         new = self._step(step, input_t, pinned_or_none(seq_lengths), previous, timestep)

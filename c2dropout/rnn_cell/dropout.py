@@ -33,8 +33,15 @@ class DropoutCell(WrapperCell):
         state_dropout_ratio: float | None = None,
         **kwargs: Any,
     ) -> None:
+        if unknown := [key for key in kwargs if key not in ("name", "forward_only", "initializer")]:
+            raise TypeError(
+                f"DropoutCell has no argument {unknown[0]}; the chances of dropping are dropout_ratio and "
+                "state_dropout_ratio"
+            )
         if is_test is None:
             raise AssertionError("DropoutCell needs is_test: False to train, True to predict")
+        if is_test not in (False, True):
+            raise TypeError(f"DropoutCell: is_test must be true or false, got {is_test!r}; build a net for each mode")
         super().__init__(internal_cell, **kwargs)
         self.dropout_ratio = _checked_ratio("dropout_ratio", dropout_ratio)
         self.state_dropout_ratio = _checked_ratio("state_dropout_ratio", state_dropout_ratio)

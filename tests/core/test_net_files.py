@@ -140,11 +140,11 @@ def test_check_lists_everything_at_once(saved, capsys):
     net.op.append(core.CreateOperator("Relu", "x", "y", device_option=core.DeviceOption(3)))
     code, report = checked(capsys, saved(net.SerializeToString()))
     assert code == 1
-    assert report.count("engine DEFAULT") == 3
+    assert report.count("engine DEFAULT") == 2
     for part in ["and 1 more: there is no operator RoIAlign", "no operator Int8Conv", "takes 2 inputs", "got 2.0"]:
         assert part in report.partition("Not supported:")[2]
     assert "must be CPU (0) or CUDA (1), got 3" in report
-    assert "did you mean ratio?" in report.partition("Not supported:")[0]
+    assert "did you mean ratio?" in report.partition("Not supported:")[2]
 
 
 def assert_check_agrees_with_creation(net):
@@ -218,9 +218,11 @@ def test_check_needs_neither_the_gpu_nor_the_blobs_of_a_recurrent_net(engine):
     assert (found.problems, found.warnings, len(found.dropouts)) == ({}, [], 2)
 
 
-def test_check_warns_once_of_an_operator_in_a_step_net():
-    add_to_step(net := Stack().net.Proto(), "Scale", "timestep", "out", scael=2.0)
+def test_check_reports_an_operator_in_a_step_net_once():
+    add_to_step(net := Stack().net.Proto(), "Scale", "timestep", "out", engine="UNHEARD_OF")
     assert len(survey(net).warnings) == 1
+    add_to_step(net, "Scale", "timestep", "other", scael=2.0)
+    assert [len(labels) for labels in survey(net).problems.values()] == [1]
 
 
 def test_check_touches_no_file(tmp_path, monkeypatch):
