@@ -85,11 +85,6 @@ def test_adagrad_infers_the_shape_that_weight_decay_needs():
     assert [workspace.FetchBlob(f"{param}_squared_sum").max() for param in model.params] == [4, 9]
 
 
-def test_adagrad_says_that_it_ignores_parameters():
-    with pytest.warns(UserWarning, match="ignores `parameters`"):
-        optimizer.build_adagrad(summed(Initializer), 0.1, parameters=["p0"])
-
-
 @pytest.mark.parametrize(
     ("builder", "sparse", "state"),
     [
@@ -193,9 +188,3 @@ def test_bad_operator_inputs(device, kind, inputs, outputs, arguments, message):
 def test_bad_policies(policy, arguments, message):
     with pytest.raises(OperatorError, match=message):
         run_operator("LearningRate", [9 * COUNT], policy=policy, **{"base_lr": 1.0, **arguments})
-
-
-def test_a_slip_in_a_sub_policy_warns():
-    arguments = {"sub_policy_num_iters": [3], "sub_policy_0_policy": "fixed", "sub_policy_0_scale": 2.0}
-    with pytest.warns(UserWarning, match="ignoring sub_policy_0_scale"):
-        run_operator("LearningRate", [COUNT], base_lr=1.0, policy="composite", **arguments)

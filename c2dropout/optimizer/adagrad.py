@@ -1,13 +1,14 @@
 """Adagrad."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from c2dropout import workspace
 from c2dropout.core import GradientSlice, Net
+from c2dropout.core.references import Blobs
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import AdaptiveOptimizer
+from c2dropout.optimizer.policies import FIXED
 from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
@@ -16,7 +17,8 @@ class AdagradOptimizer(AdaptiveOptimizer):
     """Divides each step by the root of the sum of the squared gradients so far. Other keywords go to the `policy`.
 
     `decay` multiplies that sum at each step. `weight_decay` spares parameters of one dimension, which are mostly
-    biases. The two output flags add the blobs `<param>_effective_lr` and `<param>_update`, for dense gradients.
+    biases. The two output flags add the blobs `<param>_effective_lr` and `<param>_update`, for dense gradients, which
+    are also the only ones that `lars` applies to.
     """
 
     def __init__(
@@ -25,7 +27,7 @@ class AdagradOptimizer(AdaptiveOptimizer):
         epsilon: float = 1e-4,
         decay: float = 1,
         weight_decay: float = 0.0,
-        policy: str = "fixed",
+        policy: str = FIXED,
         sparse_dedup_aggregator: str | None = None,
         rowWise: bool = False,
         engine: str = "",
@@ -76,7 +78,7 @@ class AdagradOptimizer(AdaptiveOptimizer):
             net.SparseAdagrad([*state, grad.indices, grad.values, rate], state, **settings)
             return
         if self.lars is not None:
-            rate = self._layer_rate(net, param_init_net, param_info, rate, self.lars)
+            rate = self._layer_rate(net, param_init_net, param, grad, rate, self.lars)
         count = 2 if self.output_effective_lr_and_update else int(self.output_effective_lr)
         extras = [f"{param}_effective_lr", f"{param}_update"][:count]
         net.Adagrad([*state, grad, rate], [*state, *extras], decay=float(self.decay), **settings)
@@ -92,12 +94,11 @@ def _shape(param_init_net: Net, info: ParameterInfo) -> Sequence[int]:
 def build_adagrad(
     model: ModelHelper,
     base_learning_rate: float,
-    parameters: Any = None,
+    parameters: Blobs | None = None,
     max_gradient_norm: float | None = None,
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> AdagradOptimizer:
-    """As `build_sgd`, with AdagradOptimizer's keywords. `parameters` has no effect, here or in Caffe2."""
-    if parameters is not None:
-        warnings.warn("build_adagrad ignores `parameters`, and updates all those of the model", stacklevel=2)
-    return add_updates(model, AdagradOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
+    """As `build_sgd`, with AdagradOptimizer's keywords. With `parameters`, only those are updated and clipped."""
+    optimizer = AdagradOptimizer(base_learning_rate, **kwargs)
+    return add_updates(model, optimizer, max_gradient_norm, allow_lr_injection, parameters)

@@ -6,6 +6,7 @@ from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import AdaptiveOptimizer
+from c2dropout.optimizer.policies import FIXED
 from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
@@ -14,6 +15,7 @@ class AdamOptimizer(AdaptiveOptimizer):
     """Adam with Caffe2's update rule. Other keywords go to the `policy`.
 
     Unlike torch's, it adds `epsilon` before it corrects the moments' bias, and its first step counts as the second.
+    `weight_decay` times each parameter is added to its gradient, as in torch.
     """
 
     def __init__(
@@ -22,7 +24,7 @@ class AdamOptimizer(AdaptiveOptimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        policy: str = "fixed",
+        policy: str = FIXED,
         use_lr_adaption: bool = False,
         lr_alpha: float = 0.01,
         normalized_lr_adaption: bool = True,
@@ -31,13 +33,16 @@ class AdamOptimizer(AdaptiveOptimizer):
         engine: str = "",
         enableRAdam: bool = False,
         use_smart_decay: bool = False,
+        *,
+        weight_decay: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(alpha, policy, engine, kwargs)
-        self._check_not_negative(beta1=beta1, beta2=beta2, epsilon=epsilon)
+        self._check_not_negative(beta1=beta1, beta2=beta2, epsilon=epsilon, weight_decay=weight_decay or 0)
         self._refuse(
             use_lr_adaption=use_lr_adaption, rowWise=rowWise, enableRAdam=enableRAdam, use_smart_decay=use_smart_decay
         )
+        self._weight_decay = weight_decay
         self.beta1 = beta1
         self.beta2 = beta2
         self.epsilon = epsilon
@@ -46,7 +51,7 @@ class AdamOptimizer(AdaptiveOptimizer):
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         if self.alpha == 0:
             return
-        param, grad = param_info.blob, param_info.grad
+        param, grad = param_info.blob, self._decayed(net, param_init_net, param_info, self._weight_decay)
         rate, iteration = self.build_lr(net, param_init_net, self.alpha, policy=self.policy, **self.init_kwargs)
         if iteration not in self._aux_params.shared:
             self._aux_params.shared.append(iteration)

@@ -8,6 +8,7 @@ import numpy as np
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice, Net
 from c2dropout.core.references import BlobLike, full_name
+from c2dropout.optimizer.policies import FIXED, check_policy_keywords
 from c2dropout.parameter_info import ParameterInfo
 from c2dropout.proto import caffe2_pb2
 
@@ -22,6 +23,14 @@ class AuxOptimizerParams(NamedTuple):
     shared: list[BlobReference]
 
 
+class _Rates(NamedTuple):
+    """What has been made of the output of one LearningRate operator."""
+
+    base: float
+    scaled: dict[tuple[float, str | None], BlobReference]
+    """By base rate and multiplier."""
+
+
 class Optimizer:
     """A subclass defines `_run(net, param_init_net, param_info)`, which adds the update of one parameter."""
 
@@ -33,6 +42,7 @@ class Optimizer:
         self._instance_counts[kind] += 1
         self._aux_params = AuxOptimizerParams([], [])
         self._lr_multiplier: BlobLike | None = None
+        self._rates: dict[tuple[Net, str], _Rates] = {}
         self._shared_gradients: set[str] = set()
         """Gradient blobs that stand for several parameters, as those of a Sum's inputs do. No update may write them."""
 
@@ -74,26 +84,36 @@ class Optimizer:
         param_init_net: Net,
         base_learning_rate: float,
         learning_rate_blob: str | None = None,
-        policy: str = "fixed",
+        policy: str = FIXED,
         iter_val: int = 0,
         **kwargs: Any,
     ) -> tuple[BlobReference, BlobReference]:
         """The learning rate on the current device, and the iteration counter. Each is added once."""
-        iteration = iteration_counter(param_init_net, net, first=iter_val)
-
+        base, multiplier = float(base_learning_rate), self._lr_multiplier
         rate = core.ScopedBlobReference(learning_rate_blob or self.make_unique_blob_name("lr"), net)
+        iteration = iteration_counter(param_init_net, net, first=iter_val)
         if not net.BlobIsDefined(rate):
-            net.LearningRate(iteration, rate, base_lr=-float(base_learning_rate), policy=policy, **kwargs)
-        if self._lr_multiplier is None:
-            return rate, iteration
-        scaled = core.ScopedBlobReference(self.make_unique_blob_name("scaled_lr"), net)
-        if not net.BlobIsDefined(scaled):
-            multiplier = net.CopyFromCPUInput(self._lr_multiplier, self.make_unique_blob_name("lr_multiplier"))
-            net.Mul([rate, multiplier], scaled, broadcast=1)
-        return scaled, iteration
+            check_policy_keywords(type(self), policy, kwargs)
+            net.LearningRate(iteration, rate, base_lr=-base, policy=policy, **kwargs)
+
+        def new_blob(name: str) -> BlobReference:
+            return net.NextScopedBlob(self.make_unique_blob_name(name))
+
+        first, scaled = self._rates.setdefault((net, str(rate)), _Rates(base, {}))
+        key = base, None if multiplier is None else full_name(multiplier)
+        if key not in scaled:
+            if base != first:
+                if not first:
+                    raise ValueError(f'the rate in "{rate}" is 0, so give build_lr another learning_rate_blob')
+                rate = net.Scale(rate, new_blob("rescaled_lr"), scale=base / first)
+            if multiplier is not None:
+                factor = net.CopyFromCPUInput(multiplier, new_blob("lr_multiplier"))
+                rate = net.Mul([rate, factor], new_blob("scaled_lr"), broadcast=1)
+            scaled[key] = rate
+        return scaled[key], iteration
 
     def add_lr_multiplier(self, lr_multiplier: BlobLike | None) -> None:
-        """Has the learning rate multiplied by a blob. Call it before the updates are added."""
+        """Has the learning rate multiplied by a blob, in the updates that are added after this."""
         self._lr_multiplier = lr_multiplier
 
     def get_auxiliary_parameters(self) -> AuxOptimizerParams:
@@ -129,16 +149,31 @@ class Optimizer:
             self._aux_params.shared.append(one)
         return one
 
+    def _decayed(self, net: Net, param_init_net: Net, info: ParameterInfo, weight_decay: float) -> Any:
+        """The gradient, plus `weight_decay` times the parameter."""
+        if not weight_decay:
+            return info.grad
+        factor = core.ScopedBlobReference(self.make_unique_blob_name("wd"))
+        if not param_init_net.BlobIsDefined(factor):
+            param_init_net.ConstantFill([], factor, shape=[1], value=float(weight_decay))
+        return self._add_parameter(net, param_init_net, info, factor)
+
+    def _add_parameter(self, net: Net, param_init_net: Net, info: ParameterInfo, factor: BlobReference) -> Any:
+        if isinstance(grad := info.grad, GradientSlice):
+            raise ValueError(f'weight decay needs a dense gradient, and that of "{info}" is sparse')
+        total = net.NextBlob(f"{grad}_decayed") if str(grad) in self._shared_gradients else grad
+        return net.WeightedSum([grad, self._one(param_init_net), info.blob, factor], total)
+
     def _layer_rate(
-        self, net: Net, param_init_net: Net, info: ParameterInfo, rate: BlobReference, offset: float
+        self, net: Net, param_init_net: Net, param: BlobReference, grad: Any, rate: BlobReference, offset: float
     ) -> Any:
         settings = {"weight_decay": 0.0, "trust": 1.0, "lr_max": float(np.finfo(np.float32).max)}
         constants = [
             param_init_net.ConstantFill([], self.make_unique_blob_name(name), shape=[1], value=value)
             for name, value in settings.items()
         ]
-        name = self.make_unique_blob_name(f"{info}_lars")
-        factor = net.Lars([info.blob, info.grad, *constants], name, offset=offset, lr_min=0.0)
+        name = self.make_unique_blob_name(f"{param}_lars")
+        factor = net.Lars([param, grad, *constants], name, offset=offset, lr_min=0.0)
         return net.Mul([rate, factor], self.make_unique_blob_name("local_scaled_lr"), broadcast=1)
 
 
@@ -167,6 +202,13 @@ def iteration_counter(
         with core.DeviceScope(core.DeviceOption(caffe2_pb2.CPU, extra_info=["device_type_override:cpu"])):
             init_net.ConstantFill([], counter, shape=[1], value=first, dtype=caffe2_pb2.TensorProto.INT64)
             net.AtomicIter([init_net.CreateMutex([], mutex), counter], counter)
+    elif first:
+        fills = (op for op in init_net._net.op if op.type == "ConstantFill" and str(counter) in op.output)
+        if (start := next((core.Arguments(op.arg).float("value", 0.0) for op in fills), first)) != first:
+            raise ValueError(
+                f'iter_val is {first}, but the counter "{counter}" already starts at {start:.0f}; '
+                "give iter_val to whatever adds the counter first"
+            )
     return counter
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from c2dropout.core import BlobReference, GradientSlice, Net
+from c2dropout.core import GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import float32_copy
+from c2dropout.optimizer.policies import FIXED
 from c2dropout.optimizer.sgd import SgdOptimizer
 from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
@@ -17,25 +18,12 @@ class MultiPrecisionSgdOptimizer(SgdOptimizer):
         self,
         base_learning_rate: float = 0.1,
         momentum: float = 0.0,
-        policy: str = "fixed",
+        policy: str = FIXED,
         nesterov: bool = True,
         sparse_dedup_aggregator: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(base_learning_rate, policy, momentum, nesterov, sparse_dedup_aggregator, **kwargs)
-        self._first_signs: dict[str, bool] = {}
-
-    def build_lr(
-        self, net: Net, param_init_net: Net, base_learning_rate: float, *args: Any, **kwargs: Any
-    ) -> tuple[BlobReference, BlobReference]:
-        """Without momentum, float16 and float32 parameters need opposite signs. The first to ask sets the blob's."""
-        rate, iteration = super().build_lr(net, param_init_net, base_learning_rate, *args, **kwargs)
-        positive = base_learning_rate > 0
-        if self._first_signs.setdefault(str(rate), positive) == positive:
-            return rate, iteration
-        if not net.BlobIsDefined(negated := rate + "_negated"):
-            net.Negative(rate, negated)
-        return negated, iteration
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         param, master = param_info.blob, float32_copy(param_info)
@@ -49,7 +37,8 @@ class MultiPrecisionSgdOptimizer(SgdOptimizer):
         rate, _ = self.build_lr(net, param_init_net, -self.base_learning_rate, policy=self.policy, **self.init_kwargs)
         velocity = self._zeros(param_init_net, master, f"{param}_momentum")
         assert param_info.grad is not None
-        grad = net.HalfToFloat(param_info.grad, param_info.grad + "_fp32")
+        wide = ParameterInfo(None, master, grad=net.HalfToFloat(param_info.grad, param_info.grad + "_fp32"))
+        grad = self._decayed(net, param_init_net, wide, self._weight_decay)
         settings = {"momentum": float(self.momentum), "nesterov": self.nesterov}
         net.MomentumSGDUpdate([grad, velocity, rate, master], [grad, velocity, master], **settings)
         net.FloatToHalf(master, param)

@@ -5,6 +5,7 @@ from typing import Any
 from c2dropout.core import GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import AdaptiveOptimizer
+from c2dropout.optimizer.policies import FIXED
 from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
@@ -13,6 +14,7 @@ class RmsPropOptimizer(AdaptiveOptimizer):
     """Divides each step by the root of a running mean of the squared gradient. Other keywords go to the `policy`.
 
     As in Caffe2, the momentum that is carried over is multiplied by the learning rate again at each step.
+    `weight_decay` times each parameter is added to its gradient, as in torch.
     """
 
     def __init__(
@@ -21,12 +23,15 @@ class RmsPropOptimizer(AdaptiveOptimizer):
         decay: float = 0.9,
         momentum: float = 0.0,
         epsilon: float = 1e-5,
-        policy: str = "fixed",
+        policy: str = FIXED,
         engine: str = "",
+        *,
+        weight_decay: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(alpha, policy, engine, kwargs)
-        self._check_not_negative(decay=decay, momentum=momentum, epsilon=epsilon)
+        self._check_not_negative(decay=decay, momentum=momentum, epsilon=epsilon, weight_decay=weight_decay or 0)
+        self._weight_decay = weight_decay
         self.decay = decay
         self.momentum = momentum
         self.epsilon = epsilon
@@ -34,7 +39,7 @@ class RmsPropOptimizer(AdaptiveOptimizer):
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         if self.alpha == 0:
             return
-        param, grad = param_info.blob, param_info.grad
+        param, grad = param_info.blob, self._decayed(net, param_init_net, param_info, self._weight_decay)
         if isinstance(grad, GradientSlice):
             raise ValueError(f'RmsPropOptimizer needs a dense gradient, and that of "{param}" is sparse')
         # build_lr negates the rate, and MomentumSGDUpdate subtracts.

@@ -5,27 +5,35 @@ from typing import Any
 from c2dropout.core import GradientSlice, Net
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import Optimizer
+from c2dropout.optimizer.policies import FIXED
 from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
 
 
 class SgdOptimizer(Optimizer):
-    """SGD with Caffe2's update rule, whose momentum is Nesterov's by default. Other keywords go to the `policy`."""
+    """SGD with Caffe2's update rule, whose momentum is Nesterov's by default. Other keywords go to the `policy`.
+
+    `weight_decay` times each parameter is added to its gradient, as in torch. `lars` applies to dense gradients.
+    """
 
     def __init__(
         self,
         base_learning_rate: float = 0.01,
-        policy: str = "fixed",
+        policy: str = FIXED,
         momentum: float = 0.0,
         nesterov: bool = True,
         sparse_dedup_aggregator: str | None = None,
         lars: float | None = None,
+        *,
+        weight_decay: float = 0.0,
         **kwargs: Any,
     ) -> None:
         for name, value in (("the learning rate", base_learning_rate), ("momentum", momentum), ("lars", lars or 0)):
             if not value >= 0:
                 raise ValueError(f"SGD: {name} must not be negative, got {value}")
         super().__init__()
+        self._check_not_negative(weight_decay=weight_decay or 0)
+        self._weight_decay = weight_decay
         self.base_learning_rate = base_learning_rate
         self.policy = policy
         self.momentum = momentum
@@ -41,14 +49,14 @@ class SgdOptimizer(Optimizer):
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         if self.base_learning_rate == 0:
             return
-        param, grad = param_info.blob, param_info.grad
+        param, grad = param_info.blob, self._decayed(net, param_init_net, param_info, self._weight_decay)
         # build_lr negates the rate, for an update that adds it. The momentum operators subtract.
         signed_rate = -self.base_learning_rate if self.momentum else self.base_learning_rate
         rate, _ = self.build_lr(net, param_init_net, signed_rate, policy=self.policy, **self.init_kwargs)
         if isinstance(grad, GradientSlice):
             grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
         elif self.lars is not None:
-            rate = self._layer_rate(net, param_init_net, param_info, rate, self.lars)
+            rate = self._layer_rate(net, param_init_net, param, grad, rate, self.lars)
 
         if self.momentum:
             velocity = self._zeros(param_init_net, param, f"{param}_momentum")

@@ -1,13 +1,16 @@
 """The walk over a model's parameters, and the factors that clipping and injection put on the learning rate."""
 
 import collections
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from c2dropout import core, workspace
-from c2dropout.core import GradientSlice
+from c2dropout.core import BlobReference, GradientSlice
+from c2dropout.core.errors import suggestion
+from c2dropout.core.references import BlobLike, Blobs, as_list, blob_name, full_name
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import HOST, Optimizer, float32_copy
 from c2dropout.parameter_info import ParameterInfo
@@ -33,20 +36,54 @@ def shared_gradients(infos: Sequence[ParameterInfo]) -> set[str]:
     return {name for name, count in uses.items() if count > 1}
 
 
+def _replica_of(model: ModelHelper, name: str) -> int | None:
+    """The position of the data-parallel replica in whose scope a name lies."""
+    known = vars(model)
+    scopes = [f"{known.get('_device_prefix')}_{number}/" for number in known.get("_devices", ())]
+    return next((position for position, scope in enumerate(scopes) if name.startswith(scope)), None)
+
+
+def updated_here(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
+    """In a replica's scope, its own parameters. Those that the replicas share go with the first."""
+    here = _replica_of(model, core.CurrentNameScope())
+    return [info for info in infos if here in (None, _replica_of(model, info.name) or 0)]
+
+
+def _listed(model: ModelHelper, infos: Sequence[ParameterInfo], parameters: Blobs) -> list[ParameterInfo]:
+    """Those that `parameters` names. A string may be a whole name, or one within the current scope."""
+    known = set(map(str, model.params)) | {info.name for info in infos}
+    names = {full_name(blob) if full_name(blob) in known else blob_name(blob) for blob in as_list(parameters)}
+    if unknown := sorted(names - known):
+        raise ValueError(f'parameters lists "{unknown[0]}", which the model lacks{suggestion(unknown[0], known)}')
+
+    def in_any_replica(name: str) -> str:
+        return name if _replica_of(model, name) is None else name[name.index("/") :]
+
+    # Replicas would drift apart if only one of them had a parameter updated.
+    wanted = set(map(in_any_replica, names))
+    return [info for info in infos if in_any_replica(info.name) in wanted]
+
+
 def add_updates(
-    model: ModelHelper, optimizer: _Optimizer, max_gradient_norm: float | None, allow_lr_injection: bool
+    model: ModelHelper,
+    optimizer: _Optimizer,
+    max_gradient_norm: float | None,
+    allow_lr_injection: bool,
+    parameters: Blobs | None = None,
 ) -> _Optimizer:
-    """Has `optimizer` update each of the model's parameters, on that parameter's device. Returns it."""
+    """Has `optimizer` update the model's parameters, or the listed ones, each on its own device. Returns it."""
     model.Validate()
-    infos = model.GetOptimizationParamInfo()
+    everything = model.GetOptimizationParamInfo()
+    trained = everything if parameters is None else _listed(model, everything, parameters)
+    infos = updated_here(model, trained)
     devices = devices_of(model, infos)
 
     # A model on one device works out its multiplier there, so that a step never waits for the CPU.
     places = {(device.HasField("device_type"), device.device_type, device.device_id) for device in devices}
     home = devices[0] if len(places) == 1 else HOST
     multiplier = None
-    if max_gradient_norm is not None:
-        multiplier = _clipping_factor(model, infos, devices, home, max_gradient_norm)
+    if max_gradient_norm is not None and infos:
+        multiplier = _clipping_factor(model, trained, home, max_gradient_norm)
     if allow_lr_injection:
         injected = model.param_init_net.ConstantFill([], LR_INJECTION, shape=[1], value=1.0, device_option=HOST)
         with core.DeviceScope(home):
@@ -54,23 +91,48 @@ def add_updates(
             multiplier = model.net.Mul([multiplier, injected], "lr_multiplier", broadcast=1) if multiplier else injected
     optimizer.add_lr_multiplier(multiplier)
 
-    shared = shared_gradients(infos)
+    shared = shared_gradients(everything)
     for info, device in zip(infos, devices, strict=True):
         chosen = info.optimizer or optimizer
         chosen._shared_gradients = shared
-        with core.DeviceScope(device):
+        with core.DeviceScope(device), _multiplied(model, chosen, multiplier if chosen is not optimizer else None):
             chosen(model.net, model.param_init_net, info)
     return optimizer
 
 
+@contextlib.contextmanager
+def _multiplied(model: ModelHelper, optimizer: Optimizer, multiplier: BlobLike | None) -> Iterator[None]:
+    """Has a parameter's own optimizer follow the model's clipping and injection, beside any factor of its own."""
+    if multiplier is None:
+        yield
+        return
+    if (own := optimizer._lr_multiplier) is not None:
+        multiplier = model.net.Mul([model.net.CopyFromCPUInput(each) for each in (own, multiplier)], broadcast=1)
+    optimizer.add_lr_multiplier(multiplier)
+    try:
+        yield
+    finally:
+        optimizer.add_lr_multiplier(own)
+
+
+def _injection_blobs() -> list[BlobReference]:
+    """The current name scope's, or else those of optimizers that were built in scopes within it."""
+    own, scope = core.ScopedName(LR_INJECTION), core.CurrentNameScope()
+    if workspace.HasBlob(BlobReference(own)):
+        return [BlobReference(own)]
+    inner = [name for name in workspace.Blobs() if name.startswith(scope) and name.endswith(f"/{LR_INJECTION}")]
+    return [BlobReference(name) for name in inner or [own]]
+
+
 def set_lr_injection(lr_injection_value: float) -> None:
     """Sets the factor on the learning rate of optimizers built with `allow_lr_injection`. It starts at 1."""
-    workspace.FeedBlob(LR_INJECTION, np.array([float(lr_injection_value)], np.float32), HOST)
+    for blob in _injection_blobs():
+        workspace.FeedBlob(blob, np.array([float(lr_injection_value)], np.float32), HOST)
 
 
 def get_lr_injection() -> Any:
     """That factor, as an array of one element."""
-    return workspace.FetchBlob(LR_INJECTION)
+    return workspace.FetchBlob(_injection_blobs()[0])
 
 
 def _values(info: ParameterInfo) -> Any:
@@ -78,25 +140,37 @@ def _values(info: ParameterInfo) -> Any:
 
 
 def _clipping_factor(
-    model: ModelHelper,
-    infos: Sequence[ParameterInfo],
-    devices: Sequence[caffe2_pb2.DeviceOption],
-    home: caffe2_pb2.DeviceOption,
-    limit: float,
+    model: ModelHelper, infos: Sequence[ParameterInfo], home: caffe2_pb2.DeviceOption, limit: float
 ) -> Any:
-    """A blob on `home` with what the gradients must be multiplied by, for their joint norm to be at most `limit`."""
+    """A blob on `home` with what the gradients must be multiplied by, for their joint norm to be at most `limit`.
+
+    Each replica of a data-parallel model has the whole gradient, so only one of them counts.
+    """
     if not limit > 0:
         raise ValueError(f"max_gradient_norm must be positive, got {limit}")
     net, squares = model.net, []
+    here = _replica_of(model, core.CurrentNameScope())
+    counted = [info for info in infos if _replica_of(model, info.name) in (None, here or 0)]
     with core.NameScope("norm_clipped_grad_update"):
-        for position, (info, device) in enumerate(zip(infos, devices, strict=True)):
+        for position, (info, device) in enumerate(zip(counted, devices_of(model, counted), strict=True)):
+            name: BlobLike = f"grad_{position}_squared_sum"
+            is_shared = here is not None and _replica_of(model, info.name) is None
+            if is_shared:
+                name = BlobReference(f"{info}_grad_squared_sum")
             with core.DeviceScope(device):
-                values = _values(info)
-                if float32_copy(info) is not None:  # In float16, a norm above 256 would overflow when squared.
-                    values = net.HalfToFloat(values, f"grad_{position}_fp32")
-                square = net.SumSqrElements(values, f"grad_{position}_squared_sum")
-                squares.append(net.EnsureCPUOutput(square) if home is HOST else square)
+                # By a later replica's turn, the first one's update has overwritten a shared gradient.
+                if not (is_shared and here):
+                    values = _values(info)
+                    if float32_copy(info) is not None:  # In float16, a norm above 256 would overflow when squared.
+                        values = net.HalfToFloat(values, f"grad_{position}_fp32")
+                    net.SumSqrElements(values, name)
+                if home is HOST:
+                    name = net.EnsureCPUOutput(name)
+                elif is_shared:
+                    name = net.CopyFromCPUInput(name, device_option=home)
+            squares.append(name)
         with core.DeviceScope(home):
             norm = net.Pow(net.Sum(squares, "grad_squared_full_sum"), "global_norm", exponent=0.5)
-            allowed = model.param_init_net.ConstantFill([], "clip_norm", shape=[], value=float(limit))
-            return net.Div([allowed, net.Max([norm, allowed], "max_norm")], "norm_ratio")
+            # The limit is an argument, since a blob would be shared with any other model in the workspace.
+            excess = net.Clip(net.Scale(norm, "relative_norm", scale=1 / limit), "excess", min=1.0)
+            return net.Pow(excess, "norm_ratio", exponent=-1.0)

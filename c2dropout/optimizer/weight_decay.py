@@ -1,10 +1,11 @@
 """L2 regularisation, as a term in the gradients of a model's weights."""
 
 from c2dropout import core
-from c2dropout.core import BlobReference, GradientSlice, Net
+from c2dropout.core import BlobReference, Net
+from c2dropout.helpers.train import check_not_updated
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import Optimizer, device_suffix
-from c2dropout.optimizer.updates import devices_of, shared_gradients
+from c2dropout.optimizer.updates import devices_of, shared_gradients, updated_here
 from c2dropout.parameter_info import ParameterInfo
 
 
@@ -18,12 +19,7 @@ class WeightDecayBuilder(Optimizer):
         self._factors: dict[tuple[Net, str], BlobReference] = {}
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
-        grad = param_info.grad
-        if isinstance(grad, GradientSlice):
-            raise ValueError(f'weight decay needs a dense gradient, and that of "{param_info}" is sparse')
-        total = net.NextBlob(f"{grad}_decayed") if str(grad) in self._shared_gradients else grad
-        terms = [grad, self._one(param_init_net), param_info.blob, self._factor(param_init_net)]
-        param_info.grad = net.WeightedSum(terms, total)
+        param_info.grad = self._add_parameter(net, param_init_net, param_info, self._factor(param_init_net))
 
     def _factor(self, param_init_net: Net) -> BlobReference:
         usual = core.ScopedBlobReference(f"wd_{device_suffix()}")
@@ -41,9 +37,11 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     builder, infos = WeightDecayBuilder(weight_decay), model.GetOptimizationParamInfo()
     builder._shared_gradients = shared_gradients(infos)
     weights = set(map(str, model.weights))
+    infos = [info for info in updated_here(model, infos) if info.name in weights]
+    if weight_decay:
+        check_not_updated(model, [info.blob for info in infos])
     for info, device in zip(infos, devices_of(model, infos), strict=True):
-        if info.name in weights:
-            with core.DeviceScope(device):
-                builder(model.net, model.param_init_net, info)
-            assert info.grad is not None
-            model.param_to_grad[info.blob] = info.grad
+        with core.DeviceScope(device):
+            builder(model.net, model.param_init_net, info)
+        assert info.grad is not None
+        model.param_to_grad[info.blob] = info.grad

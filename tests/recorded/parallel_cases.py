@@ -136,7 +136,9 @@ def training(name, blockwise=False, sync=(), **settings):
 
 training("by_hand", **BY_HAND)
 training("optimizer", **with_optimizer())
-training("clipped", **with_optimizer(max_gradient_norm=0.1))
+# The original counts the gradient once for each of the three devices, and c2dropout counts it once.
+COPIES = 3 if optimizer.__name__.startswith("c2dropout") else 1
+training("clipped", **with_optimizer(max_gradient_norm=0.1 / COPIES**0.5))
 training("shared_model", shared_model=True, **with_optimizer(max_gradient_norm=0.1))
 training("shared_model_by_hand", shared_model=True, **BY_HAND)
 training("own_statistics", broadcast_computed_params=False, **BY_HAND)
