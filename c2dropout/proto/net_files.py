@@ -24,6 +24,7 @@ _OTHER_TEXTS = {
     "<": "HTML or XML, such as a download that failed",
 }
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
+_OPERATOR_IN_TEXT = re.compile(r"\bop ?[:{]")
 _NO_NAME_THEN_AN_OPERATOR = b"\n\0\x12"
 _VARINT, _BYTES = 0, 2
 
@@ -53,12 +54,17 @@ def _parse(content: bytes) -> caffe2_pb2.NetDef:
         if content.startswith(mark):
             raise NotANetError(f"is {kind}")
     head = as_text(content[:4096], "replace").read()
-    if _CONTROL_CHARACTERS.search(head) or content.startswith(_NO_NAME_THEN_AN_OPERATOR):
+    control = _CONTROL_CHARACTERS.search(head)
+    is_garbled_text = "\x12" not in head and _OPERATOR_IN_TEXT.search(head)  # In binary, that byte starts an operator.
+    if content.startswith(_NO_NAME_THEN_AN_OPERATOR) or (control and not is_garbled_text):
         return _parse_binary(content)
     try:
         for start, kind in _OTHER_TEXTS.items():
             if head.lstrip().startswith(start):
                 raise NotANetError(f"is {kind}")
+        if control:
+            line = head.count("\n", 0, control.start()) + 1
+            raise NotANetError(f"has the control character {control[0]!r} at line {line}; remove it")
         return parse_text(content)
     except NotANetError as error:
         # A binary net whose lengths all happen to be printable looks like text.

@@ -76,6 +76,13 @@ def test_a_mistake_on_a_long_line_gets_a_short_message_with_its_cause(path):
     assert len(str(caught.value)) < len(str(path)) + 300
 
 
+@pytest.mark.parametrize("character", ["\0", "\x1b"])
+def test_a_control_character_is_named(path, character):
+    path.write_text("\n" + with_argument(character))
+    with pytest.raises(ValueError, match=rf"control character '\\x{ord(character):02x}' at line 2"):
+        read_net(path)
+
+
 @pytest.mark.parametrize("length", [*range(130), 5000])
 def test_a_binary_net_is_never_taken_for_text(path, length):
     net = caffe2_pb2.NetDef(name=("<" * length), op=[{"type": "Iter", "output": ["count"]}])
