@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from c2dropout import core, workspace
+from c2dropout.core.dropout_modes import settle_modes
 from c2dropout.core.executor import device_option_of
 from c2dropout.core.net import as_net_definition
 from c2dropout.core.references import BlobLike, blob_name
@@ -95,6 +96,8 @@ class GradientChecker:
             if name not in gradients:
                 raise ValueError(f'{op.type} gives no gradient for input "{name}"')
             result = gradients[name]
+        grad_ops = [harness.placed(each, caffe2_pb2.OperatorDef, op.device_option) for each in grad_ops]
+        settle_modes([op, *grad_ops])
 
         def loss(value: Any) -> float:
             values = [value if each == name else given for each, given in zip(op.input, inputs, strict=True)]
@@ -111,9 +114,7 @@ class GradientChecker:
             for output in outputs:
                 y = workspace.fetch_tensor(output)
                 workspace.feed_tensor(f"{output}_grad", y + torch.from_numpy(_slant(y.shape)).to(y))
-            workspace.RunOperatorsOnce(
-                harness.placed(each, caffe2_pb2.OperatorDef, op.device_option) for each in grad_ops
-            )
+            workspace.RunOperatorsOnce(grad_ops)
             gradient = harness.fetch_gradient(result, point.shape)
             estimate = _estimate(loss, point, self._stepsize)
         return _agree(gradient, estimate, self._threshold), gradient, estimate
@@ -153,6 +154,7 @@ class NetGradientChecker:
         forward = harness.placed(as_net_definition(net), caffe2_pb2.NetDef, None)
         whole = core.Net(forward)
         gradients = whole.AddGradientOperators(outputs_with_grad)
+        settle_modes([*forward.op, *whole.Proto().op[len(forward.op) :]])
         values = {blob_name(key): value for key, value in input_values.items()}
         name = blob_name(input_to_check)
         if name not in gradients:

@@ -11,6 +11,7 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 
 from c2dropout import core, workspace
+from c2dropout.core.dropout_modes import settle_modes
 from c2dropout.proto.caffe2_pb2 import DeviceOption, OperatorDef
 from c2dropout.testing import harness
 from c2dropout.testing.device_checker import DeviceChecker
@@ -126,6 +127,12 @@ class HypothesisTestCase(TestCase):
         """
         op = harness.placed(op, OperatorDef, device_option)
         positions = range(len(op.output)) if outputs_to_check is None else outputs_to_check
+        slope_name = f"{output_to_grad}_grad"
+        if grad_reference is not None:
+            if output_to_grad is None:
+                raise TypeError("grad_reference needs output_to_grad")
+            operators, gradients = core.GradientRegistry.GetBackwardPass([op], {output_to_grad: slope_name})
+            settle_modes([op, *operators])
 
         def compare(name: str, actual: Any, wanted: Any) -> None:
             message = f'{op.type}: "{name}" differs from the reference'
@@ -145,14 +152,11 @@ class HypothesisTestCase(TestCase):
             outputs = workspace.FetchBlobs(op.output[position] for position in positions)
             for position, actual, wanted in zip(positions, outputs, expected, strict=True):
                 compare(op.output[position], actual, wanted)
-            if grad_reference is None:
+            if grad_reference is None or output_to_grad is None:
                 return outputs
 
-            if output_to_grad is None:
-                raise TypeError("grad_reference needs output_to_grad")
-            slope_name, slope = f"{output_to_grad}_grad", workspace.FetchBlob(output_to_grad)
+            slope = workspace.FetchBlob(output_to_grad)
             workspace.feed_tensor(slope_name, workspace.fetch_tensor(output_to_grad).clone())
-            operators, gradients = core.GradientRegistry.GetBackwardPass([op], {output_to_grad: slope_name})
             workspace.RunOperatorsOnce(operators)
             for name, value, wanted in zip(op.input, inputs, grad_reference(slope, expected, inputs), strict=False):
                 if wanted is None:
