@@ -16,7 +16,7 @@ Align = Callable[[Tensor, Tensor], Tensor]
 def _alignment(op: Operator) -> Align:
     """A function that views B so that it broadcasts against A. With `broadcast=1`, B lines up with A from `axis`."""
     if not op.args.bool("broadcast", False):
-        if "axis" in op.args or "axis_str" in op.args:
+        if op.args.int("axis", -1) != -1 or op.args.string("axis_str", "") != "":
             raise ValueError("axis and axis_str need broadcast=1")
         return lambda a, b: b
     return _alignment_from_axis(op)
@@ -28,6 +28,8 @@ def _alignment_from_axis(op: Operator) -> Align:
         order = op.args.string("order", "NCHW")
         if len(letter) != 1 or letter not in order:
             raise ValueError(f"axis_str must be one letter of {order}, got {letter!r}")
+        if axis not in (-1, order.index(letter)):
+            raise ValueError(f"axis={axis} contradicts axis_str={letter!r}; give only one of them")
         axis = order.index(letter)
 
     def align(a: Tensor, b: Tensor) -> Tensor:
@@ -40,6 +42,10 @@ def _alignment_from_axis(op: Operator) -> Align:
         return b.reshape(*b.shape, *[1] * (a.dim() - first - b.dim()))
 
     return align
+
+
+def _result_shape(a: Tensor, aligned: Tensor) -> torch.Size:
+    return a.shape if a.shape == aligned.shape else torch.broadcast_tensors(a, aligned)[0].shape
 
 
 def _register_binary(name: str, function: Callable[..., object], dtype: torch.dtype | None = None) -> None:
@@ -55,7 +61,7 @@ def _register_binary(name: str, function: Callable[..., object], dtype: torch.dt
             if a.dtype is not b.dtype:
                 raise TypeError(f"the inputs must have one type, got {a.dtype} and {b.dtype}")
             aligned = align(a, b)
-            shape = a.shape if a.shape == aligned.shape else torch.broadcast_tensors(a, aligned)[0].shape
+            shape = _result_shape(a, aligned)
             for position in overwritten:
                 check_shape((a, b)[position], shape, "to be written over, an input")
             function(a, aligned, out=c.empty(shape, dtype or a.dtype))
@@ -87,6 +93,8 @@ def _register_binary_gradient(name: str, slopes: Callable[..., tuple[Tensor, Ten
 
         def run(dc: Tensor, a: Tensor, b: Tensor, *c: Tensor) -> None:
             aligned = align(a, b)
+            if dc.shape != (shape := _result_shape(a, aligned)):
+                dc = dc.reshape(shape)  # FC's gradient of a bias is a vector, whatever the bias's shape.
             # Where an output is dC's blob, dC itself must be read before that output is written.
             steps = list(zip((da, db), slopes(dc, a, aligned, *c), (a, aligned), (a, b), strict=True))
             for step in steps if steps[0][1] is dc else reversed(steps):
@@ -180,25 +188,21 @@ def power(op: Operator) -> Run:
     return run
 
 
-def _tensor_power_rule(g: Gradient) -> None:
-    x, exponents, dy = g.input_value(0), g.input_value(1), g.output_grad()
-    dx, dexponents = g.input_grad(0), g.input_grad(1)
-    lowered, terms = f"_{dx}_exponents", f"_{dexponents}_terms"
-    g.emit("ConstantFill", [exponents], [lowered], inherit=False, value=1.0)
-    g.emit("Sub", [exponents, lowered], [lowered], inherit=False)
-    g.emit("Pow", [x, lowered], [dx])
-    g.emit("Mul", [dx, exponents], [dx])
-    g.emit("Mul", [dx, dy], [dx], inherit=False)
-    g.emit("Log", [x], [terms], inherit=False)
-    for factor in (g.outputs[0], dy):
-        g.emit("Mul", [terms, factor], [terms], inherit=False)
-    g.emit("SumReduceLike", [terms, exponents], [dexponents])
+def _power_slopes(dy: Tensor, x: Tensor, exponents: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    # At x = 0 both formulas can multiply 0 by infinity, where the slope is 0.
+    by_base = torch.where(exponents == 0, 0, exponents * x.pow(exponents - 1))
+    by_exponent = torch.where((x == 0) & (exponents >= 0), 0, y * x.log())
+    return dy * by_base, dy * by_exponent
+
+
+_register_binary_gradient("Pow", _power_slopes, inputs=4)
 
 
 @register_gradient("Sqr", "Pow")
 def power_rule(g: Gradient) -> None:
     if len(g.inputs) == 2:
-        _tensor_power_rule(g)
+        inputs = [g.output_grad(), g.input_value(0), g.input_value(1), g.outputs[0]]
+        g.emit("PowGradient", inputs, [g.input_grad(0), g.input_grad(1)])
         return
     exponent = 2.0 if g.forward.type == "Sqr" else g.args.float("exponent")
     x, dy, dx = g.input_value(0), g.output_grad(), g.input_grad()

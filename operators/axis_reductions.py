@@ -10,8 +10,6 @@ from c2dropout.core import Gradient, Operator, register_gradient, register_opera
 from c2dropout.core.registry import Run
 from c2dropout.operators.common import canonical_axis, check_floating, check_shape
 
-_LEAST_NORM = 1e-12
-
 Reduce = Callable[[Tensor, list[int]], Tensor]
 Slopes = Callable[[Tensor, Tensor, Tensor], Tensor]
 """dX from dY, X and Y, where dY and Y have all of X's axes. The result need only broadcast to X's shape."""
@@ -94,8 +92,7 @@ def _length(x: Tensor, axes: list[int]) -> Tensor:
 
 def _length_slopes(dy: Tensor, x: Tensor, y: Tensor) -> Tensor:
     # A norm of 0 has no derivative. Caffe2 takes it to be 1.
-    wide = y.to(torch.promote_types(y.dtype, torch.float32))
-    return torch.where(wide < _LEAST_NORM, dy, x / y * dy)
+    return torch.where(y == 0, dy, x / y * dy)
 
 
 _register("ReduceSum", lambda x, axes: x.sum(axes), lambda dy, x, y: dy, integers=True)

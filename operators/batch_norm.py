@@ -45,6 +45,8 @@ def spatial_bn(op: Operator) -> Run:
         _check_channels(images, scale=scale, bias=bias, mean=mean, variance=variance)
         if training:
             mean, variance = op.outputs[1].copy(mean), op.outputs[2].copy(variance)
+            if x.numel() == len(variance):
+                variance = variance.clone()  # One value says nothing of the variance, and ATen would leave NaN.
         # On meta tensors, ATen divides by zero if each channel has one value.
         if x.numel() and not x.is_meta:
             y, *saved = torch.native_batch_norm(images, scale, bias, mean, variance, training, 1 - momentum, epsilon)
@@ -57,19 +59,23 @@ def spatial_bn(op: Operator) -> Run:
     return run
 
 
-@register_operator("SpatialBNGradient", inputs=5, outputs=3, arguments=_ARGUMENTS)
+@register_operator("SpatialBNGradient", inputs=5, outputs=(3, 5), arguments=_ARGUMENTS)
 def spatial_bn_gradient(op: Operator) -> Run:
-    """dX, dscale, dbias = SpatialBNGradient(X, scale, dY, mean, spread)
+    """dX, dscale, dbias[, dmean, dvariance] = SpatialBNGradient(X, scale, dY, mean, spread)
 
     The spread is the reciprocal of the batch's deviation, or with `is_test` the running variance.
     """
-    dx, dscale, dbias = op.outputs
+    dx, dscale, dbias, *of_statistics = op.outputs
     order, training, epsilon = _settings(op)
+    if of_statistics and (training or len(of_statistics) != 2):
+        raise ValueError(f"takes 3 outputs, or 5 with is_test=1, got {len(op.outputs)}")
 
     def run(x: Tensor, scale: Tensor, dy: Tensor, mean: Tensor, spread: Tensor) -> None:
         check_alike((x, dy), "the input and the output's gradient")
         images = order.to_aten(x)
         _check_channels(images, scale=scale, mean=mean, spread=spread)
+        # Some of ATen's kernels read these as if they were contiguous.
+        scale, mean, spread = scale.contiguous(), mean.contiguous(), spread.contiguous()
         # On CUDA, ATen wants the saved statistics in test mode too.
         statistics = (None, None, mean, spread) if training else (mean, spread, mean, (spread + epsilon).rsqrt())
         if x.numel():
@@ -81,6 +87,9 @@ def spatial_bn_gradient(op: Operator) -> Run:
         dx.set(order.from_aten(slopes[0]))
         dscale.set(slopes[1])
         dbias.set(slopes[2])
+        if of_statistics:
+            of_statistics[0].set(-slopes[2] * scale * (spread + epsilon).rsqrt())
+            of_statistics[1].set(-slopes[1] * scale / (2 * (spread + epsilon)))
 
     return run
 
@@ -89,8 +98,9 @@ def spatial_bn_gradient(op: Operator) -> Run:
 def spatial_bn_rule(g: Gradient) -> None:
     if any(flow is not None for flow in g.output_flows[1:]):
         raise ValueError("its statistics have no gradient; put a StopGradient after them")
-    statistics = g.inputs[3:] if g.args.bool("is_test", False) else g.outputs[3:]
-    slopes = [g.input_grad(position) for position in range(3)]
+    is_test = g.args.bool("is_test", False)
+    statistics = g.inputs[3:] if is_test else g.outputs[3:]
+    slopes = [g.input_grad(position) for position in range(5 if is_test and g.wants(3, 4) else 3)]
     g.emit("SpatialBNGradient", [g.input_value(0), g.inputs[1], g.output_grad(), *statistics], slopes)
 
 
@@ -100,7 +110,7 @@ def _along_channels(parameter: Tensor, images: Tensor) -> Tensor:
 
 @register_operator("AffineChannel", inputs=3, outputs=1, arguments=_AFFINE_ARGUMENTS, in_place=[(0, 0)])
 def affine_channel(op: Operator) -> Run:
-    """Y = AffineChannel(X, scale, bias). The last two get gradients only with `is_learnable`."""
+    """Y = AffineChannel(X, scale, bias). The last two are constants unless `is_learnable` is set."""
     (y,), order = op.outputs, Order.of(op)
 
     def run(x: Tensor, scale: Tensor, bias: Tensor) -> None:
@@ -136,6 +146,8 @@ def affine_channel_gradient(op: Operator) -> Run:
 
 @register_gradient("AffineChannel")
 def affine_channel_rule(g: Gradient) -> None:
-    learnable = g.args.bool("is_learnable", False)
+    learnable = g.args.bool("is_learnable") if "is_learnable" in g.args else g.wants(1, 2)
     inputs = [g.output_grad(), *([g.input_value(0)] if learnable else []), g.inputs[1]]
-    g.emit("AffineChannelGradient", inputs, [g.input_grad(position) for position in range(3 if learnable else 1)])
+    slopes = [g.input_grad(position) for position in range(3 if learnable else 1)]
+    arguments = {"is_learnable": 1} if learnable else {}
+    g.emit("AffineChannelGradient", inputs, slopes, inherit=True, **arguments)

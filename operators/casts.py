@@ -25,7 +25,9 @@ def cast(op: Operator) -> Run:
 
 @register_gradient("Cast")
 def cast_rule(g: Gradient) -> None:
+    target = _type_number(g.args, "to")
+    if not torch_dtype(target).is_floating_point:
+        return  # The result is constant between its steps.
     if "from_type" not in g.args:
         raise ValueError("its gradient needs the input's type as from_type; give that, or put a StopGradient after it")
-    source, target = _type_number(g.args, "from_type"), _type_number(g.args, "to")
-    g.emit("Cast", [g.output_grad()], [g.input_grad()], to=source, from_type=target)
+    g.emit("Cast", [g.output_grad()], [g.input_grad()], to=_type_number(g.args, "from_type"), from_type=target)

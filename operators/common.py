@@ -77,6 +77,16 @@ def check_bias_type(bias: Tensor, x: Tensor) -> None:
         raise TypeError(f"the input is {x.dtype}, but the bias is {bias.dtype}{hint}")
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor in float32 or wider, since a sum of ordinary values overflows float16."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def refuse_float16_compute(op: Operator) -> None:
+    if op.args.bool("float16_compute", False):
+        raise ValueError("float16_compute is not supported: products are added up in float32 or wider; leave it out")
+
+
 def check_integers(tensor: Tensor, name: str) -> None:
     # Shape inference takes every blob for float32 unless it is told otherwise.
     if tensor.dtype is not torch.int32 and tensor.dtype is not torch.int64 and not tensor.is_meta:

@@ -9,11 +9,21 @@ from torch import Tensor
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
 from c2dropout.kernels.torch_private import aten
-from c2dropout.operators.common import check_bias_type, check_shape
+from c2dropout.operators.common import check_bias_type, check_shape, refuse_float16_compute
 from c2dropout.operators.orders import Order
-from c2dropout.operators.windows import WINDOW_ARGUMENTS, Placement, Setting, Sizes, Window, crop, pad, spellings
+from c2dropout.operators.windows import (
+    WINDOW_ARGUMENTS,
+    LegacyPad,
+    Placement,
+    Setting,
+    Sizes,
+    Window,
+    crop,
+    pad,
+    spellings,
+)
 
-_ARGUMENTS = (*WINDOW_ARGUMENTS, "group", "no_bias", "no_gradient_to_input")
+_ARGUMENTS = (*WINDOW_ARGUMENTS, "group", "no_bias", "no_gradient_to_input", "float16_compute", "deterministic")
 _NO_PADS: tuple[Sizes, Sizes] = (), ()
 
 
@@ -28,16 +38,25 @@ class _Plan:
     output_shape: Sizes
 
 
+def _check_determinism(op: Operator) -> None:
+    """ATen's gradients take this from torch's settings, which belong to the whole process."""
+    is_on = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    if op.args.bool("deterministic", False) and op.device.type == "cuda" and not is_on:
+        raise ValueError("on a GPU, deterministic=1 needs torch.backends.cudnn.deterministic = True; set that first")
+
+
 class _Planner:
     """Checks the shapes and works out the call, again only when they change."""
 
     def __init__(self, op: Operator, rank: int | None, transposed: bool) -> None:
+        refuse_float16_compute(op)
+        _check_determinism(op)
         self.order, self._window, self._transposed = Order.of(op), Window(op, rank), transposed
         self._groups = op.args.int("group", 1)
         if self._groups < 1:
             raise ValueError(f"group must be at least 1, got {self._groups}")
         if transposed:
-            self._adjustment = Setting(op, "adj", 0)
+            self._adjustment = Setting(op, "adj", 0, default=0)
             if self._window.dilation.differs_from(1) or self._window.is_global or self._window.legacy == 3:
                 raise ValueError("does not support dilation, global_pooling or legacy_pad=3")
         self._last: tuple[object, _Plan] | None = None
@@ -61,7 +80,7 @@ class _Planner:
             raise ValueError(f"the input has {shape[1]} channels, but with group={groups} the filters take {takes}")
         if count % groups:
             raise ValueError(f"{count} filters cannot be split into {groups} groups")
-        adjustment = self._adjustment.expand(rank, 0) if self._transposed else (0,) * rank
+        adjustment = self._adjustment.expand(rank) if self._transposed else (0,) * rank
         at = self._spread(shape, kernel, adjustment) if self._transposed else self._window.place(shape, kernel)
         even = tuple(max(0, min(pair)) for pair in zip(at.before, at.after, strict=True))
         before, after = (tuple(a - b for a, b in zip(side, even, strict=True)) for side in (at.before, at.after))
@@ -72,9 +91,12 @@ class _Planner:
 
     def _spread(self, shape: Sequence[int], of_filters: Sequence[int], adjustment: Sizes) -> Placement:
         kernel, rank = self._window.kernel_for(shape, of_filters), len(of_filters)
-        stride, pads = self._window.stride.expand(rank, 1), self._window.pads.expand(2 * rank, 0)
+        stride, pads = self._window.stride.expand(rank), self._window.pads.expand(2 * rank)
         if any(extra >= step for extra, step in zip(adjustment, stride, strict=True)):
             raise ValueError(f"adj must be less than the stride, got {list(adjustment)} and {list(stride)}")
+        keeps_ratio = all(width + extra == step for width, extra, step in zip(kernel, adjustment, stride, strict=True))
+        if self._window.legacy is LegacyPad.SAME and not keeps_ratio:
+            raise ValueError("does not support legacy_pad=2; give pads, or legacy_pad=1 to get what Caffe2 computed")
         output = tuple(
             (size - 1) * stride[axis] + kernel[axis] + adjustment[axis] - pads[axis] - pads[rank + axis]
             for axis, size in enumerate(shape[2:])
@@ -93,6 +115,9 @@ def _register(name: str, rank: int | None = None, transposed: bool = False) -> N
         (y,) = op.outputs
         planner = _Planner(op, rank, transposed)
         order = planner.order
+        # Caffe2's conv_transpose helper adds a bias even where it writes no_bias.
+        if op.input_count == 3 and not transposed and op.args.bool("no_bias", False):
+            raise ValueError("has a bias as its third input, and no_bias=1; leave one of them out")
 
         def run(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> None:
             plan = planner.plan(x, filters)

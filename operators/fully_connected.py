@@ -5,9 +5,14 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_matrix, check_bias_type
+from c2dropout.operators.common import as_matrix, check_bias_type, refuse_float16_compute
 
-_ARGUMENTS = ("axis", "axis_w")
+_ARGUMENTS = ("axis", "axis_w", "float16_compute")
+
+
+def _axes(op: Operator) -> tuple[int, int]:
+    refuse_float16_compute(op)
+    return op.args.int("axis", 1), op.args.int("axis_w", 1)
 
 
 def _matrices(x: Tensor, w: Tensor, axis: int, axis_w: int) -> tuple[Tensor, Tensor]:
@@ -25,7 +30,7 @@ def _matrices(x: Tensor, w: Tensor, axis: int, axis_w: int) -> tuple[Tensor, Ten
 @register_operator("FC", inputs=3, outputs=1, arguments=_ARGUMENTS)
 def fc(op: Operator) -> Run:
     (y,) = op.outputs
-    axis, axis_w = op.args.int("axis", 1), op.args.int("axis_w", 1)
+    axis, axis_w = _axes(op)
 
     def run(x: Tensor, w: Tensor, b: Tensor) -> None:
         rows, weights = _matrices(x, w, axis, axis_w)
@@ -41,7 +46,7 @@ def fc(op: Operator) -> Run:
 
 def _gradient(op: Operator, of_parameters: list[Output], of_input: list[Output]) -> Run:
     """Writes dW and db, or dX, or all three. The list of those that are not wanted is empty."""
-    axis, axis_w = op.args.int("axis", 1), op.args.int("axis_w", 1)
+    axis, axis_w = _axes(op)
 
     def run(x: Tensor, w: Tensor, dy: Tensor) -> None:
         rows, weights = _matrices(x, w, axis, axis_w)

@@ -1,16 +1,17 @@
 """Classification losses, and accuracy."""
 
-import warnings
+import math
 
 import torch
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_matrix, as_scalar, check_integers, checked_indices
+from c2dropout.operators.common import as_matrix, as_scalar, check_floating, check_integers, checked_indices, widened
 
 _LEAST_PROBABILITY = 1e-20
-_SOFTMAX_ARGUMENTS = ("axis", "scale", "label_prob", "average_by_batch_size")
+# `only_loss` let Caffe2's gradient write over the probabilities, to save memory. It changes no result.
+_SOFTMAX_ARGUMENTS = ("axis", "scale", "label_prob", "average_by_batch_size", "only_loss", "spatial")
 
 
 def _check_label_count(labels: Tensor, rows: Tensor) -> None:
@@ -29,6 +30,7 @@ class _SoftmaxLoss:
     def __init__(self, op: Operator) -> None:
         self.axis = op.args.int("axis", 1)
         self.soft_labels = op.args.bool("label_prob", False)
+        self._spatial = op.args.bool("spatial", False)
         self._scale = op.args.float("scale", 1.0)
         self._by_batch_size = op.args.bool("average_by_batch_size", False)
 
@@ -39,6 +41,11 @@ class _SoftmaxLoss:
             raise ValueError(f"with label_prob, labels must have shape {list(rows.shape)}, got {list(labels.shape)}")
         return labels.reshape(rows.shape)
 
+    def rows(self, x: Tensor) -> Tensor:
+        if self._spatial and math.prod(x.shape[2:]) != 1:
+            raise ValueError("spatial=1 is not supported; move the channels last with NCHW2NHWC, and give axis=3")
+        return as_matrix(x, self.axis)
+
     def row_factors(self, rows: Tensor, weights: Tensor | None) -> Tensor | float:
         """What each row's cross entropy counts for in the loss."""
         count = rows.shape[0]
@@ -46,9 +53,26 @@ class _SoftmaxLoss:
             return self._scale / max(count, 1)
         if weights.numel() != count:
             raise ValueError(f"there must be one weight for each of {count} rows, got shape {list(weights.shape)}")
+        column = widened(weights).reshape(count, 1)
+        if self._by_batch_size:
+            return column * (self._scale / max(count, 1))
+        total = column.sum()
+        return torch.where(total == 0, 0, column / total * self._scale)
+
+    def log_likelihoods(self, logs: Tensor, labels: Tensor) -> Tensor:
+        """Terms whose sum along each row is minus its cross entropy."""
+        return torch.where(labels == 0, 0, logs * labels) if self.soft_labels else logs.gather(1, labels)
+
+    def weight_slopes(self, entropies: Tensor, weights: Tensor) -> Tensor:
+        if self._by_batch_size:
+            return entropies * (self._scale / max(len(entropies), 1))
+        weights = widened(weights).reshape(-1)
         total = weights.sum()
-        shares = weights / count if self._by_batch_size else weights / total
-        return torch.where(total == 0, 0, shares * self._scale).reshape(count, 1)
+        return torch.where(total == 0, 0, (entropies - (entropies * weights).sum() / total) * (self._scale / total))
+
+
+def _log_softmax(rows: Tensor) -> Tensor:
+    return torch.log_softmax(rows, 1, dtype=torch.promote_types(rows.dtype, torch.float32))
 
 
 @register_operator("SoftmaxWithLoss", inputs=(2, 3), outputs=2, arguments=_SOFTMAX_ARGUMENTS)
@@ -58,54 +82,70 @@ def softmax_with_loss(op: Operator) -> Run:
     form = _SoftmaxLoss(op)
 
     def run(x: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
-        rows = as_matrix(x, form.axis)
+        rows = form.rows(x)
         labels, factors = form.labels(labels, rows), form.row_factors(rows, weights)
-        logs = torch.log_softmax(rows, 1, dtype=torch.promote_types(x.dtype, torch.float32))
-        terms = torch.where(labels == 0, 0, logs * labels) if form.soft_labels else logs.gather(1, labels)
-        loss.empty((), x.dtype).copy_(terms.mul_(-factors).sum())
+        logs = _log_softmax(rows)
+        loss.empty((), x.dtype).copy_(form.log_likelihoods(logs, labels).mul_(-factors).sum())
         torch.exp(logs, out=probabilities.like(x).view(rows.shape))
 
     return run
 
 
-@register_operator("SoftmaxWithLossGradient", inputs=(4, 5), outputs=1, arguments=_SOFTMAX_ARGUMENTS)
+@register_operator("SoftmaxWithLossGradient", inputs=(4, 5), outputs=(1, 3), arguments=_SOFTMAX_ARGUMENTS)
 def softmax_with_loss_gradient(op: Operator) -> Run:
-    """dX = SoftmaxWithLossGradient(X, labels[, weights], P, dloss)"""
-    (dx,) = op.outputs
-    form = _SoftmaxLoss(op)
+    """dX[, dlabels][, dweights] = SoftmaxWithLossGradient(X, labels[, weights], P, dloss)
 
-    def run(x: Tensor, labels: Tensor, *rest: Tensor) -> None:
+    It gives dX alone, or the gradients of all the inputs but integer labels.
+    """
+    dx, *others = op.outputs
+    form = _SoftmaxLoss(op)
+    if len(others) not in (0, count := form.soft_labels + (op.input_count == 5)):
+        raise ValueError(f"takes 1 output or {1 + count} with these inputs, got {len(op.outputs)}")
+
+    def run(x: Tensor, given: Tensor, *rest: Tensor) -> None:
         *weights, probabilities, slope = rest
-        rows = as_matrix(probabilities, form.axis)
-        labels, factors = form.labels(labels, rows), form.row_factors(rows, weights[0] if weights else None)
+        rows, slope = form.rows(probabilities), as_scalar(slope, "the loss's gradient")
+        labels = form.labels(given, rows)
+        factors = slope * form.row_factors(rows, weights[0] if weights else None)
         out = dx.like(x).view(rows.shape)
         if form.soft_labels:
-            torch.sub(rows, labels, out=out)
+            torch.mul(rows, labels.sum(1, keepdim=True), out=out).sub_(labels)  # They need not add up to 1.
         else:
             out.copy_(rows).scatter_(1, labels, rows.gather(1, labels).sub_(1))
-        out.mul_(as_scalar(slope, "the loss's gradient") * factors)
+        out.mul_(factors)
+        if not others:
+            return
+        logs = _log_softmax(form.rows(x))
+        if form.soft_labels:
+            others[0].like(given).view(rows.shape).copy_(logs * -factors)
+        if weights:
+            entropies = -form.log_likelihoods(logs, labels).sum(1)
+            others[-1].like(weights[0]).view(-1).copy_(form.weight_slopes(entropies, weights[0]) * slope)
 
     return run
 
 
 @register_gradient("SoftmaxWithLoss")
 def softmax_with_loss_rule(g: Gradient) -> None:
-    """As in Caffe2, only the loss passes a gradient back, and not P."""
-    if g.output_flows[1] is None:
-        raise ValueError(f'only its loss has a gradient, and not "{g.outputs[0]}"; use Softmax for that')
-    if g.output_flows[0] is not None:
-        warnings.warn(
-            f'SoftmaxWithLoss passes no gradient back from "{g.outputs[0]}"; use Softmax for that', stacklevel=2
-        )
-    g.emit("SoftmaxWithLossGradient", [*g.inputs, g.outputs[0], g.output_grad(1)], [g.input_grad()])
+    probabilities, dx = g.outputs[0], g.input_grad()
+    uses_probabilities, uses_loss = (flow is not None for flow in g.output_flows)
+    if uses_loss:
+        targets = range(1 if g.args.bool("label_prob", False) else 2, len(g.inputs))
+        slopes = [dx, *(map(g.input_grad, targets) if g.wants(*targets) else ())]
+        g.emit("SoftmaxWithLossGradient", [*g.inputs, probabilities, g.output_grad(1)], slopes)
+    if uses_probabilities:
+        term = f"_{dx}_through_probabilities" if uses_loss else dx
+        g.emit("SoftmaxGradient", [probabilities, g.output_grad(0)], [term], inherit=False, axis=g.args.int("axis", 1))
+        if uses_loss:
+            g.emit("Sum", [dx, term], [dx], inherit=False)
 
 
 def _label_probabilities(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The label column, and the probability of each row's label, kept away from zero."""
+    check_floating(x)
     rows = as_matrix(x, 1) if x.dim() > 1 else x.reshape(1, -1)
     column = _label_column(labels, rows)
-    chosen = rows.gather(1, column).to(torch.promote_types(x.dtype, torch.float32))
-    return column, chosen.clamp_min_(_LEAST_PROBABILITY).view(-1)
+    return column, widened(rows.gather(1, column)).clamp_min_(_LEAST_PROBABILITY).view(-1)
 
 
 @register_operator("LabelCrossEntropy", inputs=2, outputs=1)

@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import check_alike, check_floating, check_shape
+from c2dropout.operators.common import check_alike, check_floating, check_shape, widened
 
 _SIGMOID_FORMS = ("log_D_trick", "unjoined_lr_loss")
 
@@ -16,8 +16,7 @@ _SIGMOID_FORMS = ("log_D_trick", "unjoined_lr_loss")
 def _widened(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
     check_alike([a, b], names)
     check_floating(a, names)
-    dtype = torch.promote_types(a.dtype, torch.float32)
-    return a.to(dtype), b.to(dtype)
+    return widened(a), widened(b)
 
 
 def _difference_rows(x: Tensor, y: Tensor) -> Tensor:
@@ -79,10 +78,16 @@ def sigmoid_cross_entropy(op: Operator) -> Run:
     return run
 
 
-@register_operator("SigmoidCrossEntropyWithLogitsGradient", inputs=3, outputs=1, arguments=_SIGMOID_FORMS)
+def _target_slopes(form: str | None, x: Tensor) -> Tensor:
+    if form == "log_D_trick":
+        return -2 * logsigmoid(x)
+    return logsigmoid(-x) - x if form == "unjoined_lr_loss" else -x
+
+
+@register_operator("SigmoidCrossEntropyWithLogitsGradient", inputs=3, outputs=(1, 2), arguments=_SIGMOID_FORMS)
 def sigmoid_cross_entropy_gradient(op: Operator) -> Run:
-    """dlogits = SigmoidCrossEntropyWithLogitsGradient(dY, logits, targets)"""
-    (dx,) = op.outputs
+    """dlogits[, dtargets] = SigmoidCrossEntropyWithLogitsGradient(dY, logits, targets)"""
+    dx, *dtargets = op.outputs
     form = _sigmoid_form(op)
 
     def run(dy: Tensor, logits: Tensor, targets: Tensor) -> None:
@@ -94,12 +99,15 @@ def sigmoid_cross_entropy_gradient(op: Operator) -> Run:
             slopes = (1 - t) * torch.sigmoid(x) - t
         else:
             slopes = torch.sigmoid(x) - t
-        dx.like(logits).copy_(slopes.mul_(dy.unsqueeze(-1) if x.dim() else dy).div_(_width(x)))
+        column = dy.unsqueeze(-1) if x.dim() else dy
+        dx.like(logits).copy_(slopes.mul_(column).div_(_width(x)))
+        if dtargets:
+            dtargets[0].like(targets).copy_(_target_slopes(form, x).mul_(column).div_(_width(x)))
 
     return run
 
 
 @register_gradient("SigmoidCrossEntropyWithLogits")
 def sigmoid_cross_entropy_rule(g: Gradient) -> None:
-    """As in Caffe2, the targets get no gradient."""
-    g.emit("SigmoidCrossEntropyWithLogitsGradient", [g.output_grad(), *g.inputs], [g.input_grad()])
+    slopes = [g.input_grad(position) for position in range(1 + g.wants(1))]
+    g.emit("SigmoidCrossEntropyWithLogitsGradient", [g.output_grad(), *g.inputs], slopes)

@@ -12,7 +12,7 @@ from c2dropout.core import Gradient, Operator, register_gradient, register_opera
 from c2dropout.core.registry import Run
 from c2dropout.kernels import images
 from c2dropout.kernels.torch_private import aten
-from c2dropout.operators.common import check_shape
+from c2dropout.operators.common import check_floating, check_shape
 from c2dropout.operators.orders import Order
 from c2dropout.operators.windows import WINDOW_ARGUMENTS, Sizes, Window, crop, pad
 
@@ -124,6 +124,7 @@ def _discount_pads(pool: _Pool, values: Tensor) -> Tensor:
 
 
 def _average(pool: _Pool, x: Tensor) -> Tensor:
+    check_floating(x)
     return x.mean(pool.axes, keepdim=True) if pool.is_whole else _discount_pads(pool, _average_with_pads(pool, x))
 
 

@@ -43,8 +43,11 @@ def batch_matmul(op: Operator) -> Run:
     (y,) = op.outputs
     transposes = op.args.bool("trans_a", False), op.args.bool("trans_b", False)
     broadcast = op.args.bool("broadcast", False)
+    is_gradient = op.definition.is_gradient_op
 
     def run(a: Tensor, b: Tensor) -> None:
+        if is_gradient and min(a.dim(), b.dim()) < 2:
+            raise ValueError("a product with a vector has no gradient; use ExpandDims to make a matrix of it")
         left, right = _factors(a, b, *transposes)
         if not broadcast and min(a.dim(), b.dim()) > 1 and a.shape[:-2] != b.shape[:-2]:
             raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} have different batch axes; set broadcast=1")

@@ -7,7 +7,10 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import check_shape, checked_indices
+from c2dropout.operators.common import check_shape, checked_indices, widened
+
+# Caffe2 documents the second name, but reads only the first.
+_ARGUMENTS = ("num_reduce_dim", "num_reduce_dims")
 
 
 class _Reduction:
@@ -16,6 +19,8 @@ class _Reduction:
     def __init__(self, op: Operator, front: bool, has_lengths: bool) -> None:
         self._front = front
         self._count = op.args.int("num_reduce_dim", 1)
+        if (other := op.args.int("num_reduce_dims", self._count)) != self._count:
+            raise ValueError(f"num_reduce_dims={other} has no effect; write num_reduce_dim")
         if has_lengths and self._count != 1:
             raise ValueError(f"with lengths, num_reduce_dim must be 1, got {self._count}")
 
@@ -44,7 +49,7 @@ def _reduction_rule(g: Gradient) -> None:
 
 
 def _register(name: str, front: bool, mean: bool) -> None:
-    @register_operator(name, inputs=(1, 2), outputs=1, arguments=["num_reduce_dim"])
+    @register_operator(name, inputs=(1, 2), outputs=1, arguments=_ARGUMENTS)
     def reduction(op: Operator) -> Run:
         """Y = <name>(X[, lengths]), where each result takes in only as many elements as its length, or is 0."""
         (y,) = op.outputs
@@ -52,17 +57,19 @@ def _register(name: str, front: bool, mean: bool) -> None:
 
         def run(x: Tensor, lengths: Tensor | None = None) -> None:
             if mean and not x.is_floating_point():
-                raise TypeError(f"a mean needs a floating-point input, got {x.dtype}")
+                raise TypeError(f"a mean needs a floating-point input, got {x.dtype}; put a Cast before it")
             rows, shape = form.rows(x)
             padding, divisors = _extents(rows, lengths)
             out = y.empty(shape, x.dtype).view(len(rows), 1)
-            torch.sum(rows if padding is None else rows.masked_fill(padding, 0), 1, keepdim=True, out=out)
+            terms = rows if padding is None else rows.masked_fill(padding, 0)
             if mean:
-                out.div_(divisors)
+                torch.div(widened(terms).sum(1, keepdim=True), divisors, out=out)
+            else:
+                torch.sum(terms, 1, keepdim=True, out=out)
 
         return run
 
-    @register_operator(f"{name}Gradient", inputs=(2, 3), outputs=1, arguments=["num_reduce_dim"])
+    @register_operator(f"{name}Gradient", inputs=(2, 3), outputs=1, arguments=_ARGUMENTS)
     def reduction_gradient(op: Operator) -> Run:
         (dx,) = op.outputs
         form = _Reduction(op, front, op.input_count == 3)
@@ -93,7 +100,7 @@ def _maximum_rule(g: Gradient) -> None:
 
 
 def _register_maximum(name: str, front: bool) -> None:
-    @register_operator(name, inputs=(1, 2), outputs=1, arguments=["num_reduce_dim"])
+    @register_operator(name, inputs=(1, 2), outputs=1, arguments=_ARGUMENTS)
     def maximum(op: Operator) -> Run:
         """Y = <name>(X[, lengths]), where each result takes in only as many elements as its length, or is 0."""
         (y,) = op.outputs
@@ -114,7 +121,7 @@ def _register_maximum(name: str, front: bool) -> None:
 
         return run
 
-    @register_operator(f"{name}Gradient", inputs=(3, 4), outputs=1, arguments=["num_reduce_dim"])
+    @register_operator(f"{name}Gradient", inputs=(3, 4), outputs=1, arguments=_ARGUMENTS)
     def maximum_gradient(op: Operator) -> Run:
         """dX = <name>Gradient(dY, X, Y[, lengths]). Each of several equal maxima gets the whole gradient."""
         (dx,) = op.outputs

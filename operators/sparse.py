@@ -5,14 +5,21 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, GradientSlice, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_scalar, canonical_axis, check_integers, checked_indices
+from c2dropout.operators.common import (
+    as_scalar,
+    canonical_axis,
+    check_floating,
+    check_integers,
+    checked_indices,
+    widened,
+)
 from c2dropout.operators.sums import weighted_terms
 
 
-def row_indices(indices: Tensor, table: Tensor, axis: int = 0) -> Tensor:
-    """Checked, flat indices along an axis of `table`, with negative ones counted from the end."""
+def row_indices(indices: Tensor, table: Tensor, axis: int = 0, wrap: bool = True) -> Tensor:
+    """Checked, flat indices along an axis of `table`. With `wrap`, negative ones count from the end."""
     length = table.shape[canonical_axis(axis, table.dim())]
-    flat = checked_indices(indices, length, "indices", lowest=-length)
+    flat = checked_indices(indices, length, "indices", lowest=-length if wrap else 0)
     return flat.remainder(length) if length else flat
 
 
@@ -24,16 +31,22 @@ def as_slices(values: Tensor, rows: Tensor, table: Tensor) -> Tensor:
     return values.reshape(shape)
 
 
-@register_operator("Gather", inputs=2, outputs=1, arguments=("axis", "dense_gradient", "match_outer"))
+def _gather_axis(op: Operator, default: int) -> int:
+    if op.args.bool("match_outer", False):
+        raise ValueError(
+            "match_outer is not supported; flatten the outer axes, and add each row's offset to its indices"
+        )
+    return op.args.int("axis", default)
+
+
+@register_operator("Gather", inputs=2, outputs=1, arguments=("axis", "dense_gradient", "match_outer", "wrap_indices"))
 def gather(op: Operator) -> Run:
     (y,) = op.outputs
-    given_axis = op.args.int("axis", 0)
-    if op.args.bool("match_outer", False):
-        raise ValueError("match_outer is not supported")
+    given_axis, wrap = _gather_axis(op, 0), op.args.bool("wrap_indices", True)
 
     def run(table: Tensor, indices: Tensor) -> None:
         axis = canonical_axis(given_axis, table.dim())
-        rows = row_indices(indices, table, axis)
+        rows = row_indices(indices, table, axis, wrap)
         before, after = table.shape[:axis], table.shape[axis + 1 :]
         out = y.empty((*before, *indices.shape, *after), table.dtype)
         torch.index_select(table, axis, rows, out=out.view(*before, len(rows), *after))
@@ -41,10 +54,10 @@ def gather(op: Operator) -> Run:
     return run
 
 
-@register_operator("BatchGatherGradient", inputs=3, outputs=1, arguments=["axis"])
+@register_operator("BatchGatherGradient", inputs=3, outputs=1, arguments=["axis", "match_outer"])
 def gather_gradient(op: Operator) -> Run:
     (dx,) = op.outputs
-    given_axis = op.args.int("axis", 1)
+    given_axis = _gather_axis(op, 1)
 
     def run(table: Tensor, indices: Tensor, dy: Tensor) -> None:
         axis = canonical_axis(given_axis, table.dim())
@@ -79,6 +92,8 @@ def sparse_to_dense(op: Operator) -> Run:
 
     def run(indices: Tensor, values: Tensor, model: Tensor | None = None) -> None:
         count = fixed_count or (_row_count(indices) if model is None else len(model))
+        if model is not None and len(model) != count:
+            raise ValueError(f"output_first_dim={count} contradicts the {len(model)} rows of the third input")
         table = torch.empty((count, *values.shape[indices.dim() :]), device="meta")
         rows = row_indices(indices, table)
         slices = as_slices(values, rows, table)
@@ -109,11 +124,14 @@ def _register_segments(name: str, mean: bool) -> None:
         def run(values: Tensor, segments: Tensor) -> None:
             count = _row_count(segments) if fixed_count < 0 else fixed_count
             rows = checked_indices(segments, count, "segment ids")
-            total = values.new_zeros((count, *values.shape[segments.dim() :]))
-            total.index_add_(0, rows, as_slices(values, rows, total))
+            if mean:
+                check_floating(values)
+            terms = widened(values) if values.is_floating_point() else values
+            total = terms.new_zeros((count, *values.shape[segments.dim() :]))
+            total.index_add_(0, rows, as_slices(terms, rows, total))
             if mean:
                 total /= torch.bincount(rows, minlength=count).clamp_min_(1).view(count, *[1] * (total.dim() - 1))
-            y.set(total)
+            y.set(total.to(values.dtype))
 
         return run
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_scalar, check_alike
+from c2dropout.operators.common import as_scalar, check_alike, check_floating, widened
 
 
 @register_operator("Sum", inputs=(1, None), outputs=1, in_place=True)
@@ -41,7 +41,7 @@ def weighted_terms(inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor]]:
     return [(term, as_scalar(weight, "a weight")) for term, weight in zip(inputs[::2], inputs[1::2], strict=True)]
 
 
-@register_operator("WeightedSum", inputs=(2, None), outputs=1, in_place=[(0, 0)])
+@register_operator("WeightedSum", inputs=(2, None), outputs=1, arguments=["grad_on_w"], in_place=[(0, 0)])
 def weighted_sum(op: Operator) -> Run:
     """Y = WeightedSum(X0, w0, X1, w1, ...)"""
     (y,) = op.outputs
@@ -80,11 +80,13 @@ def weighted_sum_gradient(op: Operator) -> Run:
 
 @register_gradient("WeightedSum")
 def weighted_sum_rule(g: Gradient) -> None:
-    positions = list(range(0, len(g.inputs), 2))
-    if g.args.bool("grad_on_w", False):
+    terms, weights = range(0, len(g.inputs), 2), range(1, len(g.inputs), 2)
+    on_weights = g.args.bool("grad_on_w") if "grad_on_w" in g.args else g.wants(*weights)
+    if on_weights:
         g.input_value(0)
-        positions += range(1, len(g.inputs), 2)
-    g.emit("WeightedSumGradient", [g.output_grad(), *g.inputs], [g.input_grad(position) for position in positions])
+    slopes = [g.input_grad(position) for position in (*terms, *(weights if on_weights else ()))]
+    arguments = {"grad_on_w": 1} if on_weights else {}
+    g.emit("WeightedSumGradient", [g.output_grad(), *g.inputs], slopes, inherit=True, **arguments)
 
 
 @register_operator("Max", inputs=(1, None), outputs=1, in_place=True)
@@ -112,7 +114,8 @@ def maximum_gradient(op: Operator) -> Run:
 
 @register_gradient("Max")
 def maximum_rule(g: Gradient) -> None:
-    positions = range(len(g.inputs))
+    # A blob that is listed twice ties with itself, and must not get the gradient twice.
+    positions = [g.inputs.index(name) for name in dict.fromkeys(g.inputs)]
     inputs = [g.outputs[0], g.output_grad(), *map(g.input_value, positions)]
     g.emit("MaxGradient", inputs, [g.input_grad(position) for position in positions])
 
@@ -142,7 +145,9 @@ def sum_of_squares(op: Operator) -> Run:
     average = op.args.bool("average", False)
 
     def run(x: Tensor) -> None:
-        flat = x.reshape(-1)
+        if average:
+            check_floating(x)
+        flat = (widened(x) if average else x).reshape(-1)
         y.empty((), x.dtype).copy_(torch.dot(flat, flat) / (max(x.numel(), 1) if average else 1))
 
     return run

@@ -1,7 +1,6 @@
 """The sliding window of a convolution or a pool: its arguments, and where it falls on an input of a given size."""
 
 import enum
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,31 +33,52 @@ class LegacyPad(enum.IntEnum):
 
 
 class Setting:
-    """One of kernel, stride, pad and the like, from the first of its spellings that the operator has."""
+    """One of kernel, stride, pad and the like, from the first of its spellings that the operator has whole."""
 
-    def __init__(self, op: Operator, name: str, least: int) -> None:
-        self._name = name
-        listed, single, *parts = spellings(name)
-        given = [part for part in parts if part in op.args]
+    def __init__(self, op: Operator, name: str, least: int, default: int | None = None) -> None:
+        """With a `default`, it refuses a spelling that is not used and says something else."""
+        self._name, self._default = name, default or 0
+        listed, single, *self._parts = spellings(name)
+        self._given = {each: op.args.int(each) for each in (single, *self._parts) if each in op.args}
+        has_all_parts = all(part in self._given for part in self._parts)
         self.values: list[int] = op.args.ints(listed, [])
-        self._for_all_axes = not self.values and single in op.args
+        self._for_all_axes = not self.values and single in self._given
+        self._source = listed if self.values else single if self._for_all_axes else None
         if self._for_all_axes:
-            self.values = [op.args.int(single)]
-        elif not self.values and given == parts:
-            self.values = [op.args.int(part) for part in parts]
-        elif not self.values and given and not op.definition.is_gradient_op:
-            # Caffe2 ignores them too, so weights that were trained there expect it.
-            missing = ", ".join(part for part in parts if part not in given)
-            warnings.warn(f"{op.label}: {', '.join(given)} is ignored without {missing}", stacklevel=2)
+            self.values = [self._given[single]]
+        elif not self.values and has_all_parts:
+            self.values = [self._given[part] for part in self._parts]
         if any(value < least for value in self.values):
             raise ValueError(f"{name} must be at least {least}, got {self.values}")
+
+        # Caffe2's helpers write `kernel` beside `kernels`, and its published nets have `pad` beside the four sides.
+        if name in ("kernel", "pad"):
+            self._given.pop(single, None)
+        if name == "pad" and has_all_parts and self._for_all_axes:
+            self._given.clear()
+        if default is not None:
+            self.refuse_unused(self.values or [default])
+
+    def refuse_unused(self, used: Sequence[int]) -> None:
+        """`used` has the values in force, or one for all axes."""
+        for spelling, value in self._given.items():
+            is_for_one_axis = spelling in self._parts and len(used) == len(self._parts)
+            if set([used[self._parts.index(spelling)]] if is_for_one_axis else used) == {value}:
+                continue
+            if self._source:
+                raise ValueError(f"{spelling}={value} contradicts {self._source}; give only one of them")
+            missing = " and ".join(part for part in self._parts if part not in self._given)
+            raise ValueError(
+                f"{spelling}={value} has no effect without {missing}; give that too, "
+                f"or leave {spelling} out to get what Caffe2 computed"
+            )
 
     def differs_from(self, usual: int) -> bool:
         return any(value != usual for value in self.values)
 
-    def expand(self, count: int, default: int) -> Sizes:
+    def expand(self, count: int) -> Sizes:
         if self._for_all_axes or not self.values:
-            return tuple(self.values or [default]) * count
+            return tuple(self.values or [self._default]) * count
         if len(self.values) != count:
             raise ValueError(f"{self._name}s must have {count} values for this input, got {self.values}")
         return tuple(self.values)
@@ -92,8 +112,10 @@ class Window:
         self._ranks = (rank,) if rank else (1, 2, 3)
         self.is_global = op.args.bool("global_pooling", False)
         self.kernel = Setting(op, "kernel", 0 if self.is_global else 1)
-        self.stride, self.dilation = Setting(op, "stride", 1), Setting(op, "dilation", 1)
-        self.pads = Setting(op, "pad", 0)
+        self.stride, self.dilation = Setting(op, "stride", 1, default=1), Setting(op, "dilation", 1, default=1)
+        self.pads = Setting(op, "pad", 0, default=0)
+        if self.kernel.values and not self.is_global:
+            self.kernel.refuse_unused(self.kernel.values)
         if not 0 <= (legacy := op.args.int("legacy_pad", 0)) <= 3:
             raise ValueError(f"legacy_pad must be 0, 1 (VALID), 2 (SAME) or 3 (Caffe's pooling), got {legacy}")
         self.legacy = LegacyPad(legacy)
@@ -113,17 +135,19 @@ class Window:
 
     def kernel_for(self, shape: Sequence[int], of_filters: Sequence[int] = ()) -> Sizes:
         rank = self.rank_of(shape)
-        kernel = tuple(shape[2:]) if self.is_global else self.kernel.expand(rank, 0)
+        kernel = tuple(shape[2:]) if self.is_global else self.kernel.expand(rank)
         if of_filters and (self.is_global or self.kernel.values) and kernel != tuple(of_filters):
             raise ValueError(f"the kernel is {list(kernel)}, but the filters' is {list(of_filters)}")
+        if of_filters and not self.is_global:
+            self.kernel.refuse_unused(of_filters)
         return tuple(of_filters) or kernel
 
     def place(self, shape: Sequence[int], of_filters: Sequence[int] = ()) -> Placement:
         """`shape` is the input's, channels first. `of_filters` is the kernel that a convolution's weights have."""
         kernel = self.kernel_for(shape, of_filters)
         rank = len(kernel)
-        strides, dilations = self.stride.expand(rank, 1), self.dilation.expand(rank, 1)
-        pads = self.pads.expand(2 * rank, 0)
+        strides, dilations = self.stride.expand(rank), self.dilation.expand(rank)
+        pads = self.pads.expand(2 * rank)
         spans = [dilation * (width - 1) + 1 for width, dilation in zip(kernel, dilations, strict=True)]
         axes = map(self._along_axis, shape[2:], spans, strides, pads[:rank], pads[rank:])
         before, after, output = zip(*axes, strict=True)

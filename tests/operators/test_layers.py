@@ -170,10 +170,10 @@ def test_lrn_does_not_overflow_in_float16(device):
     assert y.item() == pytest.approx(1, abs=1e-3)
 
 
-def test_half_of_a_pair_is_ignored_with_a_warning():
-    with pytest.warns(UserWarning, match="stride_h is ignored without stride_w"):
-        (y,) = run_operator("MaxPool", [ones(1, 1, 4, 4)], kernel=2, stride_h=2)
-    assert y.shape == (1, 1, 3, 3)
+def test_one_value_for_each_channel_leaves_the_running_variance_alone(device):
+    inputs = [3 * ones(1, 2, 1, 1), ones(2), ones(2), 0 * ones(2), 5 * ones(2)]
+    y, mean, variance, *_ = run_operator("SpatialBN", inputs, ["y", "in3", "in4", "m", "s"], momentum=0.5)
+    np.testing.assert_allclose([y.ravel(), mean, variance], [[1, 1], [1.5, 1.5], [5, 5]], rtol=1e-3)
 
 
 X, W, C = ones(1, 2, 4, 4), ones(2, 2, 3, 3), ones(2)

@@ -59,3 +59,38 @@ def test_a_maximum_over_a_length_of_zero_is_zero(device):
 def test_bad_input(device, kind, inputs, arguments, message):
     with pytest.raises(core.OperatorError, match=message):
         run_operator(kind, inputs, **arguments)
+
+
+HUNDREDS, FIRST = np.full((3000, 1), 100, np.float16), np.zeros(3000, np.int32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "arguments", "expected"),
+    [
+        ("ReduceFrontMean", [HUNDREDS], {}, 100),
+        ("ReduceBackMean", [HUNDREDS.T, np.array([2000])], {}, 100),
+        ("ReduceMean", [HUNDREDS], {}, 100),
+        ("UnsortedSegmentMean", [HUNDREDS, FIRST], {}, 100),
+        ("UnsortedSegmentSum", [HUNDREDS / 100, FIRST], {}, 3000),
+        ("SumSqrElements", [HUNDREDS], {"average": 1}, 10_000),
+        ("SoftmaxWithLoss", [HUNDREDS.repeat(2, 1), FIRST, HUNDREDS], {"outputs": 2}, np.log(2)),
+    ],
+)
+def test_a_float16_result_does_not_depend_on_its_sum_fitting(device, kind, inputs, arguments, expected):
+    y = run_operator(kind, inputs, **arguments)[-1]
+    assert (y.dtype, y.item()) == (np.float16, pytest.approx(expected, rel=1e-3))
+
+
+@pytest.mark.parametrize(
+    ("kind", "others", "arguments"),
+    [
+        *((kind, [], {}) for kind in ("ReduceFrontMean", "ReduceBackMean", "ReduceMean")),
+        ("UnsortedSegmentMean", [FIRST[:1]], {}),
+        ("LabelCrossEntropy", [FIRST[:1]], {}),
+        ("SumSqrElements", [], {"average": 1}),
+        ("AveragePool", [], {"kernel": 2}),
+    ],
+)
+def test_integers_are_refused_where_the_result_would_be_cut_short(kind, others, arguments):
+    with pytest.raises(core.OperatorError, match="floating-point"):
+        run_operator(kind, [np.array([[[1, 2]]]), *others], **arguments)
