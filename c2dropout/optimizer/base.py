@@ -153,10 +153,12 @@ class Optimizer:
         """The gradient, plus `weight_decay` times the parameter."""
         if not weight_decay:
             return info.grad
-        factor = core.ScopedBlobReference(self.make_unique_blob_name("wd"))
-        if not param_init_net.BlobIsDefined(factor):
-            param_init_net.ConstantFill([], factor, shape=[1], value=float(weight_decay))
-        return self._add_parameter(net, param_init_net, info, factor)
+        # Outside any replica's scope, the constants stay out of a data-parallel checkpoint.
+        with core.NameScope("", reset=True):
+            factor = BlobReference(self.make_unique_blob_name("wd"))
+            if not param_init_net.BlobIsDefined(factor):
+                param_init_net.ConstantFill([], factor, shape=[1], value=float(weight_decay))
+            return self._add_parameter(net, param_init_net, info, factor)
 
     def _add_parameter(self, net: Net, param_init_net: Net, info: ParameterInfo, factor: BlobReference) -> Any:
         if isinstance(grad := info.grad, GradientSlice):

@@ -111,3 +111,22 @@ def test_a_run_with_an_optimizer_for_each_replica_resumes(tmp_path):
     data_parallel_model.FinalizeAfterCheckpoint(model)
     data_parallel_model.RunNet(model, 2)
     np.testing.assert_equal(workspace.FetchBlobs(["cpu_1/fc_w", "shared"]), expected)
+
+
+@pytest.mark.parametrize("role", ["optimizer_builder_fun", "param_update_builder_fun"])
+def test_on_several_gpus_each_operator_is_with_its_blobs(role):
+    def forward(model, loss_scale):
+        return [brew.fc(model, "x", "fc", 2, 2).AveragedLoss()]
+
+    def update_with_decay(model):
+        optimizer.build_sgd(model, 1.0, weight_decay=0.1, max_gradient_norm=LIMIT)
+
+    model, places = model_helper.ModelHelper(), {}
+    data_parallel_model.Parallelize_GPU(model, lambda model: None, forward, devices=[0, 1], **{role: update_with_decay})
+    for op in (*model.InitProto().op, *model.Proto().op):
+        schema, option = core.registry.entry(op.type).schema, op.device_option
+        here = option.device_id if core.IsGPUDeviceType(option.device_type) else "cpu"
+        for position, name in enumerate(op.input):
+            assert position in (*schema.any_device, *schema.opaque) or places.get(name, here) == here, op
+        places.update(dict.fromkeys(op.output, "cpu" if schema.writes_to_host else here))
+    assert [places[f"gpu_{number}/fc_w"] for number in range(2)] == [0, 1]
