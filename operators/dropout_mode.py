@@ -26,8 +26,9 @@ def ratio_in(args: Arguments) -> float:
 def refuse_other_names_for_ratio(args: Arguments) -> None:
     """Raises if the default ratio would be used, where another library's name for it asks for something else."""
     for name in () if "ratio" in args else args.names():
-        is_harmless = args.field(name) == "f" and args.float(name) == _DEFAULT_RATIO
-        if not is_harmless and _NAME_FOR_RATIO.fullmatch(name.lower().replace("_", "")):
+        if not _NAME_FOR_RATIO.fullmatch(name.lower().replace("_", "")):
+            continue  # Reading an argument would hide it from the check for misspellings.
+        if args.field(name) != "f" or args.float(name) != _DEFAULT_RATIO:
             raise ValueError(f"does not take {name}; give the chance that an element is dropped as ratio")
 
 

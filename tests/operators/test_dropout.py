@@ -240,7 +240,7 @@ def test_bad_inputs_are_named(device, engine, kind, inputs, message):
         run_operator(kind, inputs, 2 if kind == "Dropout" else 1, is_test=0, engine=engine)
 
 
-def test_a_misspelt_argument_warns_and_others_do_not():
+def test_a_misspelt_argument_is_refused_and_others_are_not():
     leaked = {
         "order": "NCHW",
         "use_cudnn": 1,
@@ -249,7 +249,7 @@ def test_a_misspelt_argument_warns_and_others_do_not():
         "ws_nbytes_limit": 9,
     }
     run_operator("Dropout", [ONES], 2, is_test=0, comment="anything", **leaked)
-    with pytest.warns(UserWarning, match="argument raito is ignored; did you mean ratio"):
+    with pytest.raises(core.OperatorError, match="raito; did you mean ratio"):
         run_operator("Dropout", [ONES], 2, is_test=0, raito=0.1)
 
 
