@@ -33,5 +33,5 @@ def stand_ins(wanted: Collection[str], stored: Mapping[str, object]) -> dict[str
         if len(namesakes) == 1 and isinstance(namesakes[0], Tensor):
             found[name] = namesakes[0].clone()
         elif not namesakes and not own.endswith(MASKS):
-            found[name] = torch.empty((0, 0), dtype=torch.int64, device=HOST)
+            found[name] = torch.empty(0, dtype=torch.int64, device=HOST)
     return found

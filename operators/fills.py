@@ -14,6 +14,7 @@ from c2dropout.core.registry import Run
 from c2dropout.operators.common import as_scalar, check_integers, read_integers
 from c2dropout.proto import caffe2_pb2
 
+RANDOM_FILLS = ("UniformFill", "UniformIntFill", "GaussianFill", "XavierFill", "MSRAFill")
 _SHAPE_ARGUMENTS = ("shape", "extra_shape", "input_as_shape")
 Shape = Callable[..., Sequence[int]]
 Sampler = Callable[[Tensor, torch.Generator | None], object]

@@ -58,8 +58,6 @@ class Notes:
     drawn_seed: int | None = None
     was_set: bool = False
     """Whether `set_state` has been called since a data-parallel net last ran."""
-    recorded: list[Any] | None = None
-    """The position that such a net last wrote into its blob."""
 
 
 class Randomness:

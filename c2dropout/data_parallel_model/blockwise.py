@@ -10,7 +10,7 @@ from typing import Any
 from c2dropout import core
 from c2dropout.core import BlobReference
 from c2dropout.core.references import BlobLike
-from c2dropout.data_parallel_model import building, checkpoints, sharing
+from c2dropout.data_parallel_model import building, checkpoints, recording, sharing
 from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
 from c2dropout.data_parallel_model.nets import AddBlobSync
 from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
@@ -54,6 +54,7 @@ def Parallelize_BMUF(
         if master_device not in (None, replicas.options[0].device_id):
             raise ValueError(f"master_device must be the first of the devices, got {master_device}")
         losses = building.add_forward_passes(model, replicas, input_builder_fun, forward_pass_builder_fun, True)
+        replicas.fingerprint = recording.fingerprint(model, replicas)
         building.add_gradients(model, replicas, losses)
         building.for_each_replica(model, replicas, param_update_builder_fun)
         checkpoints.start_alike(model, replicas)
@@ -76,10 +77,10 @@ def Parallelize_BMUF(
         ending.extend_ops(sharing.copies(replicas, groups, homes))
         AddBlobSync(model, add_blobs_to_sync or [], ending)
         for op in model.net.Proto().op:
-            if reset_momentum_sgd and op.type == "MomentumSGDUpdate":
+            if reset_momentum_sgd and "MomentumSGD" in op.type:
                 velocity = BlobReference(op.input[1])
                 ending.ConstantFill(velocity, velocity, value=0.0, device_option=op.device_option)
-        checkpoints.track_masks(model, replicas)
+        recording.track(model, replicas)
 
 
 def _add_filter(

@@ -4,8 +4,8 @@ import contextlib
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from c2dropout import core, workspace
 from c2dropout.core import BlobReference
@@ -38,12 +38,23 @@ def checked_devices(devices: Iterable[int] | None, on_cpu: bool, processes: Proc
     return [int(each) for each in listed]
 
 
+class Records(NamedTuple):
+    """The blobs in which a model's nets keep what each replica has of its own."""
+
+    masks: str
+    generators: str
+    replicas: str
+
+
 @dataclass
 class Replicas:
     options: list[caffe2_pb2.DeviceOption]
     """One for each device. The first replica leads: it holds sums, and talks to other processes."""
     processes: Processes | None
-    mask_positions: str | None = None
+    fingerprint: str = ""
+    records: Records | None = None
+    own_state: list[str] = field(default_factory=list)
+    """The state that summed gradients do not keep alike."""
     block_nets: tuple[core.Net, core.Net] | None = None
     """For BMUF, the net that sets up the global model, and the one that ends a block."""
     warmup: tuple[int, core.Net] | None = None
@@ -51,6 +62,8 @@ class Replicas:
     def __post_init__(self) -> None:
         self.prefixes = [f"{scope_name(option)}/" for option in self.options]
         self.total = len(self.options) * (self.processes.num_shards if self.processes else 1)
+        first = len(self.options) * (self.processes.shard_id if self.processes else 0)
+        self.numbers = range(first, first + len(self.options))
 
     @contextlib.contextmanager
     def scope(self, position: int) -> Iterator[None]:
@@ -71,12 +84,11 @@ class Replicas:
 
     def mark(self, operators: Iterable[caffe2_pb2.OperatorDef], position: int | None = None) -> None:
         """Gives unmarked operators a replica's random numbers: those at `position`, their output's, or the first's."""
-        first = len(self.options) * (self.processes.shard_id if self.processes else 0)
         for op in operators:
             owner = self.owner(op.output[0]) if position is None and op.output else position
             notes = op.device_option.extra_info
             if not any(note.startswith(REPLICA_MARK) for note in notes):
-                notes.append(f"{REPLICA_MARK}{first + (owner or 0)}")
+                notes.append(f"{REPLICA_MARK}{self.numbers[owner or 0]}")
 
     def collective(
         self, kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from c2dropout.core import Arguments
-from c2dropout.data_parallel_model import building, checkpoints, sharing
+from c2dropout.data_parallel_model import building, checkpoints, recording, sharing, state
 from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
 from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
 from c2dropout.data_parallel_model.replicas import Replicas
 from c2dropout.model_helper import ModelHelper
+from c2dropout.operators.fills import RANDOM_FILLS
 
 
 def Parallelize(
@@ -62,6 +63,7 @@ def Parallelize(
 
     with building.replicating(model, devices, cpu_device, rendezvous, barrier_net_timeout_sec, net_type) as replicas:
         losses = building.add_forward_passes(model, replicas, input_builder_fun, forward_pass_builder_fun, trains)
+        replicas.fingerprint = recording.fingerprint(model, replicas)
         if combine_spatial_bn:
             _refuse_joint_statistics(model, replicas)
         if pre_grad_net_transformer_fun:
@@ -93,9 +95,12 @@ def Parallelize(
             model.net.extend_ops(sharing.copies(replicas, trained, homes))
 
         checkpoints.start_alike(model, replicas)
-        if post_sync_builder_fun:
-            building.for_each_replica(model, replicas, post_sync_builder_fun)
-        checkpoints.track_masks(model, replicas)
+        noise = _add_after_sync(model, replicas, post_sync_builder_fun) if post_sync_builder_fun else []
+        copied = [*trained, *(computed if broadcast_computed_params else ())]
+        alike = {*state.kept_alike(model), *(name for group in copied for name in group)}
+        changing = dict.fromkeys([*state.changed_by_steps(model, replicas), *noise])
+        replicas.own_state = [name for name in changing if name not in alike]
+        recording.track(model, replicas)
 
 
 def Parallelize_CPU(*args: Any, **kwargs: Any) -> None:
@@ -106,6 +111,15 @@ def Parallelize_CPU(*args: Any, **kwargs: Any) -> None:
 def Parallelize_GPU(*args: Any, **kwargs: Any) -> None:
     """Parallelize, with `cpu_device=False`."""
     Parallelize(*args, **{**kwargs, "cpu_device": False})
+
+
+def _add_after_sync(model: ModelHelper, replicas: Replicas, build: Builder) -> list[str]:
+    """Returns the blobs that `build` has the init net fill at random, which each process does in its own way."""
+    start = len(model.param_init_net.Proto().op)
+    building.for_each_replica(model, replicas, build)
+    fills = [op for op in model.param_init_net.Proto().op[start:] if op.type in RANDOM_FILLS]
+    replicas.mark(fills, 0)
+    return [op.output[0] for op in fills]
 
 
 def _refuse_joint_statistics(model: ModelHelper, replicas: Replicas) -> None:

@@ -3,25 +3,24 @@
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from c2dropout.core import Operator, register_operator
-from c2dropout.core.devices import HOST
+from c2dropout.core.blobs import Mask
 from c2dropout.core.registry import Run
 from c2dropout.operators.collectives.buckets import Buckets
+from c2dropout.operators.collectives.meetings import Meeting, agenda, describe, exchange, gather_rows
+from c2dropout.operators.collectives.sums import History, Sums
 from c2dropout.operators.collectives.world import ARGUMENTS, FileStoreHandler, World
 from c2dropout.operators.common import EVERY_INPUT, check_integers, unknown_shapes
 
 _register = functools.partial(
     register_operator, arguments=ARGUMENTS, in_place=True, any_device=EVERY_INPUT, side_effects=True
 )
-
-
-def _describe(tensor: Tensor, shape: Sequence[int] | None = None) -> str:
-    return f"{tensor.dtype} {list(tensor.shape if shape is None else shape)} on {tensor.device.type}"
 
 
 def _quoted(names: Sequence[str]) -> list[str]:
@@ -57,15 +56,12 @@ def file_store_handler_create(op: Operator) -> Run:
 )
 def start_sum(op: Operator) -> Run:
     """X, sums = _StartSum(X[, sums]). Once _FinishSums has run, X is the sum over all processes."""
-    world, names = World(op), _quoted(op.definition.input[:1])
+    world, name, history = World(op), op.definition.input[0], History()
     is_last = op.args.bool("last", False)
 
-    def run(x: Tensor, sums: Buckets | None = None) -> None:
-        world.agree([_describe(x)], names)
-        sums = sums or Buckets(world, dist.all_reduce)
-        sums.add(op.outputs[0].copy(x, x.device))
-        if is_last:
-            sums.flush()
+    def run(x: Tensor, sums: Sums | None = None) -> None:
+        sums = sums or Sums(world, history)
+        sums.add_term(name, op.outputs[0].copy(x, x.device), is_last)
         op.outputs[1].set(sums)
 
     return run
@@ -74,27 +70,33 @@ def start_sum(op: Operator) -> Run:
 @_register("_FinishSums", inputs=(2, None), outputs=(1, None), opaque=[0], shapes=lambda args, sums, *xs: xs)
 def finish_sums(op: Operator) -> Run:
     """X... = _FinishSums(sums, X...)"""
-    world = World(op)
-
-    def run(sums: Buckets, *_: Tensor) -> None:
-        world.agree([], [])  # A rank with more sums than this one is checking the next of those.
-        sums.finish()
-
-    return run
+    return lambda sums, *_: sums.finish()
 
 
 @_register(
-    "_Broadcast", inputs=(1, None), outputs=(1, None), arguments=(*ARGUMENTS, "resize"), shapes=lambda args, *xs: xs
+    "_Broadcast",
+    inputs=(1, None),
+    outputs=(1, None),
+    arguments=(*ARGUMENTS, "resize"),
+    opaque=EVERY_INPUT,  # So that all ranks hear of it when one has no tensor.
+    shapes=lambda args, *xs: xs,
 )
 def broadcast(op: Operator) -> Run:
     """Gives each blob rank 0's values, and with `resize` its shape too."""
     world, names, resize = World(op), _quoted(op.definition.input), op.args.bool("resize", False)
 
-    def run(*tensors: Tensor) -> None:
-        shapes = [list(x.shape) for x in tensors]
-        world.agree([f"{x.dtype} on {x.device.type}" if resize else _describe(x) for x in tensors], names)
-        if resize:
-            shapes = world.exchange(shapes)[0]
+    def run(*values: Any) -> None:
+        tensors = [x.to_bool() if isinstance(x, Mask) else x for x in values]
+        kinds = [
+            describe(x.dtype, None if resize else x.shape, x.device) if isinstance(x, Tensor) else type(x).__name__
+            for x in tensors
+        ]
+        own = [list(x.shape) for x in tensors if isinstance(x, Tensor)]
+        facts = agenda(world, "broadcasting", zip(names, kinds, strict=True))
+        shapes = exchange(world, facts, own if resize else None)[0] or own
+        for name, x in zip(names, tensors, strict=True):
+            if not isinstance(x, Tensor):
+                raise TypeError(f"input {name} must be a tensor of numbers, got {type(x).__name__}")
         buckets = Buckets(world, functools.partial(dist.broadcast, src=0))
         for output, x, shape in zip(op.outputs, tensors, shapes, strict=True):
             # Until the transfer has worked, a blob keeps its values if it can.
@@ -117,10 +119,13 @@ def gather_slices(op: Operator) -> Run:
             check_integers(indices, "the indices")
             rows.append(indices.reshape(-1).to(op.device))
             slices.append(values.reshape(indices.numel(), *values.shape[indices.dim() :]).to(op.device))
-        joined = torch.cat(rows), torch.cat(slices)
-        world.agree([f"rows of {_describe(each, each.shape[1:])}" for each in joined], names)
+        joined = [torch.cat(rows), torch.cat(slices)]
+        if not world.is_local:
+            kinds = [f"rows of {describe(each.dtype, each.shape[1:], each.device)}" for each in joined]
+            counts = exchange(world, agenda(world, "joining slices", zip(names, kinds, strict=True)), len(joined[0]))
+            joined = [torch.cat(gather_rows(world, each, counts)) for each in joined]
         for output, each in zip(op.outputs, joined, strict=True):
-            output.set(each if world.is_local else torch.cat(world.gather_rows(each)))
+            output.set(each)
 
     return run
 
@@ -128,4 +133,4 @@ def gather_slices(op: Operator) -> Run:
 @_register("_Barrier", inputs=0, outputs=0, shapes=unknown_shapes)
 def barrier(op: Operator) -> Run:
     world = World(op)
-    return lambda: world.gather(torch.zeros(1, device=HOST))
+    return lambda: Meeting(world, agenda(world, "waiting for the others")).wait()

@@ -3,20 +3,17 @@
 import atexit
 import contextlib
 import datetime
-import json
 import os
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from c2dropout.core import Operator
-from c2dropout.core.devices import HOST
 
 ARGUMENTS = ("shard_id", "num_shards", "num_devices", "timeout_sec", "kv_handler", "interface")
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
@@ -70,9 +67,9 @@ class World:
         self._op = op
         self.rank, self.size = op.args.int("shard_id", 0), op.args.int("num_shards", 1)
         self.devices = op.args.int("num_devices", 1)
+        self.replicas = range(self.rank * self.devices, (self.rank + 1) * self.devices)
         self.is_local = "num_shards" not in op.args
         self._timeout = 0.0 if self.is_local else op.args.float("timeout_sec")
-        self._agreed: object = None
 
     @contextlib.contextmanager
     def talking(self) -> Iterator[None]:
@@ -125,51 +122,3 @@ class World:
                 os.environ.setdefault(variable, interface)
         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         atexit.register(_disconnect)
-
-    def start_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """A function that waits for every rank's tensor, and gives them along a new first axis. All have one shape."""
-        if self.is_local or not tensor.numel():
-            return lambda: tensor.expand(self.size, *tensor.shape)
-        gathered = tensor.new_empty((self.size, *tensor.shape))
-        with self.talking():
-            work = dist.all_gather(list(gathered.unbind()), tensor, self.group(tensor.device), async_op=True)
-
-        def wait() -> Tensor:
-            with self.talking():
-                work.wait()
-            return gathered
-
-        return wait
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        return self.start_gather(tensor)()
-
-    def gather_rows(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's tensor, where their lengths may differ."""
-        counts = self.gather(torch.tensor([len(tensor)], device=HOST)).flatten().tolist()
-        padded = tensor.new_zeros((max(counts), *tensor.shape[1:]))
-        padded[: len(tensor)] = tensor
-        return [rows[:count] for rows, count in zip(self.gather(padded), counts, strict=True)]
-
-    def exchange(self, value: object) -> list[Any]:
-        """Every rank's value, as it comes back from JSON."""
-        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        return [json.loads(each.numpy().tobytes()) for each in self.gather_rows(text)]
-
-    def agree(self, facts: list[str], names: list[str]) -> None:
-        """Raises on every rank unless all have the same facts. Facts that were agreed last time cost nothing.
-
-        A collective over tensors that do not match would hang, or end the process without saying why.
-        """
-        if self.is_local or facts == self._agreed:
-            return
-        own = [["the number of devices", str(self.devices)], *zip(names, facts, strict=True), ["the rest", "nothing"]]
-        first, *others = self.exchange(own)
-        for rank, other in enumerate(others, 1):
-            for (name, expected), (other_name, found) in zip(first, other, strict=False):
-                if found != expected:
-                    raise ValueError(
-                        f"every rank must build the same model, but rank 0 has {expected} for {name}, "
-                        f"where rank {rank} has {found} for {other_name}"
-                    )
-        self._agreed = facts

@@ -1,7 +1,5 @@
 """Saving and resuming the replicas of one process."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -108,16 +106,12 @@ def test_every_replica_resumes_however_its_state_was_made(build, tmp_path):
     models.assert_alike(fetch_parameters(model), expected)
 
 
-def test_state_that_matches_none_of_the_first_replicas_is_reported():
-    numbers = itertools.count()
-
-    def update(model):
-        total = model.param_init_net.ConstantFill([], f"total{next(numbers)}", shape=[models.WIDTH], value=0.0)
-        model.net.Add([total, "fc1_b"], total)
-
-    model = models.start(models.parallel(devices=[0, 1], param_update_builder_fun=update))
-    with pytest.warns(UserWarning, match='"cpu_1/total1" is not restored'):
-        data_parallel_model.FinalizeAfterCheckpoint(model)
+def test_state_that_cannot_be_restored_is_refused():
+    model = models.parallel(devices=[0, 1])
+    with core.NameScope("cpu_1"):
+        model.net.Add([model.param_init_net.ConstantFill([], "total", shape=[models.WIDTH]), "fc1_b"], "total")
+    with pytest.raises(ValueError, match='"cpu_1/total" cannot be restored'):
+        data_parallel_model.FinalizeAfterCheckpoint(models.start(model))
 
 
 def test_a_checkpoint_serves_more_replicas_but_not_other_dropouts(tmp_path):
@@ -168,10 +162,3 @@ def test_finalizing_chosen_blobs_leaves_the_others():
     assert (workspace.FetchBlob("cpu_1/fc1_b").min(), workspace.FetchBlob("cpu_1/fc2_b").max()) == (1, 0)
     with pytest.raises(RuntimeError, match='there is no blob "cpu_0/fc9_b"'):
         data_parallel_model.FinalizeAfterCheckpoint(model, ["cpu_0/fc9_b"])
-
-
-def test_generators_that_a_checkpoint_lacks_are_reported(monkeypatch):
-    monkeypatch.setenv("C2DROPOUT_ENGINE", "MT19937")
-    model = models.start(models.parallel(ratio=models.RATIO))
-    with pytest.warns(UserWarning, match="MT19937"):
-        data_parallel_model.FinalizeAfterCheckpoint(model)
