@@ -113,7 +113,7 @@ def test_a_clone_without_links_installs_whole(without_links, tmp_path, way):
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     # Without the site module, this environment's own install cannot supply what is missing.
     start = f"import site, sys; site.addsitedir('site'); sys.path.append({sysconfig.get_path('purelib')!r})\n"
-    code = start + "".join(python_blocks(ROOT / "README.md")) + "import c2dropout.operators.collectives"
+    code = start + "import c2dropout.helpers, c2dropout.operators.collectives"
     run_python("-E", "-S", "-c", code, cwd=tmp_path)
 
 

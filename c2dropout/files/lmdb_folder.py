@@ -30,7 +30,7 @@ class Lmdb(Database):
         self._source, self._library_error = path, lmdb.Error
         status = self._checked_status()
         with self._naming_errors(), _opening.lock:
-            self._environment = _open.get(identity := (status.st_dev, status.st_ino))
+            self._environment: Any = _open.get(identity := (status.st_dev, status.st_ino))
             if self._environment is None:
                 self._environment = _open[identity] = lmdb.open(data, subdir=False, readonly=True, lock=False)
 

@@ -33,7 +33,7 @@ def parse_text(content: bytes) -> caffe2_pb2.NetDef:
     text = as_text(content, "surrogateescape")  # A comment may be in any encoding.
     lines = _Lines(text)
     try:
-        return text_format.ParseLines(lines, caffe2_pb2.NetDef())
+        return text_format.ParseLines(lines, caffe2_pb2.NetDef())  # type: ignore[attr-defined]  # The stubs lack it.
     except UnicodeDecodeError as error:
         raise NotANetError(f"starts as {text.encoding.upper()} text, but is cut short or damaged") from error
     except (text_format.ParseError, ValueError) as error:
