@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator, stops_gradient
+from c2dropout.core.blobs import Tie, tie_to
 from c2dropout.core.devices import HOST
 from c2dropout.core.registry import Run
 
@@ -53,8 +54,16 @@ def copy_rule(g: Gradient) -> None:
     g.emit(_OPPOSITES[g.forward.type], [g.output_grad()], [g.input_grad()])
 
 
-# Blobs never share memory, so a later write to the input does not show in the alias.
-register_operator("Alias", inputs=1, outputs=1, in_place=True)(_to_own_device)
+@register_operator("Alias", inputs=1, outputs=1, in_place=True, opaque=[0], shapes=lambda args, x: [x])
+def alias(op: Operator) -> Run:
+    """Y is another name for X's memory. A later write to either shows in both, unless it changes the size or type."""
+    (source,), (target,) = op.input_blobs, op.output_blobs
+
+    def run(x: object) -> None:
+        if tie_to(source, target, x) and op.clock is None:  # No other net sees the blobs of a step net.
+            Tie.made += 1
+
+    return run
 
 
 @register_gradient("Alias")

@@ -1,6 +1,7 @@
 """Gradient generation: one walk backwards over a list of operators, asking each for its rule."""
 
 import collections
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from c2dropout.core.devices import DeviceOption
 from c2dropout.core.dropout_modes import settle_modes
 from c2dropout.core.errors import blaming, operator_label, suggestion
 from c2dropout.core.gradient import Flow, Gradient, operator_beside
+from c2dropout.core.overwrites import Overwrites
 from c2dropout.core.references import BlobLike, BlobReference, GradientSlice, as_list, blob_name
 from c2dropout.proto import caffe2_pb2
 
@@ -41,6 +43,7 @@ def backward_pass(
         # A second walk completes the gradients that the first found. It gives none to another parameter.
         if walk.constants and walk.constants & (varying := varying_reads(operators, walk.reached)):
             walk = walked(varying, varying | walk.reached)
+        walk.finish()
         return walk.emitted, {BlobReference(name): _as_references(flow) for name, flow in walk.results.items()}
 
 
@@ -50,6 +53,25 @@ def _as_references(flow: Flow) -> BlobReference | GradientSlice:
 
 def _names(flow: Flow | None) -> tuple[str, ...]:
     return () if flow is None else (flow,) if isinstance(flow, str) else flow
+
+
+def _on_trial(earlier: list[str], blob: str) -> str:
+    earlier.append(blob)
+    return f"{blob}_grad on trial {earlier.count(blob)}"
+
+
+def _can_give_way(trial: Gradient, arriving: str) -> bool:
+    """Whether the rule could write an input's gradient over this blob, which holds an output's."""
+    if any(arriving in _names(flow) for flow in trial.input_flows):
+        return False
+    successor, operators = f"{arriving} on trial 1", iter(trial.operators)
+    writer = next((op for op in operators if successor in op.output), None)
+    if writer is None or any(arriving in op.input for op in operators):
+        return False
+    allowed = registry.IsOperator(writer.type) and registry.entry(writer.type).schema.in_place
+    target = list(writer.output).index(successor)
+    pairs = [(source, target) for source, name in enumerate(writer.input) if name == arriving]
+    return allowed is True or all(pair in (allowed or ()) for pair in pairs)
 
 
 class _Walk:
@@ -70,9 +92,7 @@ class _Walk:
         self._made: set[str] = set()
         self._splits: collections.Counter[str] = collections.Counter()
 
-        # A blob's version is how often it has been written.
-        self._versions: collections.Counter[str] = collections.Counter()
-        self._seen: list[dict[str, int]] = []
+        self._overwrites = Overwrites(operators)
         self._first_reads: list[list[str]] = []
         self._last_user: dict[str, caffe2_pb2.OperatorDef] = {}
         self._last_writer: dict[str, caffe2_pb2.OperatorDef] = {}
@@ -81,8 +101,6 @@ class _Walk:
             self._first_reads.append([name for name in dict.fromkeys(operator.input) if name not in read])
             read.update(operator.input)
             read.difference_update(operator.output)
-            self._versions.update(operator.output)
-            self._seen.append({name: self._versions[name] for name in (*operator.input, *operator.output)})
             self._last_user.update(dict.fromkeys(operator.input, operator))
             self._last_writer.update(dict.fromkeys(operator.output, operator))
 
@@ -98,6 +116,7 @@ class _Walk:
 
     def step(self, position: int) -> None:
         forward = self._operators[position]
+        self._overwrites.arrive(position, self._terms)
         flows = [self._settle(name, forward) for name in forward.output]
         inputs = set(forward.input)
         for name in forward.output:
@@ -111,7 +130,7 @@ class _Walk:
             self._settle(name, forward)
 
     def _differentiate(self, position: int, flows: list[Flow | None]) -> None:
-        forward, seen = self._operators[position], self._seen[position]
+        forward = self._operators[position]
         rule = registry.entry(forward.type).gradient
         if rule is None:
             raise ValueError("has no gradient; put a StopGradient after it, or add one with core.register_gradient")
@@ -127,33 +146,36 @@ class _Walk:
             self.constants.add((position, blob))
             return (position, blob) in self._varying
 
+        if not set(forward.input).isdisjoint(forward.output):
+            # The name of such an output's gradient is free for the input's, unless the rule is not done with it.
+            trial = Gradient(forward, flows, functools.partial(_on_trial, []), varies)
+            rule(trial)
+            claimed += [name for flow in flows for name in _names(flow) if not _can_give_way(trial, name)]
+            self._holders.update(claimed)
         gradient = Gradient(forward, flows, claim, varies)
         rule(gradient)
         self._release(*claimed)
 
         available = {name for flow in flows for name in _names(flow)}
         for operator in gradient.operators:
-            self._check_reads(operator.input, available, seen)
+            self._check_reads(operator.input, available, operator.type)
             self._emit(operator)
             available.update(operator.output)
         for name, flow in zip(forward.input, gradient.input_flows, strict=True):
             if flow is not None and (self._allowed is None or (position, name) in self._allowed):
                 self.reached.add((position, name))
-                self._check_reads(_names(flow), available, seen)
+                self._check_reads(_names(flow), available)
+                self._overwrites.note_term(name, is_first=name not in self._terms)
                 self._add_term(name, flow)
 
-    def _check_reads(self, names: Iterable[str], available: set[str], seen: dict[str, int]) -> None:
+    def _check_reads(self, names: Iterable[str], available: set[str], reader: str | None = None) -> None:
         for name in names:
-            if name in available:
-                continue
-            if name not in seen:
-                raise ValueError(f'its gradient rule uses "{name}", which it neither reads nor writes')
-            if seen[name] != self._versions[name]:
-                raise ValueError(
-                    f'the gradient needs blob "{name}" at version {seen[name]}, but a later '
-                    f"{self._last_writer[name].type} overwrites it, leaving version {self._versions[name]}; "
-                    "give that operator's output a name of its own"
-                )
+            if name not in available:
+                self._overwrites.check_read(name, reader)
+
+    def finish(self) -> None:
+        counts = collections.Counter(name for flow in self.results.values() for name in _names(flow))
+        self._overwrites.protect(self.emitted, [name for name, count in counts.items() if count > 1])
 
     def _claim(self, blob: str) -> str:
         """A name for a term of the blob's gradient that nothing still needs."""
@@ -214,7 +236,7 @@ class _Walk:
 
     def _emit(self, operator: caffe2_pb2.OperatorDef) -> None:
         self.emitted.append(operator)
-        self._versions.update(operator.output)
+        self._overwrites.note_writes(operator)
         self._last_writer.update(dict.fromkeys(operator.output, operator))
 
 

@@ -1,9 +1,10 @@
 """What nets read and write at run time."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,19 +20,102 @@ adding_blobs = Guard()
 class Blob:
     """A named slot. Its value is None until written, and usually a tensor after that."""
 
-    __slots__ = ("__weakref__", "name", "owned", "value", "withdrawn")
+    __slots__ = ("__weakref__", "name", "owned", "tie", "value", "withdrawn")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.value: Any = None
         self.owned = False
         """Whether the value's memory is this blob's alone, and so may be written over."""
+        self.tie: Tie | None = None
         self.withdrawn = False
         """Whether it counts as absent while it has no value. It cannot be deleted, since created nets may hold it."""
 
     @property
     def exists(self) -> bool:
         return self.value is not None or not self.withdrawn
+
+
+class Tie:
+    """Blobs that Alias has made one. Each has its own shape, and a new value for one is a new value for all.
+
+    A blob leaves when it gets a value of another size, type or device.
+    """
+
+    made: ClassVar[int] = 0
+    """Grows when an Alias makes a tie, so that a net can tell when to look at its blobs' ties again."""
+
+    def __init__(self) -> None:
+        self.members: list[weakref.ref[Blob]] = []
+        self.owned = False
+        """Whether the memory is the members' alone. It stands in for their own flags, which stay false."""
+
+    def blobs(self) -> list[Blob]:
+        return [blob for member in self.members if (blob := member()) is not None]
+
+
+class _TiedBlob(Blob):
+    """A blob has this class while it is tied, so that no other blob pays for ties."""
+
+    __slots__ = ()
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        tie = self.tie
+        assert tie is not None
+        if name == "owned":
+            tie.owned = new
+        elif name != "value":
+            _assign(self, name, new)
+        elif not _fits(self.value, new):
+            untie(self)
+            self.value = new
+        elif new is not self.value:
+            tie.owned = False
+            for blob in tie.blobs():
+                is_reshaped = blob is not self and isinstance(new, Tensor) and new.shape != blob.value.shape
+                _assign(blob, "value", new.reshape(blob.value.shape) if is_reshaped else new)
+
+
+_assign = object.__setattr__
+_tying = Guard()
+
+
+def _fits(old: object, new: object) -> bool:
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        return old.numel() == new.numel() and old.dtype is new.dtype and old.device == new.device
+    return type(old) is type(new) and getattr(old, "shape", None) == getattr(new, "shape", None)
+
+
+def tie_to(source: Blob, alias: Blob, view: Any) -> bool:
+    """Gives `alias` a view of `source`'s value, and ties the two. Returns whether they were apart until now."""
+    with _tying.lock:
+        is_new = alias is not source and (source.tie is None or alias.tie is not source.tie)
+        if is_new:
+            untie(alias)
+            tie = source.tie or Tie()
+            tie.owned |= source.owned
+            for blob in (source, alias):
+                if blob.tie is None:
+                    blob.owned, blob.tie, blob.__class__ = False, tie, _TiedBlob
+                    tie.members = [*map(weakref.ref, (*tie.blobs(), blob))]
+        _assign(alias, "value", view)
+        return is_new
+
+
+def untie(blob: Blob) -> None:
+    """The blob and those that it was tied to keep the value, and each takes new memory at its next write."""
+    with _tying.lock:
+        if (tie := blob.tie) is None:
+            return
+        others = [each for each in tie.blobs() if each is not blob]
+        tie.members, tie.owned = [*map(weakref.ref, others)], False
+        for each in (blob, *others) if len(others) == 1 else (blob,):
+            _assign(each, "__class__", Blob)
+            each.tie = None
+
+
+def tied_groups(blobs: Iterable[Blob]) -> set[frozenset[Blob]]:
+    return {frozenset(tie.blobs()) for blob in blobs if (tie := blob.tie) is not None}
 
 
 class BlobTable(dict[str, Blob]):
@@ -70,9 +154,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 
 def show(blobs: Mapping[str, Blob], values: Mapping[str, Any]) -> None:
-    """Gives blobs, by name, values that operators may read but will not write into."""
+    """Gives blobs, by name, values that operators may read but will not write into. That ends their ties."""
     for name, value in values.items():
         blob = blobs[name]
+        if blob.tie:
+            untie(blob)
         blob.value, blob.owned = value, False
 
 
@@ -84,9 +170,10 @@ def share_memory(a: Tensor, b: Tensor) -> bool:
 class Output:
     """An operator's handle on a blob that it writes. It reuses the blob's storage from run to run."""
 
-    __slots__ = ("_blob", "_device")
+    __slots__ = ("_blob", "_device", "_inputs")
 
-    def __init__(self, blob: Blob, device: torch.device) -> None:
+    def __init__(self, blob: Blob, device: torch.device, inputs: Sequence[Blob] = ()) -> None:
+        self._inputs = inputs
         self._blob = blob
         self._device = device
 
@@ -101,12 +188,17 @@ class Output:
         """
         blob, device = self._blob, device or self._device
         held = blob.value
-        reusable = blob.owned and type(held) is Tensor and held.dtype is dtype and held.device == device
+        is_ours = blob.owned or (blob.tie and self._may_write(blob.tie))
+        reusable = is_ours and type(held) is Tensor and held.dtype is dtype and held.device == device
         if reusable and held.shape == tuple(shape):
             return held  # type: ignore[no-any-return]
         tensor = blob.value = allocate(shape, dtype, device)
         blob.owned = True
         return tensor
+
+    def _may_write(self, tie: Tie) -> bool:
+        """An operator that reads this memory under another name does not know that it would be working in place."""
+        return tie.owned and all(each.tie is not tie or each is self._blob for each in self._inputs)
 
     def like(self, model: Tensor) -> Tensor:
         """As `empty`, with the shape and type of `model`."""

@@ -2,9 +2,13 @@
 
 import bisect
 import collections
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
+from c2dropout.core.aliases import changed_outputs, ties_at, written_through
+from c2dropout.core.arguments import Arguments
+from c2dropout.core.definitions import free_blobs
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
+from c2dropout.core.python_functions import PYTHON_OPERATORS
 from c2dropout.proto import caffe2_pb2
 from c2dropout.proto.net_files import parse_net
 
@@ -39,6 +43,33 @@ def _named_within(op: caffe2_pb2.OperatorDef) -> Iterator[str]:
             yield from (*inner.input, *inner.output, *_named_within(inner))
 
 
+def _from_outside(op: caffe2_pb2.OperatorDef) -> Iterator[tuple[caffe2_pb2.NetDef, set[str]]]:
+    """The operator's step net, if it runs one, with the blobs that this reads from the net around it."""
+    for argument in op.arg if op.type == "RecurrentNetwork" else ():
+        for net in _nets_in(argument) if argument.name == "step_net" else ():
+            yield net, set(free_blobs(net)).difference(Arguments(op.arg).strings("link_internal", ()))
+
+
+def changed_by_steps(op: caffe2_pb2.OperatorDef) -> set[str]:
+    """The blobs that the operator's step net updates, though they are not its outputs, such as running means."""
+    return {
+        name for net, outer in _from_outside(op) for name in outer.intersection(set().union(*changed_blobs(net.op)))
+    }
+
+
+def changed_blobs(operators: Sequence[caffe2_pb2.OperatorDef]) -> list[set[str]]:
+    """For each operator, the blobs whose elements it changes: as outputs, through an Alias, or from a step net."""
+    pairs = zip(operators, ties_at(operators), strict=True)
+    return [{*changed_outputs(op), *written_through(op, ties), *changed_by_steps(op)} for op, ties in pairs]
+
+
+def python_inputs(op: caffe2_pb2.OperatorDef) -> set[str]:
+    """The blobs, other than outputs, that the operator lets a Python function change. Only a run tells if it does."""
+    if op.type in PYTHON_OPERATORS:
+        return set(op.input).difference(op.output)
+    return {name for net, outer in _from_outside(op) for inner in net.op for name in outer & python_inputs(inner)}
+
+
 class Dataflow:
     """An operator reads its inputs before it writes its outputs. It counts as reading whatever its inner nets name."""
 
@@ -47,11 +78,17 @@ class Dataflow:
         self._visible = {*kept, *net.external_output}
         self._reads: dict[str, list[int]] = collections.defaultdict(list)
         self._writes: dict[str, list[int]] = collections.defaultdict(list)
-        for position, op in enumerate(net.op):
+        self._changes: dict[str, list[int]] = collections.defaultdict(list)
+        self._tied = {name for op in net.op if op.type == "Alias" for name in (*op.input, *op.output)}
+        for position, (op, ties) in enumerate(zip(net.op, ties_at(net.op), strict=True)):
             for name in (*op.input, *op.control_input, *_named_within(op)):
                 self._reads[name].append(position)
-            for name in op.output[:1] if is_fixed_in_test_mode(op) else op.output:
+            written = op.output[:1] if is_fixed_in_test_mode(op) else op.output
+            for name in written:
                 self._writes[name].append(position)
+            changed = {*written, *changed_by_steps(op), *python_inputs(op)}
+            for name in changed.union(*(ties.get(name, ()) for name in changed)):
+                self._changes[name].append(position)
 
     def writer(self, name: str, position: int) -> int | None:
         """Who wrote the value that the operator at `position` reads."""
@@ -64,9 +101,14 @@ class Dataflow:
         count = bisect.bisect_right(writes, position)
         return writes[count] if count < len(writes) else None
 
-    def writers(self, name: str, first: int, end: int) -> list[int]:
-        writes = self._writes[name]
-        return writes[bisect.bisect_left(writes, first) : bisect.bisect_left(writes, end)]
+    def changers(self, name: str, first: int, end: int | None = None) -> list[int]:
+        """Who may change the blob in this range: by name, through an Alias, or from a Python function or a step net."""
+        changes = self._changes[name]
+        return changes[bisect.bisect_left(changes, first) : None if end is None else bisect.bisect_left(changes, end)]
+
+    def is_tied(self, name: str) -> bool:
+        """Whether an Alias names the blob, so that it may be read and written under another name."""
+        return name in self._tied
 
     def readers(self, name: str, position: int) -> list[int]:
         """Who reads the value written at `position`, once for each time that they name it."""

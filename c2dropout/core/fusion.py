@@ -10,6 +10,7 @@ from c2dropout.core.dropout_arguments import is_fixed_in_test_mode, shares_its_m
 from c2dropout.core.errors import blaming, operator_label, suggestion
 from c2dropout.core.executor import device_option_of
 from c2dropout.core.net import Net
+from c2dropout.core.python_functions import PYTHON_OPERATORS
 from c2dropout.core.references import Blobs, as_list, blob_name
 from c2dropout.core.survey import expected_engine
 from c2dropout.proto import caffe2_pb2, copy_of
@@ -89,7 +90,11 @@ class _Rewriter:
         """Rewrites the Dropout there, unless it is another rewriter's."""
         raise NotImplementedError
 
+    def require_untied(self, name: str) -> None:
+        _require(not self.flow.is_tied(name), f'an Alias ties "{name}" to another blob')
+
     def require_unwanted(self, name: str, position: int) -> None:
+        self.require_untied(name)
         reason = self.flow.outlives_the_run(name, position)
         _require(reason is None, reason or "")
 
@@ -115,9 +120,10 @@ class _Remover(_Rewriter):
         self.require_unwanted(y, position)
         readers = self.flow.readers(y, position)
         _require(readers, f'nothing reads "{y}", so it is a result')
-        _require(self.flow.next_write(x, position) is None, f'"{x}" is overwritten later')
+        _require(not self.flow.changers(x, position), f'"{x}" is overwritten later')
         for reader in map(self.operators.__getitem__, readers):
             in_place = y in reader.output and reader.type != "Dropout" and reader.type not in _ACTIVATIONS
+            _require(reader.type not in PYTHON_OPERATORS, f'a Python function may change "{y}"')
             _require(not in_place, f'a {reader.type} works on "{y}" in place')
             _require(not inner_nets(reader) and y not in reader.control_input, f'a {reader.type} knows "{y}" by name')
         for reader in map(self.operators.__getitem__, readers):
@@ -165,6 +171,7 @@ class _Fuser(_Rewriter):
         args = Arguments(op.arg)
         _require(not self.has_gradients, "the net has its gradients already")
         _require(len(op.output) == 2, "it has no mask output")
+        self.require_untied(op.output[1])
         _require(not shares_its_mask(args) and not args.bool("variational", False), "its mask is shared")
         self._check_engine(op)
 
@@ -190,7 +197,7 @@ class _Fuser(_Rewriter):
     def _require_lasting(self, names: Iterable[str], positions: list[int]) -> None:
         """Requires that only the chain writes these blobs, from its start until its end."""
         for name in names:
-            others = set(self.flow.writers(name, positions[0], positions[-1])) - set(positions)
+            others = set(self.flow.changers(name, positions[0], positions[-1])) - set(positions)
             _require(not others, f'"{name}" is overwritten before the fused operator could read it')
 
     def _add_residual(self, chain: _Chain, position: int) -> None:

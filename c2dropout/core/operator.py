@@ -3,7 +3,7 @@
 import collections
 import functools
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,8 @@ class Operator:
         self.randomness = randomness.within(option.extra_info)
         self.clock = clock
         self.inner_operators: list[Operator] = []
+        self.protected_inputs: Collection[str] = ()
+        """Those that a Python function must not change, because of a tie that another net has made."""
         self.engine = registry.DEFAULT
         """The engine that last ran. One that hands a run over to another says so here."""
 
@@ -64,7 +66,7 @@ class Operator:
             self.also_read(name)
         self.input_count = len(self.input_blobs)
         self.output_blobs = [blobs.setdefault(name, Blob(name)) for name in definition.output]
-        self.outputs = [Output(blob, self.device) for blob in self.output_blobs]
+        self.outputs = [Output(blob, self.device, self.input_blobs) for blob in self.output_blobs]
 
     def also_read(self, name: str) -> Blob:
         """Adds a blob after the inputs that the definition lists."""

@@ -8,6 +8,10 @@ from c2dropout.core.names import UniqueNames
 from c2dropout.core.references import Blobs
 from c2dropout.proto import caffe2_pb2
 
+PYTHON_OPERATORS = ("Python", "PythonGradient")
+PROTECTED = "protected_inputs"
+"""The argument with the positions of the inputs that the function must not change, since a gradient depends on them."""
+
 Function = Callable[..., Any]
 FunctionOrBuilder = Function | tuple[Function, Sequence[Any], dict[str, Any]]
 

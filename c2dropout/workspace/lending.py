@@ -13,7 +13,7 @@ _guard = Guard()
 
 
 def lend(blob: Blob, tensor: Tensor) -> None:
-    if blob.owned:
+    if blob.owned or blob.tie:
         with _guard.lock:
             _lenders[tensor.untyped_storage()] = weakref.ref(blob)
 

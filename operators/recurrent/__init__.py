@@ -18,6 +18,7 @@ from c2dropout.core import (
     register_gradient,
     register_operator,
 )
+from c2dropout.core.dataflow import changed_by_steps
 from c2dropout.core.registry import Run
 from c2dropout.kernels.fallback import PerformanceWarning
 from c2dropout.operators.common import EVERY_INPUT, check_shape
@@ -132,6 +133,8 @@ def recurrent_rule(g: Gradient) -> None:
     layout = Layout(g.forward, g.inputs)
     with_gradients = [position for position in range(len(layout.aliases)) if g.output_flows[position] is not None]
     _check_differentiable(layout, [*with_gradients, *g.args.ints("outputs_with_grads", ())])
+    for name in sorted(changed_by_steps(g.forward).intersection(g.inputs[position] for position in layout.params)):
+        raise ValueError(f'its step net overwrites "{name}", which has a gradient; write to another name there')
     inputs = [*map(g.output_grad, with_gradients), *g.inputs, *g.outputs]
     outputs = [g.input_grad(position) for position in layout.differentiable_inputs()]
     g.emit("RecurrentNetworkGradient", inputs, outputs, outputs_with_grads=with_gradients)

@@ -8,6 +8,7 @@ from torch import Tensor
 from c2dropout.core import Arguments
 from c2dropout.core.dataflow import editable_inner_nets
 from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
+from c2dropout.core.overwrites import protect_inputs
 from c2dropout.operators.common import checked_indices
 from c2dropout.proto import caffe2_pb2, copy_of
 
@@ -107,6 +108,14 @@ class Layout:
                 raise ValueError(f'no link gives state "{state}" its next value')
             self.updates[state] = latest
         self.reads = [link for link in self.links if link not in self.updates.values()]
+
+        if self.backward_net is not None:
+            # The walk over one step took these for the start of all gradients, which they are not.
+            needed = {*(link.internal for link in self.links), *(inputs[position] for position in self.params)}
+            for op in self.step_net.op:
+                protect_inputs(op, needed)
+            for op in self.backward_net.op:
+                protect_inputs(op, needed.intersection(inputs))
 
         self.lengths = {
             op.input[-2]

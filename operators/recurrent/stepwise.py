@@ -1,15 +1,16 @@
 """Runs any step net, one time step after another."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from c2dropout.core import Operator
-from c2dropout.core.blobs import Blob, show
+from c2dropout.core import Operator, Output
+from c2dropout.core.blobs import Blob, show, untie
+from c2dropout.core.dataflow import changed_blobs, python_inputs
 from c2dropout.core.definitions import free_blobs
 from c2dropout.core.devices import HOST
 from c2dropout.core.executor import bind_inner_net
@@ -33,9 +34,9 @@ def _timestep(step: int) -> Tensor:
 
 
 class _StepNet:
-    """A step net with blobs of its own. It sees the operator's inputs, but never writes into them."""
+    """A step net with blobs of its own. What it changes of the blobs that all steps share goes back at the end."""
 
-    def __init__(self, op: Operator, layout: Layout, net: caffe2_pb2.NetDef, provided: Iterable[str]) -> None:
+    def __init__(self, op: Operator, layout: Layout, net: caffe2_pb2.NetDef, provided: Collection[str]) -> None:
         self._inputs, self._timestep = layout.inputs, layout.timestep
         self.blobs = {name: Blob(name) for name in (*layout.inputs, layout.timestep, *provided)}
         # As in Caffe2, it may read blobs of the workspace that the operator does not list.
@@ -43,10 +44,20 @@ class _StepNet:
         self.blobs.update({blob.name: Blob(blob.name) for blob in self._unlisted})
         self._clock = Clock(whole_sequence=False)
         self._net = bind_inner_net(op, net, self.blobs, self._clock)
+        changed = set().union(*changed_blobs(net.op), *map(python_inputs, net.op))
+        shared = changed.intersection(free_blobs(net)).difference(provided)
+        self._updated = [blob for blob in dict.fromkeys(op.input_blobs) if blob.name in shared]
+        op.output_blobs += self._updated
 
     def start(self, inputs: Sequence[Any]) -> None:
         self.show(dict(zip(self._inputs, inputs, strict=True)))
         self.show({blob.name: blob.value for blob in self._unlisted})
+
+    def finish(self) -> None:
+        for blob in self._updated:
+            if (value := self.blobs[blob.name].value) is not blob.value:
+                output = Output(blob, HOST)
+                output.copy(value, value.device) if isinstance(value, Tensor) else output.set(value)
 
     def show(self, values: Mapping[str, Any]) -> None:
         show(self.blobs, values)
@@ -73,7 +84,8 @@ def _views(links: Iterable[Link], sequences: Mapping[str, Tensor], step: int) ->
 def _kept_blobs(layout: Layout) -> list[str]:
     if layout.backward_net is None:
         return []
-    written = {name for op in layout.step_net.op for name in op.output}
+    operators = layout.step_net.op
+    written = {name for op in operators for name in (*op.output, *python_inputs(op))}.union(*changed_blobs(operators))
     in_histories = {link.internal for link in layout.updates.values()}
     return [name for name in free_blobs(layout.backward_net) if name in written - in_histories]
 
@@ -94,7 +106,10 @@ class Forward:
             net.show(_views(layout.reads, sequences, step))
             targets = {link: link.view(sequences[link.external], step) for link in layout.updates.values()}
             for name, link in self._written_in_place.items():
-                net.blobs[name].value, net.blobs[name].owned = targets[link], True
+                blob = net.blobs[name]
+                if blob.tie:
+                    untie(blob)
+                blob.value, blob.owned = targets[link], True
             net.run(step)
             for link, target in targets.items():
                 if (value := net.result(link.internal, target, "the state")) is not target:
@@ -103,6 +118,7 @@ class Forward:
             if layout.backward_net is not None:
                 tape.steps.append({name: net.blobs[name].value for name in self._kept})
                 net.show(tape.steps[-1])  # So that the next step does not write over them.
+        net.finish()
         return [tape.histories[alias.state][alias.offset :] for alias in layout.aliases], tape
 
 
@@ -148,6 +164,7 @@ class Backward:
                 target.add_(net.result(link.internal, target, "a gradient"))
             for position, name in self._params.items():
                 results[position].add_(net.result(name, results[position], "a parameter"))
+        net.finish()
 
         for state, position in layout.states.items():
             results[position] = totals.pop(state)[: layout.updates[state].offset].sum_to_size(inputs[position].shape)

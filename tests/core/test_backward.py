@@ -75,8 +75,8 @@ def test_random_nets_agree_with_autograd_or_are_refused(data):
     ("build", "message"),
     [
         (
-            lambda net: net.Dropout(net.Relu("x", "y"), ["y", "mask"], is_test=0),
-            r'Relu \(operator 0 of net "\w+"\): the gradient needs blob "y" at version 1, but a later Dropout',
+            lambda net: net.Dropout(net.Tanh("x", "y"), ["y", "mask"], is_test=0),
+            r'Tanh \(operator 0 of net "\w+"\): the gradient needs blob "y" at version 1, but a later Dropout',
         ),
         (
             lambda net: (net.FC(["x", "w", "b"], "y"), net.Relu("x", "x")),
