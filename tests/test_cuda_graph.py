@@ -1,10 +1,12 @@
 """Nets that are replayed as CUDA graphs give what they would have given anyway."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 
-from c2dropout import brew, core, gru_cell, model_helper, optimizer, rnn_cell, workspace
+from c2dropout import brew, core, functional, gru_cell, model_helper, optimizer, rnn_cell, workspace
 from c2dropout.initializers import Initializer
 from c2dropout.kernels.fallback import PerformanceWarning
 from tests.rnn.stacks import Stack, assert_all_close
@@ -224,6 +226,68 @@ def test_a_net_that_cannot_be_captured_says_why_and_runs_as_usual(replays, engin
     assert_all_close(results, train(model, [4] * 4), 1e-5)
     assert not replays
     assert torch.rand(3, device="cuda").isfinite().all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "wait",
+    [
+        torch.Tensor.cpu,
+        torch.nonzero,
+        torch.unique,
+        lambda x: x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: torch.ones(3).cuda(),
+        lambda x: torch.linalg.inv(x[:1].view(1, 1)),
+        lambda x: torch.cuda.current_stream().synchronize(),
+        lambda x: torch.cuda.synchronize(),
+    ],
+)
+def test_a_failed_capture_changes_no_result_and_spoils_no_later_one(replays, scratch_registry, engine, wait):
+    @core.register_operator("Waiting", inputs=1, outputs=1)
+    def waiting(op):
+        return lambda x: (wait(x), op.outputs[0].copy(x))
+
+    def results(seed, **options):
+        torch.manual_seed(0)
+        net = core.Net("net")
+        h, _ = net.Dropout("x", ["h", "mask"], is_test=0, engine=engine, random_seed=1)
+        net.Add([net.Waiting(net.Add([h, net.GaussianFill(h, "noise", random_seed=seed)], "sum"), "x1"), h], "y")
+        workspace.FeedBlob("x", ONES)
+        workspace.CreateNet(net, **options)
+        return [workspace.RunNet(net) and workspace.FetchBlob("y") for _ in range(4)]
+
+    for seed in (None, 3):
+        with pytest.warns(PerformanceWarning, match="runs as usual: .*(wait|capturing)"):
+            assert np.array_equal(results(seed, cuda_graph=True), results(seed))
+    assert not replays
+    assert_rate(masks(dropout_net(), 3), 0.5)
+    assert replays
+
+
+@pytest.mark.cuda
+def test_other_threads_may_use_the_gpu_during_a_capture(replays, scratch_registry):
+    def load():
+        workspace.FeedBlob("batch", ONES, option_for("cuda"))
+        dropped = functional.dropout(torch.from_numpy(workspace.FetchBlob("batch")).cuda())
+        return dropped.unique().tolist()
+
+    @core.register_operator("Pausing", inputs=1, outputs=1)
+    def pausing(op):
+        def run(x):
+            if torch.cuda.is_current_stream_capturing():
+                loaded.append(pool.submit(load).result())
+            op.outputs[0].copy(x)
+
+        return run
+
+    net, loaded = core.Net("net"), []
+    net.Pausing("x", "y")
+    workspace.FeedBlob("x", ONES)
+    workspace.CreateNet(net, cuda_graph=True)
+    with ThreadPoolExecutor(1) as pool:
+        workspace.RunNet(net, 3)
+    assert (loaded, len(replays)) == ([[0, 2]], 2)
 
 
 @pytest.mark.cuda

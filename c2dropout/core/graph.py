@@ -18,8 +18,11 @@ from c2dropout.core.collector import collector_paused
 from c2dropout.core.errors import OperatorError, blaming
 from c2dropout.core.executor import with_inner_operators
 from c2dropout.core.operator import Operator
+from c2dropout.kernels.cuda.captures import restart_if_broken
 
-_TORCH_WAITING = "(called a synchronizing CUDA operation|Cannot copy between CPU and CUDA).*"
+_TORCH_WAITING = re.compile(
+    r"(CUDA error: operation not permitted when stream is capturing|Cannot copy between CPU and CUDA).*", re.DOTALL
+)
 _live: "weakref.WeakSet[Graph]" = weakref.WeakSet()
 _graphs = Guard()
 """Covers `_live` and a whole capture, which changes settings of the process."""
@@ -49,19 +52,20 @@ def _free_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.empty_cache()  # Only this frees the memory of earlier graphs, and a capture cannot ask for it.
     stream.wait_stream(torch.cuda.current_stream(stream.device))
-    # Destroying another graph, as the collector might, or waiting for the GPU would break the capture beyond repair.
-    with collector_paused(), torch.cuda.device(stream.device), torch.cuda.stream(stream), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
-        graph.capture_begin(capture_error_mode="thread_local")
+    # Destroying another graph, as the collector might, would break the capture.
+    with collector_paused(), torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        graph.capture_begin(capture_error_mode="thread_local")  # So that other threads may copy and wait as usual.
         try:
-            torch.cuda.set_sync_debug_mode("error")  # In this mode torch raises just before it would wait.
             yield
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
-            graph.capture_end()
+            was_broken = restart_if_broken(stream)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                graph.capture_end()
+    if was_broken:
+        raise NotCapturedError("something waited for the GPU during the capture")
     torch.cuda.current_stream(stream.device).wait_stream(stream)
 
 
@@ -96,7 +100,7 @@ class Graph:
             raise NotCapturedError("the GPU has too little free memory") from None
         except RuntimeError as error:
             # torch's advice to pin memory is of no use to someone who wrote a net.
-            raise NotCapturedError(re.sub(_TORCH_WAITING, "it waits for the GPU", str(error))) from error
+            raise NotCapturedError(_TORCH_WAITING.sub("it waits for the GPU", str(error))) from error
         finally:
             for blob, (value, owned) in self._before.items():
                 blob.value, blob.owned = value, owned

@@ -131,8 +131,10 @@ class GraphedNet(BoundNet):
             for blob in self._inputs:
                 if not isinstance(blob.value, Tensor):
                     raise NotCapturedError(f'its input "{blob.name}" is not a tensor')
+            marks = self.randomness.mark_fills()
             try:
                 self._graph = Graph(self._body, [blob for blob in self._inputs if blob.value.is_cuda], self._device)
-            finally:
+            finally:  # A capture runs nothing, so it must leave the random numbers where they were.
                 self._draws = keys.rewind()
+                self.randomness.rewind_fills(marks)
         return self._graph

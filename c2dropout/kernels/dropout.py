@@ -92,7 +92,7 @@ def _run_in_python(
 def check_key(key: cuda.AnyKey, x: Tensor, backend: Backend) -> None:
     if isinstance(key, Key):
         return
-    if type(key) is not cuda.DeviceKey or not isinstance(backend, cuda.CudaBackend):
+    if type(key) is not cuda.DeviceKey or isinstance(backend, cpu.CpuBackend):
         raise TypeError(f"key must be a Key, got {type(key).__name__}")
     checks.check_key_tensor(key.base, x.device)
 

@@ -23,9 +23,11 @@ def address_of(tensor: Tensor | None) -> int:
 
 
 def save_key(key: Key | None, to: Tensor | None) -> None:
-    """For a back end that is given keys on the host. No key is saved as zeros."""
+    """Writes a key of the host's into two int64s. No key is saved as zeros."""
     if to is not None:
-        to.copy_(torch.tensor(to_words(key or Key(0)), device="cpu"))
+        seed, offset = to_words(key or Key(0))
+        # Unlike a copy from the host, fills neither wait for the GPU nor break the capture of a graph.
+        to.fill_(offset)[:1].fill_(seed)
 
 
 class Masking(NamedTuple):

@@ -1,13 +1,14 @@
 """The portable back end: the same masks and values from ordinary torch operators, on any device."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from c2dropout.kernels import activations, packing, stream
+from c2dropout.kernels.cuda import AnyKey, DeviceKey
 from c2dropout.kernels.jobs import FusedJob, Masking, NormJob, real_type, save_key
-from c2dropout.kernels.key import Key
 from c2dropout.kernels.layout import Layout
 from c2dropout.kernels.rules import Rule, rule_for
 from c2dropout.kernels.shards import Runs
@@ -20,13 +21,13 @@ class PortableBackend:
     name = "portable"
     shortcut = None
 
-    def run(self, x: Tensor, y: Tensor, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs) -> None:
+    def run(self, x: Tensor, y: Tensor, rule: Rule, key: AnyKey | None, bits: Tensor | None, runs: Runs) -> None:
         source, target = (each.detach().as_strided([x.numel()], [1]) for each in (x, y))
         for elements, kept in _masks(x.numel(), x.device, rule, key, bits, runs):
             target[elements] = _masked(source[elements], kept, rule)
 
     def run_strided(
-        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs
+        self, x: Tensor, y: Tensor, layout: Layout, rule: Rule, key: AnyKey | None, bits: Tensor | None, runs: Runs
     ) -> None:
         kept = torch.cat([part for _, part in _masks(layout.mask_size, x.device, rule, key, bits, runs)])
         sizes, *strides = zip(layout.along, layout.across, *layout.outer, strict=True)
@@ -83,7 +84,10 @@ class PortableBackend:
 
 def _whole_mask(masking: Masking, like: Tensor, saved_key: Tensor | None) -> tuple[Tensor, Rule]:
     ratio, key, bits, runs = masking
-    save_key(key, saved_key)
+    if isinstance(key, DeviceKey) and saved_key is not None:
+        saved_key.copy_(key.base)[1:].add_(key.offset)
+    else:
+        save_key(key, saved_key)
     if key is None and bits is None:
         return torch.ones_like(like, dtype=torch.bool), rule_for(0.0)
     rule = rule_for(ratio)
@@ -91,7 +95,7 @@ def _whole_mask(masking: Masking, like: Tensor, saved_key: Tensor | None) -> tup
 
 
 def _masks(
-    count: int, device: torch.device, rule: Rule, key: Key | None, bits: Tensor | None, runs: Runs
+    count: int, device: torch.device, rule: Rule, key: AnyKey | None, bits: Tensor | None, runs: Runs
 ) -> Iterator[tuple[slice, Tensor]]:
     for begin in range(0, count, _CHUNK):
         end = min(begin + _CHUNK, count)
@@ -112,25 +116,33 @@ def _masked(x: Tensor, kept: Tensor, rule: Rule) -> Tensor:
     return y + torch.where(kept, y.new_full((), rule.kept_shift), rule.dropped_shift) if rule.shifted else y
 
 
-def _draws(begin: int, end: int, key: Key, runs: Runs, device: torch.device) -> Tensor:
+def _draws(begin: int, end: int, key: AnyKey, runs: Runs, device: torch.device) -> Tensor:
     if not runs.leaps:
         first = runs.start + begin
         blocks = torch.arange(first // 8, (runs.start + end + 7) // 8, dtype=torch.int64, device=device)
         return _whole_blocks(key, blocks)[first % 8 :][: end - begin]
     positions = torch.arange(begin, end, dtype=torch.int64, device=device)
     indices = sum((positions // period * gap for period, gap in runs.leaps), positions + runs.start)
+    if indices.is_cuda and torch.cuda.is_current_stream_capturing():  # Counting the blocks would wait for the GPU.
+        return _whole_blocks(key, indices // 8).take(8 * (positions - begin) + indices % 8)
     blocks, which = torch.unique_consecutive(indices // 8, return_inverse=True)
     return _whole_blocks(key, blocks).take(8 * which + indices % 8)
 
 
-def _whole_blocks(key: Key, blocks: Tensor) -> Tensor:
-    return _halves(key.seed, key.offset // 4, blocks) << 16 | _halves(key.seed, key.offset // 4 + 1, blocks)
+def _whole_blocks(key: AnyKey, blocks: Tensor) -> Tensor:
+    seed: int | Tensor
+    counter: int | Tensor
+    if isinstance(key, DeviceKey):  # Its offset is unsigned, though held in an int64.
+        seed, counter = key.base[0], (key.base[1] >> 2 & 2**62 - 1) + key.offset // 4
+    else:
+        seed, counter = key.seed, key.offset // 4
+    return _halves(seed, counter, blocks) << 16 | _halves(seed, counter + 1, blocks)
 
 
-def _halves(seed: int, counter: int, blocks: Tensor) -> Tensor:
-    """The eight 16-bit halves of each Philox block."""
-    words = [torch.full_like(blocks, counter & _WORD), torch.full_like(blocks, counter >> 32)]
-    words += [blocks & _WORD, blocks >> 32]
+def _halves(seed: Any, counter: int | Tensor, blocks: Tensor) -> Tensor:
+    """The eight 16-bit halves of each Philox block. The seed and the counter are ints, or else 0-d tensors."""
+    zeros = torch.zeros_like(blocks)
+    words = [zeros + (counter & _WORD), zeros + (counter >> 32), blocks & _WORD, blocks >> 32]
     for key in stream.round_keys(seed):
         # A product can wrap past int64's sign, which leaves its 64 bits as they should be.
         first, second = words[0] * stream.MULTIPLIERS[0], words[2] * stream.MULTIPLIERS[1]

@@ -1,16 +1,21 @@
 """What the launcher asks of the CUDA driver, and what it makes of the answers."""
 
+import contextlib
 import types
+import unittest.mock
 
 import pytest
 import torch
 
+from c2dropout import functional as F
 from c2dropout import kernels
 from c2dropout.kernels import Key, fused
 from c2dropout.kernels.cuda import CudaBackend, compiler, launcher
 from c2dropout.kernels.fallback import PerformanceWarning
 from c2dropout.kernels.jobs import Masking
 from c2dropout.kernels.portable import PortableBackend
+from c2dropout.kernels.replay import history_of
+from tests.functional.support import captured, leaf
 from tests.support import DTYPES, assert_same_bits, reference_mask, reference_values
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -47,12 +52,15 @@ class Driver:
         before, self.mode = self.mode, mode
         return OK, before
 
-    def cuModuleLoadData(self, image):
-        self.loads.append((list(self.contexts), self.mode))
-        return self.answer, image
+    def cuLibraryLoadData(self, image, *_):
+        return OK, image
 
-    def cuModuleGetFunction(self, module, name):
-        return OK if name in module else driver.CUresult.CUDA_ERROR_NOT_FOUND, 1
+    def cuLibraryGetKernel(self, library, name):
+        return OK if name in library else driver.CUresult.CUDA_ERROR_NOT_FOUND, 1
+
+    def cuKernelGetFunction(self, kernel):
+        self.loads.append((list(self.contexts), self.mode))
+        return driver.CUresult(self.answer), 2
 
 
 @pytest.fixture
@@ -90,6 +98,12 @@ def test_a_passing_failure_is_raised_and_not_remembered(mock):
         kernels.backend_for(GPU)
     mock.answer = OK
     assert isinstance(kernels.backend_for(GPU), CudaBackend)
+
+
+def test_a_code_that_the_bindings_do_not_know_is_named(mock):
+    mock.answer = 987
+    with pytest.raises(RuntimeError, match=r"the CUDA driver failed on cuda:0.*987"):
+        kernels.backend_for(GPU)
 
 
 def expected(x):
@@ -134,3 +148,51 @@ def test_the_code_for_gpus_before_ampere_gives_the_same_bits(monkeypatch, fresh_
     assert_same_bits(kernels.draw(x, 0.3, Key(1)), expected(x))
     rectified = fused.forward(x, Masking(0.3, Key(1), None), activation="relu")
     torch.testing.assert_close(rectified.cpu(), expected(x.cpu().relu()), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("way", ["context", "stream"])
+def test_in_a_green_context_a_kernel_keeps_its_place_among_torchs(way):
+    green_contexts = pytest.importorskip("torch.cuda.green_contexts")
+    green, x = green_contexts.GreenContext.create(num_sms=16, device_id=0), torch.zeros(1 << 16, device=GPU)
+    for value in range(1, 4):  # The first rounds load kernels and allocate, which may wait for the GPU.
+        torch.cuda.synchronize()
+        with contextlib.ExitStack() as undo:
+            if way == "context":
+                green.set_context()
+                undo.callback(green.pop_context)
+            else:
+                undo.enter_context(torch.cuda.stream(green.Stream()))
+            torch.cuda._sleep(100_000_000)
+            x.fill_(value)
+            results = [kernels.draw(x, 0.3, Key(1)), fused.forward(x, Masking(0.3, Key(1)), activation="relu")]
+            torch.cuda.current_stream().synchronize()
+        torch.cuda.synchronize()
+        for y in results:
+            assert_same_bits(y, expected(x))
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
+@pytest.mark.parametrize("options", [{}, dict(save="bits"), dict(shard=((4, 9, 20), (0, 1, 3))), dict(key=Key(3))])
+def test_the_portable_back_end_replays_the_same_masks_in_a_graph(monkeypatch, fresh_back_ends, options):
+    x = leaf(4, 6, 8, device=GPU)
+
+    def work():
+        y = F.dropout(x, **options) + F.fused_dropout(x, activation="relu", **options)
+        y = y + F.dropout_add_norm(x, None, torch.ones(8, device=GPU))[1]
+        return y, torch.autograd.grad(y.sum(), x)[0]
+
+    def replays():
+        replay = captured(work)
+        torch.manual_seed(1)
+        return [replay() for _ in range(2)]
+
+    wanted = replays()
+    portable = PortableBackend()
+    for module in (kernels, kernels.dropout):
+        monkeypatch.setattr(module, "backend_for", lambda device: portable)
+    history_of.cache_clear()
+    with unittest.mock.patch.object(portable, "run_fused", wraps=portable.run_fused) as spy:
+        torch.testing.assert_close(replays(), wanted)
+    assert spy.called and not torch.equal(wanted[0][0], wanted[1][0])

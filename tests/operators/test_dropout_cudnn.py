@@ -62,12 +62,18 @@ def test_one_set_up_serves_every_shape_and_ratio(set_ups, seed):
     assert len(set_ups) == 1
 
 
-def test_one_off_runs_share_a_state_until_torch_is_seeded_again(set_ups):
-    for expected, seed in enumerate((11, 12), 1):
-        torch.manual_seed(seed)
-        for size in (100, 200, 100):
-            run_operator("Dropout", [np.ones(size, np.float32)], 2, is_test=0, engine="CUDNN")
-        assert len(set(set_ups)) == len(set_ups) == expected
+def test_one_off_runs_depend_only_on_the_state_of_torchs_generators():
+    def masks(draws_before, runs):
+        torch.manual_seed(11)
+        for _ in range(draws_before):
+            torch.rand(8, device=GPU)
+        ones = [np.ones(500, np.float32)]
+        return [run_operator("Dropout", ones, 2, is_test=0, engine="CUDNN")[1].tobytes() for _ in range(runs)]
+
+    histories = [(0, 1), (2, 2), (5, 3), (0, 2), (4, 1)]
+    found = [masks(*history) for history in histories]
+    assert [masks(*history) for history in reversed(histories)] == found[::-1]
+    assert len(set(found[2])) == 3
 
 
 def test_the_library_really_runs():

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from c2dropout import brew, core, functional, kernels, model_helper, workspace
-from c2dropout.kernels import cudnn
 from tests.spec import mask_stream
 from tests.stress.support import PATIENCE, THREADS, checked_run, dropout_net, in_new_interpreter, together
 from tests.support import DEVICES, reference_mask
@@ -63,19 +62,6 @@ def test_each_thread_keeps_its_own_ratio_in_a_large_tensor(device):
     results = together(lambda number: functional.dropout(x, (number + 1) / 10, key=kernels.Key(number)))
     for number, y in enumerate(results):
         assert torch.equal(y.cpu() != 0, reference_mask(x.shape, (number + 1) / 10, number))
-
-
-@pytest.mark.cuda
-def test_cudnns_shared_state_never_rewinds_the_generator():
-    x = torch.ones(256, device="cuda")
-
-    def work(number):
-        return [cudnn.shared_state(x.device) if number % 2 else functional.dropout(x) for _ in range(500)]
-
-    before = torch.cuda.default_generators[0].get_offset()
-    masks = torch.stack([*itertools.chain(*together(work)[::2])])
-    assert len(masks.unique(dim=0)) == len(masks)
-    assert torch.cuda.default_generators[0].get_offset() == before + 8 * 500 * THREADS
 
 
 def test_nets_of_one_workspace_get_what_they_would_alone(device, engine):

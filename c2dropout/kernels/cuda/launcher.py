@@ -1,9 +1,9 @@
-"""Loads kernels into one device's primary context, and launches them on torch's current stream."""
+"""Loads kernels for one device, and launches them where torch would: in the current context and stream."""
 
 import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, get_args
 
 import torch
@@ -15,7 +15,10 @@ from c2dropout.kernels.cuda.runs import ShardVariant, form_for
 from c2dropout.kernels.cuda.variants import THREADS, FlatVariant, Kernel, Mask, Variant
 from c2dropout.kernels.shards import WHOLE, Runs
 
-_DRIVER_FUNCTIONS = "cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuGetErrorName"
+_DRIVER_FUNCTIONS = (
+    *("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxGetDevice"),
+    *("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuGetErrorName"),
+)
 _PROBE = 'extern "C" __global__ void c2dropout_probe() {}'
 _REFUSALS = {
     "CUDA_ERROR_INVALID_IMAGE",
@@ -37,8 +40,8 @@ class Launcher:
 
         self._driver = driver
         self._index = device_index
-        (device,) = self._checked(driver.cuDeviceGet(device_index))
-        (self._handle,) = self._checked(driver.cuDevicePrimaryCtxRetain(device))
+        (device,) = self._call(driver.cuDeviceGet, device_index)
+        (self._handle,) = self._call(driver.cuDevicePrimaryCtxRetain, device)
         library = ctypes.CDLL("libcuda.so.1")
         addresses = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _DRIVER_FUNCTIONS]
         self._context = _native.Context(addresses, int(self._handle), device_index)
@@ -50,7 +53,7 @@ class Launcher:
         function, kernel = self._functions.get(variant) or self._load(variant)
         blocks, stream = -(-size // kernel.block_elements), replay.step(torch_private.current_raw_stream, self._index)
         argument = replay.step(kernel.argument.pack, *job)
-        replay.step(self._context.launch, function, blocks, kernel.threads, stream, argument)
+        replay.step(self._context.launch, kernel.name, function, blocks, kernel.threads, stream, argument)
 
     def launch_drawing(self, variant: Variant, size: int, job: Sequence[object], runs: Runs, elements: int) -> None:
         """For a kernel that may draw a mask of so many elements. If it does not, `runs` must be WHOLE."""
@@ -74,23 +77,33 @@ class Launcher:
 
     def _function_for(self, source: str, name: str) -> int:
         image = compiler.compile_cached(source, self._target)
+        driver = self._driver
         with self._ready_to_load():
-            (module,) = self._checked(self._driver.cuModuleLoadData(image))
-            return int(self._checked(self._driver.cuModuleGetFunction(module, name.encode()))[0])
+            # Unlike a module's function, a library's kernel belongs to no one context.
+            (library,) = self._call(driver.cuLibraryLoadData, image, [], [], 0, [], [], 0)
+            (kernel,) = self._call(driver.cuLibraryGetKernel, library, name.encode())
+            self._call(driver.cuKernelGetFunction, kernel)  # Otherwise the driver reads the code at the first launch.
+        return int(kernel)
 
     @contextlib.contextmanager
     def _ready_to_load(self) -> Iterator[None]:
         """Loading allocates, which the driver may refuse while any thread captures a graph, unless in relaxed mode."""
         driver = self._driver
         with contextlib.ExitStack() as undo:
-            self._checked(driver.cuCtxPushCurrent(self._handle))
+            self._call(driver.cuCtxPushCurrent, self._handle)
             undo.callback(driver.cuCtxPopCurrent)
             relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            (before,) = self._checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+            (before,) = self._call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
             undo.callback(driver.cuThreadExchangeStreamCaptureMode, before)
             yield
 
-    def _checked(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _call(self, function: Callable[..., tuple[Any, ...]], *arguments: object) -> tuple[Any, ...]:
+        try:
+            result = function(*arguments)
+        except (KeyError, ValueError) as error:  # The driver is newer than cuda-bindings' list of its codes.
+            raise RuntimeError(
+                f"the CUDA driver failed on cuda:{self._index}, with a code that cuda-bindings does not know ({error})"
+            ) from None
         if result[0].name in _REFUSALS:
             raise compiler.UnavailableError(
                 f"the CUDA driver refuses what NVRTC {compiler.nvrtc_version()} compiles for {self._target} "

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from c2dropout.kernels import _native, checks, packing, torch_private
+from c2dropout.kernels import checks, packing, torch_private
 from c2dropout.kernels.cudnn import library
 from c2dropout.kernels.cudnn.library import CudnnError
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.handover import Handover
-from c2dropout.kernels.key import Key
 
-__all__ = ["CudnnError", "State", "backward", "forward", "is_usable", "serves", "shared_state"]
+__all__ = ["CudnnError", "State", "backward", "forward", "is_usable", "serves"]
 
 MOST_ELEMENTS = 2**30
 """cuDNN accepts up to 2**31 - 1, but near that it gives wrong masks or strays out of bounds, and reports success."""
@@ -92,28 +91,6 @@ class State:
     def restore(self, saved: bytes) -> None:
         self.check_bytes(saved)
         self.memory.claim().copy_(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
-
-
-_shared: dict[tuple[torch.device, int], State] = {}
-_seen: dict[torch.device, tuple[int, int]] = {}
-_sharing = threading.Lock()
-
-
-def shared_state(device: torch.device) -> State:
-    """The current stream's state for runs that have no seed of their own. `torch.manual_seed` starts it afresh."""
-    with _sharing:
-        # Every call moves torch's generator on, so finding it no further on means that it was seeded again.
-        key = _native.reserve(Key, torch.cuda.default_generators[device.index])
-        seed, offset = key.seed, key.offset
-        last_seed, last_offset = _seen.get(device, (seed, -1))
-        if seed != last_seed or offset <= last_offset:
-            for stale in [place for place in _shared if place[0] == device]:
-                del _shared[stale]
-        _seen[device] = seed, offset
-        place = device, torch_private.current_raw_stream(device.index)
-        if place not in _shared:
-            _shared[place] = State(device, key.fold_in(0).seed)
-        return _shared[place]
 
 
 @functools.cache
