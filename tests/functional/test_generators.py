@@ -1,5 +1,9 @@
 """Taking a key from a CUDA generator moves its offset, and changes nothing else."""
 
+import contextlib
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -8,15 +12,82 @@ import torch
 
 from c2dropout import core
 from c2dropout import functional as F
+from c2dropout.functional import offsets
 from c2dropout.kernels import Key, _native
+from tests.stress.support import in_new_interpreter, together
 from tests.support import option_for, run_operator
 
 
 def test_the_offset_is_moved_through_a_twin():
     generator = mock.Mock(**{"get_offset.return_value": 12, "initial_seed.return_value": 2**64 - 1})
-    assert _native.reserve(Key, generator) == Key(2**64 - 1, 12)
+    assert offsets.reserve.move_offset(generator) == Key(2**64 - 1, 12)
     assert generator.graphsafe_get_state().set_offset.call_args_list == [mock.call(20)]
     assert not generator.set_offset.called
+
+
+@contextlib.contextmanager
+def beside(work):
+    """Calls `work(done)` again and again on another thread, until that event is set."""
+    done, started = threading.Event(), threading.Event()
+
+    def run():
+        started.set()
+        while not done.is_set():
+            work(done)
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(run)
+        started.wait()
+        try:
+            yield
+        finally:
+            done.set()
+    future.result()
+
+
+def offset_is_written_beside_an_idle_and_a_busy_thread():
+    generator = mock.Mock(**{"get_offset.return_value": 0, "initial_seed.return_value": 0})
+    reserve = _native.Reserver(Key, (threading.Condition.wait.__code__,), lambda _: None)
+    assert reserve(generator) == Key(0)
+    with beside(lambda done: done.wait()):
+        assert any(time.sleep(0.01) or reserve(generator) for _ in range(1000))
+    with beside(lambda _: time.sleep(0.001)):
+        assert not any(time.sleep(0.001) or reserve(generator) for _ in range(20))
+
+
+def test_the_offset_is_written_only_while_all_other_threads_wait():
+    in_new_interpreter(offset_is_written_beside_an_idle_and_a_busy_thread)
+
+
+DROPS = [F.dropout, lambda x: F.fused_dropout(x, activation="relu"), lambda x: F.dropout(x, save="bits", axes=0)]
+
+
+@pytest.mark.cuda
+def test_a_busy_thread_changes_no_mask():
+    def masks():
+        torch.manual_seed(2)
+        x = torch.ones(2, 200, device="cuda")
+        return torch.stack([drop(x) for drop in DROPS for _ in range(5)] + [torch.rand_like(x)])
+
+    alone = masks()
+    with beside(lambda _: time.sleep(0.001)):
+        assert torch.equal(masks(), alone)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("drop", DROPS)
+def test_neither_masks_nor_torchs_numbers_repeat_when_threads_draw_at_once(drop):
+    x = torch.ones(2, 200, device="cuda")
+
+    def work(number):
+        if number < 2:
+            return torch.stack([drop(x)[0] for _ in range(1500)])
+        # A large draw moves the offset by more than dropout does, so one lost advance shows.
+        return torch.stack([torch.rand(1 << number * 3, device="cuda")[:8].clone() for _ in range(1500)])
+
+    found = together(work)
+    for rows in (torch.cat(found[:2]), torch.cat(found[2:])):
+        assert len(rows.unique(dim=0)) == len(rows)
 
 
 def one_off_on_cudnn(x):

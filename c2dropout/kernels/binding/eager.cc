@@ -15,17 +15,51 @@ nb::object key_of(nb::handle type, nb::handle seed, int64_t offset) {
   return key;
 }
 
-// Takes a key from a CUDA generator. No other thread comes between the reading and the writing, since neither gives up
-// the GIL.
-nb::object reserve(nb::handle key_type, nb::handle generator) {
-  constexpr uint64_t kOffsetStep = 8;
-  const uint64_t offset = nb::cast<uint64_t>(call(generator, torch->get_offset));
-  // Through a twin that shares its state: set_offset also tells cuDNN's RNNs that the generator was seeded again, and
-  // each would then wait for the GPU to draw a new seed, which cannot be captured in a graph.
-  nb::getattr(call(generator, torch->graphsafe_get_state), torch->set_offset)(offset + kOffsetStep);
-  const uint64_t seed = nb::cast<uint64_t>(call(generator, torch->initial_seed));
-  return key_of(key_type, nb::int_(static_cast<int64_t>(seed)), static_cast<int64_t>(offset));
-}
+// Takes keys from CUDA generators, for functional/keys.py.
+class Reserver {
+ public:
+  Reserver(nb::object key_type, nb::tuple waits, nb::callable among_threads)
+      : key_type_(key_type), waits_(waits), among_threads_(among_threads) {}
+
+  nb::object operator()(nb::handle generator) const {
+    return is_alone() ? move_offset(generator) : among_threads_(generator);
+  }
+
+  // Reads the offset, and then writes it. Neither gives up the GIL, so no other thread starts an operator in between.
+  nb::object move_offset(nb::handle generator) const {
+    constexpr uint64_t kOffsetStep = 8;
+    // Through a twin that shares its state: set_offset also tells cuDNN's RNNs that the generator was seeded again, and
+    // each would then wait for the GPU to draw a new seed, which cannot be captured in a graph.
+    const nb::object set_offset = nb::getattr(call(generator, torch->graphsafe_get_state), torch->set_offset);
+    const uint64_t offset = nb::cast<uint64_t>(call(generator, torch->get_offset));
+    set_offset(offset + kOffsetStep);
+    const uint64_t seed = nb::cast<uint64_t>(call(generator, torch->initial_seed));
+    return key_of(key_type_, nb::int_(static_cast<int64_t>(seed)), static_cast<int64_t>(offset));
+  }
+
+ private:
+  // Whether every other thread is in one of the waits. Any other may be inside an operator, which runs without the GIL.
+  bool is_alone() const {
+    const auto frames = nb::cast<nb::dict>(current_frames_());
+    for (const auto [thread, frame] : frames) {
+      if (nb::cast<unsigned long>(thread) == PyThread_get_thread_ident()) continue;
+      if (!is_wait(nb::getattr(frame, f_code_))) return false;
+    }
+    return true;
+  }
+
+  bool is_wait(nb::handle code) const {
+    for (nb::handle wait : waits_) {
+      if (wait.is(code)) return true;
+    }
+    return false;
+  }
+
+  nb::object key_type_;
+  nb::tuple waits_;
+  nb::callable among_threads_;
+  nb::object current_frames_ = nb::module_::import_("sys").attr("_current_frames"), f_code_ = interned("f_code");
+};
 
 // The `forward` of a Function that gives gradients to results that are there already. It takes the context, the inputs,
 // and a tuple of the results, the tensors to save and the options, which the context keeps under that name.
@@ -49,6 +83,7 @@ class Eager {
         rule_for_(parts["rule_for"]),
         key_type_(parts["key_type"]),
         draw_seed_(parts["draw_seed"]),
+        reserve_(nb::cast<Reserver>(parts["reserve"])),
         is_capturing_(parts["is_capturing"]),
         attach_(parts["attach"]),
         any_backward_(parts["any_backward"]),
@@ -65,7 +100,7 @@ class Eager {
     const Tools& tools = tools_for(source->device);
     if (!tools.shortcut) return nb::none();
 
-    const nb::object key = on_cpu ? key_of(key_type_, draw_seed_(), 0) : reserve(key_type_, tools.generator);
+    const nb::object key = on_cpu ? key_of(key_type_, draw_seed_(), 0) : reserve_(tools.generator);
     nb::object y = tools.shortcut->run(x, *source, rule_for(p), key, nb::none(), nb::none());
     if (!records || y.is_none()) return y;
     return attach_(x, nb::make_tuple(y, nb::tuple(), nb::make_tuple(p, key)));
@@ -108,7 +143,9 @@ class Eager {
   }
 
   nb::tuple observers_;
-  nb::object tools_for_, rule_for_, key_type_, draw_seed_, is_capturing_, attach_, any_backward_;
+  nb::object tools_for_, rule_for_, key_type_, draw_seed_;
+  Reserver reserve_;
+  nb::object is_capturing_, attach_, any_backward_;
   int64_t largest_to_redraw_;
   std::deque<Tools> tools_;  // By device, from the CPU's -1. Growing it moves none of them.
   double last_ratio_ = -1;
@@ -119,7 +156,10 @@ class Eager {
 
 void bind_eager(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("reserve", &reserve);
+  nb::class_<Reserver>(module, "Reserver")
+      .def(nb::init<nb::object, nb::tuple, nb::callable>())
+      .def("__call__", &Reserver::operator())
+      .def("move_offset", &Reserver::move_offset);
   module.def("adopt", &adopt);
   module.def("as_method", [](nb::callable function) { return checked(PyInstanceMethod_New(function.ptr())); });
   nb::class_<Eager>(module, "Eager")

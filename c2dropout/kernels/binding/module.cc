@@ -46,15 +46,16 @@ Job to_job(int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& 
 }
 
 template <typename... Arguments>
-void run_unlocked(size_t isa, const Arguments&... arguments) {
+void run_unlocked(const char* name, size_t isa, const Arguments&... arguments) {
   const InstructionSet& chosen = instruction_sets().at(isa);
+  const Profiled profiled(name);
   nb::gil_scoped_release unlocked;
   run(chosen, arguments...);
 }
 
 void run_job(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
              uintptr_t bits, const Draws& draws) {
-  run_unlocked(isa, to_job(dtype, x, y, size, rule, bits, draws, to_leaps(draws)), threads);
+  run_unlocked(kDropoutName, isa, to_job(dtype, x, y, size, rule, bits, draws, to_leaps(draws)), threads);
 }
 
 void make_fused_job(HeldJob* held, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
@@ -66,14 +67,14 @@ void make_fused_job(HeldJob* held, int dtype, uintptr_t x, uintptr_t y, int64_t 
 }
 
 void run_fused(size_t isa, int threads, const HeldJob& held, uintptr_t sums, int64_t parts) {
-  run_unlocked(isa, held.job, threads, at(sums), parts);
+  run_unlocked("c2dropout_fused", isa, held.job, threads, at(sums), parts);
 }
 
 void run_norm(size_t isa, int threads, const HeldJob& dropout, const std::array<uintptr_t, 7>& addresses, int64_t width,
               bool centred, double eps, uintptr_t sums, int64_t parts) {
   const NormJob job =
       std::apply([&](auto... each) { return NormJob{dropout.job, at(each)..., width, centred, eps}; }, addresses);
-  run_unlocked(isa, job, threads, at(sums), parts);
+  run_unlocked("c2dropout_norm", isa, job, threads, at(sums), parts);
 }
 
 void run_strided(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
@@ -84,14 +85,14 @@ void run_strided(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, i
   std::memcpy(&job.along, axes.c_str(), sizeof(Axis));
   std::memcpy(&job.across, axes.c_str() + sizeof(Axis), sizeof(Axis));
   std::memcpy(job.steps, axes.c_str() + 2 * sizeof(Axis), rank * sizeof(Axis));
-  run_unlocked(isa, job, threads);
+  run_unlocked("c2dropout_strided", isa, job, threads);
 }
 
 void run_cell(size_t isa, int threads, const std::array<int64_t, 15>& fields) {
   Cell cell;
   static_assert(sizeof cell == sizeof fields);
   std::memcpy(&cell, fields.data(), sizeof cell);
-  run_unlocked(isa, cell, threads);
+  run_unlocked("c2dropout_lstm", isa, cell, threads);
 }
 
 nb::list instruction_set_names() {
@@ -116,10 +117,14 @@ NB_MODULE(_native, module) {
   module.def("has_threads", &has_threads);
   module.def("advise_huge_pages", &advise_huge_pages);
   nb::class_<Context>(module, "Context")
-      .def(nb::init<const std::array<uintptr_t, 5>&, uintptr_t, int>())
-      .def("launch",
-           [](const Context& context, uintptr_t function, uint64_t blocks, unsigned threads, uintptr_t stream,
-              const nb::bytes& argument) { context.launch(function, blocks, threads, stream, argument.c_str()); });
+      .def(nb::init<const std::array<uintptr_t, 6>&, uintptr_t, int>())
+      .def("launch", [](const Context& context, const char* name, uintptr_t kernel, uint64_t blocks, unsigned threads,
+                        uintptr_t stream, const nb::bytes& argument) {
+        context.launch(name, kernel, blocks, threads, stream, argument.c_str());
+      });
+  module.def("use_profiler", [](nb::object owner, const char* flag, nb::object range) {
+    profiler = new Profiler{owner, interned(flag), range};
+  });
   torch = new Torch;
   bind_shortcuts(module);
   bind_eager(module);

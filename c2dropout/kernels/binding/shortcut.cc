@@ -59,6 +59,7 @@ class CpuShortcut : public Shortcut {
 
  private:
   void launch(const Job& job) override {
+    const Profiled profiled(kDropoutName);
     if (job.size < kThreadedSize) return isa_.flat(job, 0, job.size);
     const int threads = nb::cast<int>(torch->get_num_threads());
     nb::gil_scoped_release unlocked;
@@ -106,7 +107,8 @@ class CudaShortcut : public Shortcut {
                {scale, kept, dropped},
                {float(scale), float(kept), float(dropped)}};
     const uintptr_t stream = nb::cast<uintptr_t>(current_stream_(context_.device()));
-    context_.launch(kernel.first, (job.size + kernel.second - 1) / kernel.second, threads_, stream, &argument);
+    const uint64_t blocks = (job.size + kernel.second - 1) / kernel.second;
+    context_.launch(kDropoutName, kernel.first, blocks, threads_, stream, &argument);
   }
 
   Context context_;

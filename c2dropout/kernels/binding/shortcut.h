@@ -9,6 +9,9 @@
 
 namespace c2dropout {
 
+// The plain kernel's name in a profile.
+constexpr char kDropoutName[] = "c2dropout_plain";
+
 // A Rule of rules.py.
 using RuleFields = std::tuple<uint64_t, double, bool, double, double>;
 

@@ -1,0 +1,51 @@
+"""Takes keys from CUDA generators, without ever moving one backwards.
+
+Python can only read a generator's offset and then write it. If another thread's random kernel came in between, the
+write would undo its advance, and torch's numbers would repeat. Only torch's own kernels advance it in one step.
+"""
+
+import functools
+import itertools
+import selectors
+import threading
+
+import torch
+from torch import Tensor
+
+from c2dropout.kernels import Key, _native, stream, torch_private
+
+_WAITS = (threading.Condition.wait, selectors.DefaultSelector.select, selectors.PollSelector.select)
+"""A thread in one of these is in no operator. Progress bars and data loaders keep theirs there most of the time."""
+
+_one_at_a_time = threading.Lock()
+_clashes = itertools.count()
+
+
+@functools.cache
+def _scratch(device_index: int) -> Tensor:
+    """Nothing reads it, so streams may share it."""
+    with torch.inference_mode(False):
+        return torch.empty(1, dtype=torch.float32, device=device_index)
+
+
+@torch_private.never_compiled_alone
+def _reserve_among_threads(generator: torch.Generator) -> Key:
+    """The same key, at the cost of two launches. Each of the smallest kernels moves the offset by half a step."""
+    index = generator.device.index
+    scratch = _scratch(torch.cuda.current_device() if index is None else index)
+    with _one_at_a_time:
+        before = generator.get_offset()
+        try:
+            scratch.uniform_(generator=generator).uniform_(generator=generator)
+        except RuntimeError as error:
+            if "graph capture" not in str(error):
+                raise
+            # While another thread captures a graph, torch refuses its random kernels, so none can come in between.
+            return reserve.move_offset(generator)
+        key, after = Key(generator.initial_seed(), before), generator.get_offset()
+    # If another thread has drawn meanwhile, the numbers at that offset may be its own. Nobody has a folded key's.
+    return key if after == before + stream.OFFSET_STEP else key.fold_in(next(_clashes))
+
+
+reserve = _native.Reserver(Key, tuple(each.__code__ for each in _WAITS), _reserve_among_threads)
+"""reserve(generator) is the key with its seed and offset, and moves that offset on by one step."""
