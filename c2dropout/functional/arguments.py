@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from c2dropout.kernels import Key, checks, torch_private
+from c2dropout.kernels.cuda import AnyKey, DeviceKey
 from c2dropout.kernels.key import integer
 from c2dropout.kernels.layout import Axes, mask_size
 from c2dropout.kernels.shards import Shard, check_shard
@@ -19,13 +20,15 @@ LARGEST_TO_REDRAW = 8192
 
 
 def ratio(p: Any, name: str) -> float:
+    if isinstance(p, Tensor):
+        checks.check_storage(name, p=p)
     return checks.check_ratio(p.item() if isinstance(p, Tensor) and p.numel() == 1 else p, f"{name}: p")
 
 
-def check_source(name: str, generator: torch.Generator | None, key: Key | None, save: Save) -> None:
+def check_source(name: str, generator: torch.Generator | None, key: AnyKey | None, save: Save) -> None:
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"{name}: generator must be a torch.Generator, got {type(generator).__name__}")
-    if key is not None and not isinstance(key, Key):
+    if key is not None and not isinstance(key, (Key, DeviceKey)):
         raise TypeError(f"{name}: key must be a c2dropout.Key, got {type(key).__name__}")
     if key is not None and generator is not None:
         raise ValueError(f"{name}: a mask comes from a key or from a generator, but both were given")

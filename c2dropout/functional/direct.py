@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from c2dropout import kernels
 from c2dropout.functional import arguments, keys, library
 from c2dropout.functional.adoption import Adopter
+from c2dropout.functional.offsets import reserve
 from c2dropout.kernels import _native, checks, replay, torch_private
 from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.layout import Axes
@@ -72,6 +73,7 @@ _eager = _native.Eager(
     rule_for=kernels.rule_for,
     key_type=kernels.Key,
     draw_seed=keys.draw_seed,
+    reserve=reserve,
     is_capturing=torch_private.is_capturing,
     attach=C2Dropout.apply,
     any_backward=C2Dropout.backward,

@@ -1,21 +1,20 @@
 """DTensors: each rank runs the usual kernels on its own shard, with the masks that its position gives it."""
 
-import hashlib
 import sys
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from c2dropout.functional import keys, library, registration
 from c2dropout.kernels import torch_private
+from c2dropout.kernels.cuda import AnyKey, DeviceKey
 from c2dropout.kernels.fallback import warn_once
 
 _PACKAGE = "torch.distributed.tensor"  # It is slow to import, and nobody has a DTensor until they have imported it.
-_compared: "weakref.WeakKeyDictionary[Any, set[object]]" = weakref.WeakKeyDictionary()
 
 
 def is_dtensor(value: object) -> bool:
@@ -163,26 +162,27 @@ def split_of(name: str, x: Any, shard: Sequence[int], whole_axes: int = 0) -> Sp
     return Split(x.device_mesh, x.shape, axes)
 
 
-@torch_private.runs_while_compiling
-def check_in_step(name: str, mesh: Any, generator: torch.Generator | None) -> None:
-    """At a mesh's first use, compares its ranks' generators. They all raise if any differ, and compare again later."""
-    # Meshes are made and collected at times that differ between ranks. Their groups are not.
-    groups = [mesh.get_group(dimension) for dimension in range(mesh.ndim)]
-    known, use = _compared.setdefault(groups[0], set()), (*(each.group_name for each in groups), generator is None)
-    if use in known:
-        return
-    if generator is None:
-        on_cuda = mesh.device_type == "cuda"
-        generator = torch.cuda.default_generators[torch.cuda.current_device()] if on_cuda else torch.default_generator
+def common_key(x: Any, p: float | Tensor, generator: torch.Generator | None) -> AnyKey | None:
+    """The key for a DTensor that was given none, or None if nothing is to be drawn.
+
+    Every rank draws one, so that its generator moves as on one device, and all then take that of the mesh's first rank.
+    """
+    mesh, is_traced = x.device_mesh, is_dynamo_compiling() or torch_private.is_tracing()
+    if not x.numel() or ((not isinstance(p, Tensor) or (p.is_cpu and not is_traced)) and p == 0):
+        return None
+    if is_traced:  # The compiler keeps the order of a DTensor's own collectives alike on all ranks.
+        own = library.DRAW_KEY(registration.fresh_token(x.device), generator)
+        rows = [torch.distributed.tensor.Shard(0)] * mesh.ndim
+        return DeviceKey(torch.distributed.tensor.DTensor.from_local(own[None], mesh, rows).full_tensor()[0])
     with torch_private.outside_all_modes():
-        digest = hashlib.blake2b(bytes(generator.get_state().tolist()), digest_size=7).digest()
-        extremes = torch.tensor([int.from_bytes(digest, "little") * sign for sign in (1, -1)], device=mesh.device_type)
-        for group in [dist.group.WORLD] if mesh.size() == dist.get_world_size() else groups:
-            dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-        spread = extremes.sum().item()
-    if spread:
-        raise RuntimeError(
-            f"{name}: the ranks of this mesh have generators in different states, so their masks would not fit "
-            "together. Seed them alike, as with the same torch.manual_seed on each, or pass them all the same key="
-        )
-    known.add(use)
+        beside = torch.empty(0, device=x.device)
+        if generator is not None:
+            keys.check_generator(generator, beside)
+        key = keys.next_key(beside, generator)
+        if mesh.size() == 1 or x.is_meta:
+            return key
+        both = keys.to_tensor(key, x.device)
+        for dimension in range(mesh.ndim):
+            if mesh.size(dimension) > 1:
+                dist.broadcast(both, group=mesh.get_group(dimension), group_src=0)
+        return keys.from_tensor(both)

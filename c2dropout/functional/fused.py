@@ -19,9 +19,10 @@ from c2dropout.functional import (
 from c2dropout.functional.arguments import Placement, Save, hand_over, is_stand_in
 from c2dropout.functional.forms import dropout
 from c2dropout.functional.routing import can_overwrite, route
-from c2dropout.kernels import Key, activations, replay, torch_private
+from c2dropout.kernels import Key, activations, checks, replay, torch_private
 from c2dropout.kernels import fused as fused_kernels
 from c2dropout.kernels import norm as norm_kernels
+from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import GATED
 from c2dropout.kernels.shards import Shard
@@ -31,7 +32,7 @@ class _Source(NamedTuple):
     """Where a call's mask comes from."""
 
     generator: torch.Generator | None
-    key: Key | None
+    key: AnyKey | None
     save: Save
     shard: Shard
 
@@ -48,21 +49,22 @@ def _split(
 ) -> tuple[distributed.Split, float | Tensor, _Source]:
     """For a call on DTensors: how it is shared out, and the ratio and the source for this rank's part."""
     split = distributed.split_of(name, x, source.shard, whole_axes)
-    if source.key is None and (isinstance(p, Tensor) or p > 0):
-        distributed.check_in_step(name, split.mesh, source.generator)
     ratio = p.full_tensor() if distributed.is_dtensor(p) else p
-    return split, ratio, _Source(source.generator, source.key, source.save, split.shard())
+    key = distributed.common_key(x, ratio, source.generator) if source.key is None else source.key
+    return split, ratio, _Source(None, key, source.save, split.shard())
 
 
 def _ratio(name: str, p: Any, training: bool) -> float | Tensor:
     """0 in eval mode. A tensor's value is checked when a kernel needs it."""
     if isinstance(p, Tensor) and p.numel() == 1 and p.is_floating_point():
+        checks.check_storage(name, p=p)
         return p if training else 0.0
     number = arguments.ratio(p, name)
     return number if training else 0.0
 
 
 def _check_tensors(name: str, input: Tensor, **operands: Any) -> None:
+    checks.check_storage(name, input=input, **operands)
     for role, operand in operands.items():
         if not isinstance(operand, Tensor) and (operand is not None or role == "weight"):
             raise TypeError(f"{name}: {role} must be a torch.Tensor, got {type(operand).__name__}")

@@ -9,7 +9,7 @@ from torch import Tensor
 from c2dropout import kernels
 from c2dropout.functional import library, masking, registration
 from c2dropout.functional.adoption import Adopter
-from c2dropout.kernels import activations, fused, replay, torch_private
+from c2dropout.kernels import activations, checks, fused, replay, torch_private
 from c2dropout.kernels.jobs import GATED, real_type
 from c2dropout.kernels.shards import Shard
 
@@ -101,6 +101,7 @@ def _gradients(
     grad, dx, dbias = grad if grad.layout is torch.strided else grad.to_dense(), None, None
     saved = key if bits is None else bits
     if (needs_x or needs_bias) and masking.backward_is_watched():
+        checks.check_storage("the backward pass of fused_dropout", gradient=grad, input=x, bias=bias)
         dx = masking.apply_saved(grad, saved, p, ratio, shard)
         if x is not None and activation is not None:
             dx = activations.times_slope(activation, (x if bias is None else x + bias).to(dx.dtype), dx)
@@ -127,7 +128,6 @@ def _attach(
     _: bool,
     *source: Any,
 ) -> tuple[Tensor, Tensor]:
-    masking.check_draw_happens_once(*source)
     return _adopt(*results, x, bias, residual, activation, source), results[1]
 
 

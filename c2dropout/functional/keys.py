@@ -7,9 +7,10 @@ import threading
 import torch
 from torch import Tensor
 
-from c2dropout import kernels
-from c2dropout.kernels import Key, _native, checks, replay, torch_private
-from c2dropout.kernels.cuda import AnyKey, CudaBackend, DeviceKey
+from c2dropout.functional.offsets import reserve
+from c2dropout.kernels import Key, checks, replay, torch_private
+from c2dropout.kernels.cuda import AnyKey, DeviceKey
+from c2dropout.kernels.jobs import save_key
 from c2dropout.kernels.key import from_words, to_words
 
 
@@ -34,7 +35,7 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
 def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     """Takes one key from `generator`, or else from the default generator for the device of `x`."""
     if generator is None and x.is_cuda and not torch_private.is_capturing():
-        return replay.step(functools.partial(_native.reserve, Key, torch.cuda.default_generators[x.get_device()]))
+        return replay.step(functools.partial(reserve, torch.cuda.default_generators[x.get_device()]))
     return replay.step(_next_key, x, generator)
 
 
@@ -46,7 +47,7 @@ def _next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     if torch.cuda.is_current_stream_capturing():
         # The offset is not known until each replay, and only torch's own kernels are told it.
         return DeviceKey(torch.randint(2**63 - 1, (2,), generator=generator, dtype=torch.int64, device=x.device))
-    return _native.reserve(Key, generator)
+    return reserve(generator)
 
 
 def check_generator(generator: torch.Generator, x: Tensor) -> None:
@@ -68,16 +69,25 @@ def to_tensor(key: AnyKey, device: torch.device) -> Tensor:
 
 
 def _filled_with(key: Key, device: torch.device) -> Tensor:
-    seed, offset = to_words(key)
-    # Unlike a copy from the host, fills neither wait for the GPU nor break the capture of a graph.
-    both = torch.full((2,), offset, dtype=torch.int64, device=device)
-    both[:1].fill_(seed)
+    save_key(key, both := torch.empty(2, dtype=torch.int64, device=device))
     return both
+
+
+def as_arguments(key: AnyKey) -> tuple[list[int], Tensor | None]:
+    """A key as an operator's `key` and `token`."""
+    return ([], key.base) if isinstance(key, DeviceKey) else (to_words(key), None)
+
+
+def from_arguments(x: Tensor, words: list[int], token: Tensor | None, generator: torch.Generator | None) -> AnyKey:
+    """The key that an operator was given, or else a new one."""
+    if words:
+        return replay.step(from_words, words)
+    return from_tensor(token) if token is not None and token.numel() else next_key(x, generator)
 
 
 def from_tensor(both: Tensor) -> AnyKey:
     if both.shape != (2,) or both.dtype is not torch.int64:
         raise ValueError(f"what dropout saved must be a packed mask or two int64s, got {checks.describe(both)}")
-    if both.is_cuda and isinstance(kernels.backend_for(both.device), CudaBackend):
-        return DeviceKey(both)
+    if both.is_cuda:
+        return replay.step(DeviceKey, both)
     return replay.step(lambda words: from_words(words.tolist()), both)

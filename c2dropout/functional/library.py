@@ -12,7 +12,6 @@ from torch import Tensor
 from c2dropout import kernels
 from c2dropout.functional import keys, registration
 from c2dropout.kernels import replay, torch_private
-from c2dropout.kernels.key import from_words
 from c2dropout.kernels.layout import canonical_axes, mask_size
 from c2dropout.kernels.packing import packed_size
 from c2dropout.kernels.shards import Shard, has_elements, runs_for
@@ -28,15 +27,16 @@ def _forward(
     alpha: bool,
     save_bits: bool,
     words: list[int],
-    _token: Tensor | None,
+    token: Tensor | None,
     generator: torch.Generator | None = None,
     shard: Shard = (),
 ) -> tuple[Tensor, Tensor]:
     shared, rule = canonical_axes(axes, x.dim()) if axes else (), kernels.rule_for(p, "alpha" if alpha else "plain")
     runs, draws = runs_for(x.shape, shard, shared), has_elements(x.shape, shard)
-    key = replay.step(from_words, words or [0, 0]) if words or not draws else keys.next_key(x, generator)
+    key = keys.from_arguments(x, words if words or draws else [0, 0], token, generator)
     if not save_bits:
-        return kernels.run(x, rule, key, None, None, shared, runs), keys.to_tensor(key, x.device)
+        saved = keys.to_tensor(key, x.device)
+        return kernels.run(x, rule, key, None, None, shared, runs), saved.clone() if saved is token else saved
     bits = kernels.bits_for(x, shared)
     return kernels.run(x, rule, key, bits, None, shared, runs), padded(bits)
 
@@ -114,13 +114,11 @@ def _attach_forward(
     axes: list[int],
     alpha: bool,
     _: bool,
-    words: list[int],
+    _words: list[int],
     _token: Tensor | None,
     _generator: torch.Generator | None = None,
     shard: Shard = (),
 ) -> tuple[Tensor, Tensor]:
-    if not words:
-        registration.check_draw_happens_once()
     return C2DropoutOperator.apply(x, (*results, p, axes, alpha, shard)), results[1]
 
 
@@ -170,8 +168,8 @@ def _vmap_backward(
     return BACKWARD(grad, saved, p, axes, alpha, _batched_shard(shard, info.batch_size)), 0
 
 
-# `key` is as key.to_words gives it, or empty for a new one, and `shard` is as in shards.py. The second result is
-# the packed mask, or else the key.
+# `key` is as key.to_words gives it. If it is empty, `token` is the key as two int64s, or else has no elements and asks
+# for a new one. `shard` is as in shards.py. The second result is the packed mask, or else the key.
 FORWARD = registration.define(
     "dropout_forward(Tensor input, float p, int[] axes, bool alpha, bool save_bits, SymInt[] key, Tensor? token, "
     "Generator? generator=None, SymInt[] shard=[]) -> (Tensor, Tensor)",
@@ -187,4 +185,12 @@ BACKWARD = registration.define(
     fake=lambda grad, *_: torch.empty_like(grad),
     attach=_attach_backward,
     vmap=_vmap_backward,
+)
+# The key that FORWARD would draw on the token's device.
+DRAW_KEY = registration.define(
+    "draw_key(Tensor token, Generator? generator=None) -> Tensor",
+    run=lambda token, generator=None: keys.to_tensor(keys.next_key(token, generator), token.device),
+    fake=lambda token, *_: token.new_empty(2, dtype=torch.int64),
+    attach=lambda key, *_: key,
+    tags=[torch.Tag.nondeterministic_seeded],
 )

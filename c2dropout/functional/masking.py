@@ -12,7 +12,7 @@ from c2dropout.kernels import operands, replay, torch_private
 from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.fallback import warn_once
 from c2dropout.kernels.jobs import Masking
-from c2dropout.kernels.key import from_words, to_words
+from c2dropout.kernels.key import to_words
 from c2dropout.kernels.shards import Shard, has_elements, runs_for
 
 Saved = Tensor | AnyKey | None
@@ -23,7 +23,7 @@ SCHEMA = "float p, Tensor? ratio, SymInt[] key, Tensor? token, Generator? genera
 
 def arguments(
     p: float | Tensor,
-    key: kernels.Key | None,
+    key: AnyKey | None,
     generator: torch.Generator | None,
     x: Tensor,
     shard: Shard,
@@ -31,9 +31,14 @@ def arguments(
 ) -> tuple[float, Tensor | None, list[int], Tensor | None, torch.Generator | None, list[int]]:
     """Those of SCHEMA. A direct call bypasses the dispatcher."""
     number, ratio = (0.0, p) if isinstance(p, Tensor) else (p, None)
-    draws = key is None and (ratio is not None or number > 0)
-    token = registration.fresh_token(x.device) if draws and not is_direct else None
-    words = [] if key is None else replay.step(to_words, key) if is_direct else to_words(key)
+    words: list[int] = []
+    token = None
+    if isinstance(key, kernels.Key) and is_direct:
+        words = replay.step(to_words, key)
+    elif key is not None:
+        words, token = keys.as_arguments(key)
+    elif not is_direct and (ratio is not None or number > 0):
+        token = registration.fresh_token(x.device)
     return number, ratio, words, token, generator, list(shard)
 
 
@@ -51,15 +56,14 @@ def draw(
     p: float,
     ratio: Tensor | None,
     words: list[int],
-    _token: Tensor | None,
+    token: Tensor | None,
     generator: torch.Generator | None = None,
     shard: Shard = (),
 ) -> Masking:
     chance = _ratio_for(x, p, ratio)
     if not has_elements(x.shape, shard) or (not isinstance(chance, Tensor) and chance == 0):
         return Masking()
-    key = replay.step(from_words, words) if words else keys.next_key(x, generator)
-    return Masking(chance, key, None, runs_for(x.shape, shard))
+    return Masking(chance, keys.from_arguments(x, words, token, generator), None, runs_for(x.shape, shard))
 
 
 class Recipe(NamedTuple):
@@ -99,11 +103,6 @@ def are_direct(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_dynamo_compiling() or not torch_private.is_unobserved():
         return False
     return all(each is None or direct.is_plain(each) for each in tensors)
-
-
-def check_draw_happens_once(p: float, ratio: Tensor | None, words: list[int], *_: object) -> None:
-    if not words and (ratio is not None or p > 0):
-        registration.check_draw_happens_once()
 
 
 def backward_is_watched() -> bool:

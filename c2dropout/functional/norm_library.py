@@ -9,7 +9,7 @@ from torch import Tensor
 
 from c2dropout.functional import library, masking, registration
 from c2dropout.functional.adoption import Adopter
-from c2dropout.kernels import norm, replay, torch_private
+from c2dropout.kernels import checks, norm, replay, torch_private
 from c2dropout.kernels.fused import result_type
 from c2dropout.kernels.jobs import real_type
 from c2dropout.kernels.shards import Shard
@@ -105,6 +105,8 @@ def _gradients(
     )
     grad = total.new_zeros(total.shape) if grad is None else grad
     if masking.backward_is_watched():
+        given = dict(gradient=grad, sum_gradient=total_grad, sum=total, weight=weight)
+        checks.check_storage("the backward pass of dropout_add_norm", **given)
         pull_back = torch.func.vjp(functools.partial(normalise, bias=None, kind=kind, eps=eps), total, weight)[1]
         dresidual, dweight = pull_back(grad)
         dresidual = dresidual if total_grad is None else dresidual + total_grad
@@ -120,7 +122,6 @@ def _gradients(
 
 
 def _attach(results: tuple[Tensor, ...], *arguments: Any) -> tuple[Tensor, ...]:
-    masking.check_draw_happens_once(*arguments[6:])
     return *_adopt(results, arguments[:4], arguments[4], arguments[5], arguments[6:]), *results[2:]
 
 

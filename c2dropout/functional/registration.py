@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from c2dropout.functional import recomputation
 from c2dropout.kernels import torch_private
 
 _library = torch.library.Library("c2dropout", "DEF")
@@ -41,6 +42,8 @@ def define(
     """`attach(results, *arguments)` returns the results, with derivatives. The others are as torch.library has them."""
     name = _declare(schema, tags)
     operator = getattr(torch.ops.c2dropout, name).default
+    if torch.Tag.nondeterministic_seeded in tags:
+        recomputation.add_random_operator(operator, schema)
 
     @torch_private.never_compiled_alone
     def kernel(*arguments: Any) -> Any:
@@ -53,6 +56,7 @@ def define(
     def autograd_kernel(dispatch_keys: Any, *arguments: Any) -> Any:
         if torch_private.goes_straight_to_kernel(dispatch_keys):  # As in a compiled graph.
             return kernel(*arguments)
+        recomputation.protect(operator, arguments)
         with torch_private.below_autograd():
             results = operator(*arguments)
         with torch_private.as_autograd_kernel():
@@ -80,11 +84,3 @@ def fresh_token(device: torch.device) -> Tensor:
     batched if each sample is to have its own mask, so that the operator is batched even when its input is not.
     """
     return torch.rand(0, device=device) if torch_private.is_transforming() else torch.empty(0, device=device)
-
-
-def check_draw_happens_once() -> None:
-    if torch_private.compiler_may_recompute():
-        raise RuntimeError(
-            "with an activation_memory_budget below 1, torch.compile may draw a dropout mask again in the backward "
-            "pass, which gives wrong gradients. Pass key= to dropout, or use activation checkpointing instead"
-        )

@@ -6,9 +6,9 @@ from torch.compiler import is_dynamo_compiling
 
 from c2dropout.functional import arguments, direct, distributed, keys, library, registration
 from c2dropout.functional.arguments import Save
-from c2dropout.kernels import Key, checks, replay, torch_private
+from c2dropout.kernels import checks, replay, torch_private
+from c2dropout.kernels.cuda import AnyKey
 from c2dropout.kernels.fallback import warn_once
-from c2dropout.kernels.key import to_words
 from c2dropout.kernels.layout import Axes
 from c2dropout.kernels.shards import Shard, has_elements
 
@@ -30,7 +30,7 @@ def route(
     axes: Axes,
     alpha: bool,
     generator: torch.Generator | None,
-    key: Key | None,
+    key: AnyKey | None,
     save: Save,
     shard: Shard = (),
 ) -> Tensor:
@@ -53,7 +53,7 @@ def _drop(
     axes: Axes,
     alpha: bool,
     generator: torch.Generator | None,
-    key: Key | None,
+    key: AnyKey | None,
     save: Save,
     shard: Shard,
 ) -> Tensor:
@@ -65,16 +65,16 @@ def _drop(
         if direct.serves(x) and (not inplace or can_overwrite(x, x.requires_grad and torch.is_grad_enabled())):
             return direct.dropout(x, p, key or keys.next_key(x, generator), axes, alpha, inplace, save, shard)
 
+    checks.check_storage(name, input=x)
     if distributed.is_dtensor(x) and x.dtype in checks.DTYPES:
         if distributed.is_elsewhere(x):
             nothing, shard = distributed.nothing_of(x)
             route(name, nothing, p, True, False, (), False, generator, key, save, shard)
             return x
         split = distributed.split_of(name, x, shard)
-        if key is None:
-            distributed.check_in_step(name, split.mesh, generator)
         part = split.local(split.matched(name, "input", x))
-        local = route(name, part, p, True, False, axes, alpha, generator, key, save, split.shard())
+        key = distributed.common_key(x, p, generator) if key is None else key
+        local = route(name, part, p, True, False, axes, alpha, None, key, save, split.shard())
         joined: Tensor = split.joined(local, x)
         return x.copy_(joined) if inplace else joined
 
@@ -86,7 +86,7 @@ def _drop(
             warn_once(f"{name}: c2dropout has no kernel for {kind}, so torch's own dropout runs")
         return theirs
 
-    words, token = ([], registration.fresh_token(x.device)) if key is None else (to_words(key), None)
+    words, token = ([], registration.fresh_token(x.device)) if key is None else keys.as_arguments(key)
     save_bits = arguments.saves_bits(save, x, axes)
     y: Tensor = library.FORWARD(x, p, list(axes), alpha, save_bits, words, token, generator, list(shard))[0]
     return x.copy_(y) if inplace else y

@@ -5,7 +5,7 @@ import numbers
 import torch
 from torch import Tensor
 
-from c2dropout.kernels import packing
+from c2dropout.kernels import packing, torch_private
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -26,22 +26,31 @@ def _extent(tensor: Tensor) -> int:
     return (1 + sum([(size - 1) * stride for size, stride in steps])) * tensor.itemsize
 
 
+def check_storage(name: str, **operands: object) -> None:
+    """Refuses any tensor whose storage was freed, as sharded training does. Torch's own operators would crash on it."""
+    if not torch.compiler.is_dynamo_compiling():
+        for role, operand in operands.items():
+            if isinstance(operand, Tensor) and (memory := torch_private.memory_of(operand)) is not None:
+                _check_extent(memory, f"{name}: {role}")
+
+
+def _check_extent(tensor: Tensor, name: str) -> None:
+    needed, held = tensor.storage_offset() * tensor.itemsize + _extent(tensor), tensor.untyped_storage().nbytes()
+    if held < needed and tensor.numel():
+        raise ValueError(f"{name} needs {needed} bytes of storage, but has {held}")
+
+
 def check_plain(tensor: Tensor, name: str) -> None:
     """Requires ordinary memory behind every element."""
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         raise TypeError(f"{name} must be a plain torch.Tensor, got {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
-    extent, itemsize = _extent(tensor), tensor.itemsize
-    if not extent:
+    if not tensor.numel():
         return
-    # Sharded training frees a parameter by shrinking its storage, and leaves the shape as it was.
-    skipped = tensor.storage_offset() * itemsize
-    needed, held = skipped + extent, tensor.untyped_storage().nbytes()
-    if held < needed:
-        raise ValueError(f"{name} needs {needed} bytes of storage, but has {held}")
-    address = tensor.data_ptr()
-    if address in (0, skipped) and not tensor.is_meta:
+    _check_extent(tensor, name)
+    address, itemsize = tensor.data_ptr(), tensor.itemsize
+    if address in (0, tensor.storage_offset() * itemsize) and not tensor.is_meta:
         raise ValueError(f"{name} has no memory behind it")
     if address % itemsize:
         raise ValueError(f"{name} must start at a multiple of its element size, {itemsize} bytes")

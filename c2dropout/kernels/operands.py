@@ -87,13 +87,18 @@ def checked_masking(
         checks.check_key_tensor(saved_key, source.device)
     if isinstance(ratio, Tensor) and ratio.device == source.device and isinstance(backend, cuda.CudaBackend):
         return Masking(_ratio_on_device(ratio), key, bits, runs)
+    if isinstance(ratio, Tensor) and ratio.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("without the CUDA kernels, a CUDA graph cannot follow a p that is a tensor; pass a number")
     return Masking(read_ratio(ratio), key, bits, runs)
 
 
 def read_ratio(ratio: float | Tensor, name: str = "p") -> float:
-    if isinstance(ratio, Tensor) and ratio.numel() != 1:
+    if not isinstance(ratio, Tensor):
+        return checks.check_ratio(ratio, name)
+    if ratio.numel() != 1:
         raise ValueError(f"{name} must have one element, got shape {list(ratio.shape)}")
-    return checks.check_ratio(ratio.item() if isinstance(ratio, Tensor) else ratio, name)
+    checks.check_storage("dropout", p=ratio)
+    return checks.check_ratio(ratio.item(), name)
 
 
 def _ratio_on_device(ratio: Tensor) -> Tensor:

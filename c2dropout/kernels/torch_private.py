@@ -101,11 +101,21 @@ def _all_but(*names: str) -> int:
 
 
 _UNUSUAL = _all_but("CPU", "CUDA", "BackendSelect", "ADInplaceOrView", "AutogradCPU", "AutocastCPU", "AutocastCUDA")
+_NOT_DENSE = _UNUSUAL & _all_but("Negative", "Conjugate")
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is dense CPU or CUDA memory, with no wrapper, lazy negation or `__torch_dispatch__` in front."""
     return not _dispatch_keys(tensor).raw_repr() & _UNUSUAL
+
+
+def memory_of(tensor: Tensor) -> Tensor | None:
+    """The dense tensor that holds its elements, inside a DTensor or torch.func's wrappers. None if there is none."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    is_dense = not _dispatch_keys(tensor).raw_repr() & _NOT_DENSE
+    return tensor if is_dense and not _is_tracing() else None
 
 
 def is_in_flight(tensor: Tensor) -> bool:
@@ -170,13 +180,8 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def compiler_may_recompute() -> bool:
-    """Whether this is a trace that torch.compile may, to save memory, run any part of again in the backward pass."""
-    if not (torch.is_grad_enabled() and is_tracing()) or torch.compiler.is_exporting():
-        return False
-    from torch._functorch import config
-
-    return bool(config.activation_memory_budget < 1)
+# The binding gives the profiler a range for each kernel, if this flag of this module is set.
+_native.use_profiler(torch.autograd.profiler, "_is_profiler_enabled", torch._C._profiler._RecordFunctionFast)
 
 
 def before_partition(hook: Callable[[torch.fx.GraphModule, list[torch.fx.Node]], None]) -> None:

@@ -59,14 +59,6 @@ def test_equal_calls_are_not_merged(device):
     assert not torch.equal(*traced(lambda x: [F.dropout_add_norm(x, x, x[0])[1] for _ in range(2)])(x))
 
 
-def test_a_memory_budget_raises(device):
-    x = normal(20, 50, device=device)
-    with torch._functorch.config.patch(activation_memory_budget=0.5):
-        for call in (lambda x: F.fused_dropout(x, residual=x), lambda x: F.dropout_add_norm(x, x, x[0])):
-            with pytest.raises(RuntimeError, match="activation_memory_budget"):
-                traced(call)(x)
-
-
 def test_a_compiled_checkpoint(device):
     def block(x):
         y = F.fused_dropout(F.fused_dropout(x, activation="relu"), residual=x)

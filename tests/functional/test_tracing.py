@@ -130,15 +130,6 @@ def test_a_checkpoint_around_compiled_code(device, reentrant):
     assert_equal(x.grad, 2 * y)
 
 
-def test_a_memory_budget_needs_a_key(device):
-    x = torch.ones(5000, device=device, requires_grad=True)
-    with torch._functorch.config.patch(activation_memory_budget=0.0):
-        with pytest.raises(RuntimeError, match="activation_memory_budget below 1"):
-            traced(lambda x: F.dropout(x).square())(x)
-        y = traced(lambda x: F.dropout(x, key=Key(1)).square() / 2)(x)
-        assert_equal(torch.autograd.grad(y.sum(), x)[0], 2 * y)
-
-
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_compiled_transforms(device, randomness):
     def loss(weights, x):

@@ -86,13 +86,6 @@ def test_what_autograd_lets_be_written():
     assert not any(map(private.autograd_allows_writing, [x, x[1:], (x * 1).unbind()[0]]))
 
 
-def test_the_memory_budget():
-    with FakeTensorMode():
-        assert not private.compiler_may_recompute()
-        with torch._functorch.config.patch(activation_memory_budget=0.5):
-            assert private.compiler_may_recompute()
-
-
 def test_a_bare_function_records_for_one_level():
     class Triple(private.BareFunction):
         forward = staticmethod(lambda ctx, x: x.clone())

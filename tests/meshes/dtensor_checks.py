@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -48,8 +49,12 @@ def operands(device):
     return [torch.randn(shape, generator=random, dtype=torch.float64).to(device) for shape in (SHAPE, SHAPE, (12,))]
 
 
-def outcome(function, tensors):
-    y = seeded(function, *[each.requires_grad_() for each in tensors])
+def recomputed(function):
+    return lambda *tensors: checkpoint(function, *tensors, use_reentrant=False)
+
+
+def outcome(function, tensors, seed=1):
+    y = seeded(function, *[each.requires_grad_() for each in tensors], seed=seed)
     state = generator_state(y.device.type)
     gradients = torch.autograd.grad(y, tensors, y.detach(), allow_unused=True)
     found = [each for each in (y, *gradients) if each is not None]
@@ -71,14 +76,13 @@ def check_every_placement(device):
             compare(function, mesh, placement)
 
 
-def check_that_placements_are_kept_without_a_collective(device):
+def check_that_a_key_keeps_the_placements_without_a_collective(device):
     for mesh in meshes(device):
         x = operands(device)[0]
-        seeded(F.dropout, spread(x, mesh, [Replicate()] * mesh.ndim))
         for placement in placements(mesh):
             part = spread(x, mesh, placement).requires_grad_()
-            with CommDebugMode() as traffic:
-                y = F.fused_dropout(F.dropout(part), residual=part)
+            with CommDebugMode() as traffic, mock.patch.object(dist, "broadcast", side_effect=AssertionError):
+                y = F.fused_dropout(F.dropout(part, key=Key(1)), residual=part, key=Key(2))
                 (gradient,) = torch.autograd.grad(y, part, part.detach())
             assert (y.placements, gradient.placements, traffic.get_total_counts()) == (placement, placement, 0)
 
@@ -179,19 +183,24 @@ def check_compiled(device):
         compare(traced(FORMS[name]), mesh, (Shard(0), Shard(1))[: mesh.ndim], FORMS[name])
 
 
-def check_that_generators_must_agree(device):
-    if dist.get_world_size() == 1:
-        return
-    for mesh in meshes(device):
-        fresh = DeviceMesh.from_group(dist.new_group(), device) if mesh.ndim == 1 else mesh
-        x, odd_one_out = spread(torch.ones(8, 8), fresh, [Shard(0)] * mesh.ndim), dist.get_rank() == 1
-        for call in (F.dropout, traced(lambda x: F.dropout(x, 0.3)), nn.FusedDropout(activation="relu")):
-            with pytest.raises(RuntimeError, match=r"generators in different states.*key="):
-                seeded(call, x, seed=odd_one_out)
-        assert torch.equal(F.dropout(x, key=Key(1)).full_tensor().bool(), F.keep_mask((8, 8), 0.5, Key(1)))
-        assert torch.equal(seeded(F.dropout, x).full_tensor(), seeded(F.dropout, torch.ones(8, 8)))
-        with pytest.raises(RuntimeError, match="generators in different states"):
-            F.dropout(x, generator=torch.Generator().manual_seed(int(odd_one_out)))
+def check_that_all_ranks_take_the_first_ones_key(device):
+    """Whatever else they have drawn. Each one's generator moves as it would on one device."""
+    x, other, row = whole = operands(device)
+    for mesh, placement in ((mesh, [each] * mesh.ndim) for mesh in meshes(device) for each in (Shard(0), Replicate())):
+        parts = [
+            spread(x, mesh, placement),
+            spread(other, mesh, placement),
+            spread(row, mesh, [Replicate()] * mesh.ndim),
+        ]
+        for name, wrap in itertools.product(("bits", "fused", "norm"), (lambda form: form, recomputed, traced)):
+            function = wrap(FORMS[name])
+            expected, _ = outcome(FORMS[name], whole, seed=0)
+            _, state = outcome(FORMS[name], whole, seed=dist.get_rank())
+            torch.testing.assert_close(outcome(function, parts, seed=dist.get_rank()), (expected, state))
+        own, first = (torch.Generator().manual_seed(seed) for seed in (dist.get_rank(), 0))
+        y = F.dropout(parts[0], generator=own)
+        assert torch.equal(y.to_local(), spread(F.dropout(x, generator=first), mesh, placement).to_local())
+        torch.compiler.reset()
 
 
 def check_a_mesh_of_some_ranks(device):
@@ -225,9 +234,9 @@ def check_bad_input(device):
 
 
 CHECKS = [
-    check_that_generators_must_agree,  # First, while no mesh has been used.
+    check_that_all_ranks_take_the_first_ones_key,
     check_every_placement,
-    check_that_placements_are_kept_without_a_collective,
+    check_that_a_key_keeps_the_placements_without_a_collective,
     check_that_ranks_agree_on_the_layout,
     check_that_partial_sums_are_reduced_first,
     check_results_of_collectives_that_are_still_in_flight,
