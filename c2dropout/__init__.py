@@ -21,3 +21,6 @@ else:
         module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
         found = globals()[name] = getattr(module, name) if name in _HOMES else module
         return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,37 +1,29 @@
 """Dropout for PyTorch, as functions. Any other name is torch.nn.functional's, so this module can stand in for it."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch.nn.functional
 
-from c2dropout.functional.forms import (
-    alpha_dropout,
-    dropout,
-    dropout1d,
-    dropout2d,
-    dropout3d,
-    feature_alpha_dropout,
-    keep_mask,
-)
-from c2dropout.functional.fused import dropout_add_norm, fused_dropout
+from c2dropout.functional import standing_in
+from c2dropout.functional.forms import alpha_dropout as alpha_dropout
+from c2dropout.functional.forms import dropout as dropout
+from c2dropout.functional.forms import dropout1d as dropout1d
+from c2dropout.functional.forms import dropout2d as dropout2d
+from c2dropout.functional.forms import dropout3d as dropout3d
+from c2dropout.functional.forms import feature_alpha_dropout as feature_alpha_dropout
+from c2dropout.functional.forms import keep_mask as keep_mask
+from c2dropout.functional.fused import dropout_add_norm as dropout_add_norm
+from c2dropout.functional.fused import fused_dropout as fused_dropout
 
-__all__ = [
-    "alpha_dropout",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "dropout_add_norm",
-    "feature_alpha_dropout",
-    "fused_dropout",
-    "keep_mask",
-]
+if TYPE_CHECKING:
+    from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
 
-for _name in __all__:  # A pickle names a function's module, and only this one is public.
-    globals()[_name].__module__ = __name__
+    # Some checkers keep the first meaning of a name, and others the last.
+    from c2dropout.functional.forms import alpha_dropout as alpha_dropout
+    from c2dropout.functional.forms import dropout as dropout
+    from c2dropout.functional.forms import dropout1d as dropout1d
+    from c2dropout.functional.forms import dropout2d as dropout2d
+    from c2dropout.functional.forms import dropout3d as dropout3d
+    from c2dropout.functional.forms import feature_alpha_dropout as feature_alpha_dropout
 
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("__") or not hasattr(torch.nn.functional, name):
-        raise AttributeError(f"neither {__name__} nor torch.nn.functional has an attribute {name!r}")
-    return getattr(torch.nn.functional, name)
+standing_in.stand_in_for(torch.nn.functional, globals())

@@ -19,10 +19,22 @@ Placement = tuple[Sequence[int], Sequence[int]]
 LARGEST_TO_REDRAW = 8192
 
 
+def is_ratio_tensor(p: Any, name: str) -> bool:
+    if not isinstance(p, Tensor) or (p.dim() and p.numel() != 1):
+        return False
+    if p.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name}: p requires a gradient, but dropout has none for its ratio. Pass p.detach()")
+    checks.check_storage(name, p=p)
+    return True
+
+
 def ratio(p: Any, name: str) -> float:
-    if isinstance(p, Tensor):
-        checks.check_storage(name, p=p)
-    return checks.check_ratio(p.item() if isinstance(p, Tensor) and p.numel() == 1 else p, f"{name}: p")
+    return checks.check_ratio(p.item() if is_ratio_tensor(p, name) else p, f"{name}: p")
+
+
+def check_mode(name: str, training: Any) -> None:
+    if not isinstance(training, bool):
+        raise TypeError(f"{name}: training must be a bool, got {type(training).__name__}")
 
 
 def check_source(name: str, generator: torch.Generator | None, key: AnyKey | None, save: Save) -> None:

@@ -12,7 +12,7 @@ from c2dropout.functional import scripted
 from c2dropout.functional.arguments import Placement, Save, flat_shard, hand_over, ratio
 from c2dropout.functional.direct import try_usual_dropout
 from c2dropout.functional.routing import route
-from c2dropout.kernels import Key, replay
+from c2dropout.kernels import Key, replay, torch_private
 from c2dropout.kernels.layout import Axes, canonical_axes
 
 _NO_AXES = ()
@@ -26,6 +26,7 @@ def dropout(
     inplace: bool = False,
     *,
     axes: int | Sequence[int] = _NO_AXES,
+    always: bool = False,
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
@@ -40,17 +41,20 @@ def dropout(
     With `shard=(global_shape, start)`, the input is the part of a larger tensor that begins at `start`, and gets that
     part of its mask. A DTensor needs no `shard`.
 
-    If `training` is false or `p` is 0, it returns `input` itself and draws nothing.
+    If `training` is false or `p` is 0, it returns `input` itself and draws nothing. With `always` it drops in either
+    mode, and also after an exported model has been moved to eval mode.
     """
     usual = axes is _NO_AXES and generator is None and key is None and save == "auto" and not inplace and shard is None
-    if usual and training and not is_dynamo_compiling() and (y := try_usual_dropout(input, p)) is not None:
+    if usual and training is True and not is_dynamo_compiling() and (y := try_usual_dropout(input, p)) is not None:
         return y
     if not isinstance(input, Tensor):
-        options = dict(axes=axes, generator=generator, key=key, save=save, shard=shard)
+        if usual and not always and torch_private.is_traced_for_quantization(input):
+            return torch.nn.functional.dropout(input, p, training)  # Conversion switches off only this function.
+        options = dict(axes=axes, always=always, generator=generator, key=key, save=save, shard=shard)
         return hand_over(dropout, input, p, training, inplace, **options)
     if axes is _NO_AXES and shard is None:
-        return route("dropout", input, p, training, inplace, (), False, generator, key, save)
-    return _check_and_route(input, p, training, inplace, axes, generator, key, save, shard)
+        return route("dropout", input, p, training, inplace, (), False, generator, key, save, (), always)
+    return _check_and_route(input, p, training, inplace, axes, generator, key, save, shard, always)
 
 
 @replay.repeatable
@@ -64,14 +68,15 @@ def _check_and_route(
     key: Key | None,
     save: Save,
     shard: Placement | None,
+    always: bool,
 ) -> Tensor:
     shared, place = canonical_axes(axes, input.dim(), "dropout: axes"), flat_shard("dropout", input, shard)
-    return route("dropout", input, p, training, inplace, shared, False, generator, key, save, place)
+    return route("dropout", input, p, training, inplace, shared, False, generator, key, save, place, always)
 
 
-def _after(count: int, input: Tensor, name: str, active: bool) -> Axes:
+def _after(count: int, input: Tensor, name: str, drops: bool, p: float) -> Axes:
     """The axes after the first few."""
-    if active and input.dim() < count:
+    if input.dim() < count and drops and p != 0:
         raise RuntimeError(f"{name}: the input must have an axis of channels, got shape {list(input.shape)}")
     return tuple(range(count, input.dim()))
 
@@ -88,16 +93,17 @@ def dropout1d(
     training: bool = True,
     inplace: bool = False,
     *,
+    always: bool = False,
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
     """As `dropout`, for whole channels of an (N, C, L) or (C, L) input."""
     if not isinstance(input, Tensor):
-        return hand_over(dropout1d, input, p, training, inplace, generator=generator, key=key, save=save)
+        return hand_over(dropout1d, input, p, training, inplace, always=always, generator=generator, key=key, save=save)
     if input.dim() not in (2, 3):
         raise RuntimeError(f"dropout1d: the input must be (N, C, L) or (C, L), got shape {list(input.shape)}")
-    return route("dropout1d", input, p, training, inplace, (input.dim() - 1,), False, generator, key, save)
+    return route("dropout1d", input, p, training, inplace, (input.dim() - 1,), False, generator, key, save, (), always)
 
 
 @scripted.twin(scripted.dropout2d)
@@ -107,17 +113,18 @@ def dropout2d(
     training: bool = True,
     inplace: bool = False,
     *,
+    always: bool = False,
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
     """As `dropout`, for whole channels of an (N, C, H, W) input. Any other rank is read as (N, C, ...), and warns."""
     if not isinstance(input, Tensor):
-        return hand_over(dropout2d, input, p, training, inplace, generator=generator, key=key, save=save)
-    axes = _after(2, input, "dropout2d", training and p != 0)
+        return hand_over(dropout2d, input, p, training, inplace, always=always, generator=generator, key=key, save=save)
+    axes = _after(2, input, "dropout2d", training or always, p)
     if input.dim() != 4:
         _warn_of_rank("dropout2d", input, "(N, C, ...)")
-    return route("dropout2d", input, p, training, inplace, axes, False, generator, key, save)
+    return route("dropout2d", input, p, training, inplace, axes, False, generator, key, save, (), always)
 
 
 @scripted.twin(scripted.dropout3d)
@@ -127,17 +134,18 @@ def dropout3d(
     training: bool = True,
     inplace: bool = False,
     *,
+    always: bool = False,
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
     """As `dropout`, for whole channels of an (N, C, D, H, W) or (C, D, H, W) input."""
     if not isinstance(input, Tensor):
-        return hand_over(dropout3d, input, p, training, inplace, generator=generator, key=key, save=save)
-    axes = _after(2 if input.dim() == 5 else 1, input, "dropout3d", training and p != 0)
+        return hand_over(dropout3d, input, p, training, inplace, always=always, generator=generator, key=key, save=save)
+    axes = _after(2 if input.dim() == 5 else 1, input, "dropout3d", training or always, p)
     if input.dim() not in (4, 5):
         _warn_of_rank("dropout3d", input, "(C, ...)")
-    return route("dropout3d", input, p, training, inplace, axes, False, generator, key, save)
+    return route("dropout3d", input, p, training, inplace, axes, False, generator, key, save, (), always)
 
 
 @scripted.twin(scripted.alpha_dropout)
@@ -147,14 +155,17 @@ def alpha_dropout(
     training: bool = False,
     inplace: bool = False,
     *,
+    always: bool = False,
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
     """The dropout for SELU nets, which keeps a mean of 0 and a variance of 1. As in torch, `training` starts false."""
     if not isinstance(input, Tensor):
-        return hand_over(alpha_dropout, input, p, training, inplace, generator=generator, key=key, save=save)
-    return route("alpha_dropout", input, p, training, inplace, (), True, generator, key, save)
+        return hand_over(
+            alpha_dropout, input, p, training, inplace, always=always, generator=generator, key=key, save=save
+        )
+    return route("alpha_dropout", input, p, training, inplace, (), True, generator, key, save, (), always)
 
 
 @scripted.twin(scripted.feature_alpha_dropout)
@@ -164,15 +175,18 @@ def feature_alpha_dropout(
     training: bool = False,
     inplace: bool = False,
     *,
+    always: bool = False,
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
     """As `alpha_dropout`, for whole channels of an (N, C, ...) input."""
     if not isinstance(input, Tensor):
-        return hand_over(feature_alpha_dropout, input, p, training, inplace, generator=generator, key=key, save=save)
-    axes = _after(2, input, "feature_alpha_dropout", training and p != 0)
-    return route("feature_alpha_dropout", input, p, training, inplace, axes, True, generator, key, save)
+        return hand_over(
+            feature_alpha_dropout, input, p, training, inplace, always=always, generator=generator, key=key, save=save
+        )
+    axes = _after(2, input, "feature_alpha_dropout", training or always, p)
+    return route("feature_alpha_dropout", input, p, training, inplace, axes, True, generator, key, save, (), always)
 
 
 def keep_mask(shape: int | Sequence[int], p: float, key: Key, *, device: torch.device | str | None = None) -> Tensor:

@@ -13,12 +13,13 @@ from c2dropout.functional import (
     keys,
     masking,
     norm_library,
+    recorded,
     registration,
     scripted,
 )
 from c2dropout.functional.arguments import Placement, Save, hand_over, is_stand_in
 from c2dropout.functional.forms import dropout
-from c2dropout.functional.routing import can_overwrite, route
+from c2dropout.functional.routing import can_overwrite, route, takes_torchs_operators
 from c2dropout.kernels import Key, activations, checks, replay, torch_private
 from c2dropout.kernels import fused as fused_kernels
 from c2dropout.kernels import norm as norm_kernels
@@ -54,13 +55,9 @@ def _split(
     return split, ratio, _Source(None, key, source.save, split.shard())
 
 
-def _ratio(name: str, p: Any, training: bool) -> float | Tensor:
-    """0 in eval mode. A tensor's value is checked when a kernel needs it."""
-    if isinstance(p, Tensor) and p.numel() == 1 and p.is_floating_point():
-        checks.check_storage(name, p=p)
-        return p if training else 0.0
-    number = arguments.ratio(p, name)
-    return number if training else 0.0
+def _ratio(name: str, p: Any) -> float | Tensor:
+    """A tensor's value is checked when a kernel needs it."""
+    return p if arguments.is_ratio_tensor(p, name) and p.is_floating_point() else arguments.ratio(p, name)  # type: ignore[no-any-return]
 
 
 def _check_tensors(name: str, input: Tensor, **operands: Any) -> None:
@@ -78,7 +75,7 @@ def _warn(name: str, reason: str) -> None:
 
 
 def _must_be_unfused(name: str, p: float | Tensor, operands: list[Tensor]) -> bool:
-    if torch.compiler.is_exporting() and not isinstance(p, Tensor) and p == 0:
+    if not isinstance(p, Tensor) and p == 0 and recorded.is_recording():
         return True  # So that the program needs no operator of ours.
     if torch_private.is_transforming() or torch_private.has_forward_mode():
         _warn(name, "it is under torch.func or forward-mode AD")
@@ -115,6 +112,7 @@ def fused_dropout(
     bias: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
+    always: bool = False,
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
@@ -131,12 +129,13 @@ def fused_dropout(
     """
     if not isinstance(input, Tensor) or is_stand_in(bias) or is_stand_in(residual):
         options = dict(bias=bias, activation=activation, residual=residual, generator=generator, key=key, save=save)
-        return hand_over(fused_dropout, input, p, training, inplace, **options, shard=shard)  # type: ignore[no-any-return]
+        return hand_over(fused_dropout, input, p, training, inplace, **options, shard=shard, always=always)  # type: ignore[no-any-return]
     if bias is None and activation is None and residual is None and not isinstance(p, Tensor):
         p = arguments.ratio(p, "fused_dropout")
+        arguments.check_mode("fused_dropout", training)
         arguments.check_source("fused_dropout", generator, key, save)
-        return dropout(input, p, training, inplace, generator=generator, key=key, save=save, shard=shard)
-    return _check_and_fuse(input, p, training, inplace, bias, activation, residual, generator, key, save, shard)
+        return dropout(input, p, training, inplace, always=always, generator=generator, key=key, save=save, shard=shard)
+    return _check_and_fuse(input, p, training, inplace, bias, activation, residual, generator, key, save, shard, always)
 
 
 @replay.repeatable
@@ -152,15 +151,22 @@ def _check_and_fuse(
     key: Key | None,
     save: Save,
     shard: Placement | None,
+    always: bool,
 ) -> Tensor:
     _check_tensors("fused_dropout", input, bias=bias, residual=residual)
-    p = _ratio("fused_dropout", p, training)
+    p = _ratio("fused_dropout", p)
+    arguments.check_mode("fused_dropout", training)
     arguments.check_source("fused_dropout", generator, key, save)
     fused_kernels.check_activation(activation, "fused_dropout: activation")
     if inplace and activation in GATED and _records(input, bias):
         raise ValueError(f"fused_dropout: the gradient of {activation} needs the input, so it cannot work in place")
     source = _Source(generator, key, save, arguments.flat_shard("fused_dropout", input, shard))
-    y = _fused(input, p, inplace, bias, activation, residual, source)
+    if takes_torchs_operators(input, generator, key, source.shard):
+        y = activations.activate(activation, input if bias is None else input + bias)
+        y = recorded.dropout(y, p, training, always, False, (), False)
+        y = y if residual is None else y + residual
+    else:
+        y = _fused(input, p if training or always else 0.0, inplace, bias, activation, residual, source)
     if not inplace or y is input:
         return y
     if y.dtype is not input.dtype:
@@ -249,7 +255,8 @@ def dropout_add_norm(
     training: bool = True,
     *,
     norm: str = "layer",
-    eps: float = 1e-5,
+    eps: float | None = None,
+    always: bool = False,
     generator: torch.Generator | None = None,
     key: Key | None = None,
     shard: Placement | None = None,
@@ -258,11 +265,13 @@ def dropout_add_norm(
 
     `norm` is "layer" or "rms", over the last axes that `weight` has the shape of. Both results have the type of the
     sum, whatever that of the parameters. The backward pass keeps the sum, and of the mask only its key.
+
+    By default `eps` is that of torch.nn.LayerNorm or RMSNorm.
     """
     if not isinstance(input, Tensor) or is_stand_in(residual) or is_stand_in(weight):
-        options = dict(norm=norm, eps=eps, generator=generator, key=key, shard=shard)
+        options = dict(norm=norm, eps=eps, always=always, generator=generator, key=key, shard=shard)
         return hand_over(dropout_add_norm, input, residual, weight, bias, p, training, **options)  # type: ignore[no-any-return]
-    return _check_and_norm(input, residual, weight, bias, p, training, norm, eps, generator, key, shard)
+    return _check_and_norm(input, residual, weight, bias, p, training, norm, eps, generator, key, shard, always)
 
 
 @replay.repeatable
@@ -274,17 +283,32 @@ def _check_and_norm(
     p: float | Tensor,
     training: bool,
     norm: str,
-    eps: float,
+    eps: float | None,
     generator: torch.Generator | None,
     key: Key | None,
     shard: Placement | None,
+    always: bool,
 ) -> tuple[Tensor, Tensor]:
     _check_tensors("dropout_add_norm", input, residual=residual, weight=weight, bias=bias)
-    p = _ratio("dropout_add_norm", p, training)
+    p = _ratio("dropout_add_norm", p)
+    arguments.check_mode("dropout_add_norm", training)
     arguments.check_source("dropout_add_norm", generator, key, "auto")
+    eps = scripted.default_eps(norm, input, residual) if eps is None else eps
     norm_kernels.check_options(norm, eps, "dropout_add_norm")
     source = _Source(generator, key, "auto", arguments.flat_shard("dropout_add_norm", input, shard))
-    return _normed(input, residual, weight, bias, p, norm, float(eps), source)
+    if not torch.jit.is_tracing():  # It would warn of each size that is compared.
+        norm_kernels.check_shapes(input, residual, weight, bias)
+    if takes_torchs_operators(input, generator, key, source.shard):
+        dropped = recorded.dropout(input, p, training, always, False, (), False)
+        return _add_and_norm(dropped, residual, weight, bias, norm, float(eps))
+    return _normed(input, residual, weight, bias, p if training or always else 0.0, norm, float(eps), source)
+
+
+def _add_and_norm(
+    dropped: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, norm: str, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = dropped.clone() if residual is None else dropped + residual
+    return norm_library.normalise(total, weight, bias, norm, eps), total
 
 
 @torch_private.never_compiled_alone
@@ -299,7 +323,6 @@ def _normed(
     source: _Source,
 ) -> tuple[Tensor, Tensor]:
     operands = [each for each in (x, residual, weight, bias) if each is not None]
-    norm_kernels.check_shapes(x, residual, weight, bias)
     name, (generator, key, _, shard) = "dropout_add_norm", source
     if any(map(distributed.is_dtensor, operands)):
         if distributed.is_elsewhere(x):
@@ -314,9 +337,7 @@ def _normed(
     if shard and list(shard[x.dim() - weight.dim() : x.dim()]) != list(weight.shape):
         raise ValueError(f"{name}: a norm needs whole rows, but shard= cuts them from {list(shard[: x.dim()])}")
     if _must_be_unfused(name, p, operands):
-        total = source.dropout(x, p)
-        total = total.clone() if residual is None else total + residual
-        return norm_library.normalise(total, weight, bias, norm, eps), total
+        return _add_and_norm(source.dropout(x, p), residual, weight, bias, norm, eps)
     is_direct = _runs_directly(operands, p, generator)
     given = masking.arguments(_settled(p, is_direct), key, generator, x, shard, is_direct)
     results = (norm_library.run_directly if is_direct else norm_library.FORWARD)(
@@ -331,7 +352,8 @@ def _fused_dropout_operator(*given: Any) -> Tensor:
 
 
 def _dropout_add_norm_operator(*given: Any) -> tuple[Tensor, Tensor]:
-    return dropout_add_norm(*given[:6], **dict(zip(("norm", "eps"), given[6:], strict=False)))
+    options: dict[str, Any] = {"eps": 1e-5} | dict(zip(("norm", "eps"), given[6:], strict=False))
+    return dropout_add_norm(*given[:6], **options)
 
 
 for _overload, _p, _bias in [("", "float p=0.5", "Tensor? bias=None"), (".tensor_p", "Tensor p", "Tensor? bias")]:

@@ -34,34 +34,49 @@ def _by_channel(input: Tensor, p: float, training: bool, inplace: bool, leading:
 
 
 def dropout(
-    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, axes: list[int] | None = None
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    axes: list[int] | None = None,
+    always: bool = False,
 ) -> Tensor:
     shared: list[int] = []
     if axes is not None:
         shared = axes
-    return _run(input, p, training, inplace, shared, False)
+    return _run(input, p, training or always, inplace, shared, False)
 
 
-def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+def dropout1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, always: bool = False
+) -> Tensor:
     if input.dim() not in [2, 3]:
         raise RuntimeError(f"dropout1d: the input must be (N, C, L) or (C, L), got shape {input.shape}")
-    return _run(input, p, training, inplace, [-1], False)
+    return _run(input, p, training or always, inplace, [-1], False)
 
 
-def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    return _by_channel(input, p, training, inplace, 2, False)
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, always: bool = False
+) -> Tensor:
+    return _by_channel(input, p, training or always, inplace, 2, False)
 
 
-def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    return _by_channel(input, p, training, inplace, 2 if input.dim() == 5 else 1, False)
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, always: bool = False
+) -> Tensor:
+    return _by_channel(input, p, training or always, inplace, 2 if input.dim() == 5 else 1, False)
 
 
-def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
-    return _run(input, p, training, inplace, list(range(0)), True)
+def alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False, always: bool = False
+) -> Tensor:
+    return _run(input, p, training or always, inplace, list(range(0)), True)
 
 
-def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
-    return _by_channel(input, p, training, inplace, 2, True)
+def feature_alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False, always: bool = False
+) -> Tensor:
+    return _by_channel(input, p, training or always, inplace, 2, True)
 
 
 def fused_dropout(
@@ -72,15 +87,24 @@ def fused_dropout(
     bias: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
+    always: bool = False,
 ) -> Tensor:
     records = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
     if inplace and records and activation is not None and activation != "relu":
         raise ValueError(f"fused_dropout: the gradient of {activation} needs the input, so it cannot work in place")
     if isinstance(p, Tensor):  # Each branch compiles to another overload.
-        y: Tensor = torch.ops.c2dropout.fused_dropout(input, p, training, bias, activation, residual)
+        y: Tensor = torch.ops.c2dropout.fused_dropout(input, p, training or always, bias, activation, residual)
     else:
-        y = torch.ops.c2dropout.fused_dropout(input, p, training, bias, activation, residual)
+        y = torch.ops.c2dropout.fused_dropout(input, p, training or always, bias, activation, residual)
     return input.copy_(y) if inplace else y
+
+
+def default_eps(norm: str, input: Tensor, residual: Tensor | None) -> float:
+    """That of torch.nn.LayerNorm or RMSNorm. The second is the machine epsilon of the type that it computes in."""
+    if norm != "rms":
+        return 1e-5
+    is_double = input.dtype == torch.float64 or (residual is not None and residual.dtype == torch.float64)
+    return 2.0**-52 if is_double else 2.0**-23
 
 
 def dropout_add_norm(
@@ -91,10 +115,13 @@ def dropout_add_norm(
     p: float | Tensor = 0.5,
     training: bool = True,
     norm: str = "layer",
-    eps: float = 1e-5,
+    eps: float | None = None,
+    always: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    if eps is None:
+        eps = default_eps(norm, input, residual)
     if isinstance(p, Tensor):
-        y, total = torch.ops.c2dropout.dropout_add_norm(input, residual, weight, bias, p, training, norm, eps)
+        y, total = torch.ops.c2dropout.dropout_add_norm(input, residual, weight, bias, p, training or always, norm, eps)
     else:
-        y, total = torch.ops.c2dropout.dropout_add_norm(input, residual, weight, bias, p, training, norm, eps)
+        y, total = torch.ops.c2dropout.dropout_add_norm(input, residual, weight, bias, p, training or always, norm, eps)
     return y, total

@@ -166,6 +166,11 @@ def is_tracing() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.PROXY, modes.FAKE, modes.FUNCTIONAL))
 
 
+def is_traced_for_quantization(value: object) -> bool:
+    """Whether it is a proxy of the torch.fx trace with which FX quantization begins."""
+    return isinstance(value, torch.fx.Proxy) and type(value.tracer).__name__ == "QuantizationTracer"
+
+
 def has_symbolic_sizes(tensor: Tensor) -> bool:
     """Whether its sizes may stand for others too, so that no branch should depend on them."""
     return isinstance(tensor, TRACING_TENSORS) or _is_tracing()
@@ -271,6 +276,40 @@ def outside_all_modes() -> Iterator[None]:
     """Operations here run for real, unseen by tracers, checkpoints and fake tensors."""
     with _disable_current_modes():
         yield
+
+
+def native_dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Torch's dropout in training mode, and where it kept an element."""
+    return torch.native_dropout(x, p, True)
+
+
+def make_fx_leaf(module: torch.nn.Module) -> None:
+    """Has every torch.fx tracer keep a call of this module, as it does for torch's own, and not look inside.
+
+    Tracers ask the instance which package it is from. Pickle asks the class, which is left as it is.
+    """
+    vars(module)["__module__"] = "torch.nn"
+
+
+def child_of(module: torch.nn.Module, name: str) -> Any:
+    """A submodule. Reading it as an attribute takes several times as long."""
+    return module._modules[name]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+class RenamingModule(torch.nn.Module):
+    """A module that also loads state dicts with older names. `RENAMED` has pairs of an older name and today's."""
+
+    RENAMED: tuple[tuple[str, str], ...] = ()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
+        for older, newer in self.RENAMED:
+            if prefix + older in state_dict:
+                state_dict[prefix + newer] = state_dict.pop(prefix + older)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **options)
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -1,0 +1,57 @@
+"""Dropout as torch's own operators, for the files that torch.export, jit.trace and ONNX export write.
+
+Such a file runs without this package, with torch's masks. Whatever follows the mode is `aten.dropout`, the one dropout
+that pt2e switches off and on. Whatever drops always is `native_dropout`, which pt2e leaves alone.
+"""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from c2dropout.functional import noise
+from c2dropout.kernels import torch_private
+from c2dropout.kernels.layout import Axes
+
+
+@torch_private.runs_while_compiling  # As it traces, the compiler of torch 2.11 would answer yes in any case.
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def is_recording() -> bool:
+    """Whether one of those three is recording this thread's operations."""
+    if is_dynamo_compiling():
+        return _is_exporting()
+    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch_private.is_tracing())
+
+
+def dropout(
+    x: Tensor, p: float | Tensor, training: bool, always: bool, inplace: bool, axes: Axes, alpha: bool
+) -> Tensor:
+    """In eval mode too, so that pt2e can switch it on. Nothing can do so in a trace or an ONNX file."""
+    if not isinstance(p, Tensor) and p == 0:
+        return x
+    if not (training or always) and (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()):
+        return x
+    if not (axes or alpha or always or isinstance(p, Tensor)):
+        return torch.nn.functional.dropout(x, p, training, inplace)
+    if axes or alpha or isinstance(p, Tensor):
+        y = noise.apply(x, _noise(noise.ones_for(x, axes), p, training, always), p, alpha)
+    else:
+        y = _always(x, p)
+    return x.copy_(y) if inplace and (training or always) else y
+
+
+def _always(x: Tensor, p: float) -> Tensor:
+    y, kept = torch_private.native_dropout(x, p)
+    return y * kept  # ONNX Runtime removes a Dropout whose mask nothing reads.
+
+
+def _noise(ones: Tensor, p: float | Tensor, training: bool, always: bool) -> Tensor:
+    if not isinstance(p, Tensor):
+        return _always(ones, p) if always else torch.nn.functional.dropout(ones, p, training)
+    # Torch's dropout takes no tensor for p, so here it only tells the mode: it leaves a 1 as it is just in eval mode.
+    chance = p.reshape(()).to(ones)
+    if not always:
+        chance = chance * (torch.nn.functional.dropout(ones.new_ones(()), 0.5, training) != 1)
+    return torch.where(torch.rand_like(ones) < chance, 0.0, 1 / (1 - chance))

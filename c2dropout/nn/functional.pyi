@@ -1,0 +1,1 @@
+from c2dropout.functional import *
