@@ -33,7 +33,7 @@ def refuse_other_names_for_ratio(args: Arguments) -> None:
 
 
 class Mode:
-    def __init__(self, op: Operator, _blobs: int = 0) -> None:
+    def __init__(self, op: Operator) -> None:
         self._ratio, self._always = ratio_in(op.args), op.args.bool("always", False)
         self._must_not_drop = op.args.bool("inference_only", False) and not self._always
         self.is_test = is_off(op.definition)

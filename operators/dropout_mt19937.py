@@ -17,7 +17,7 @@ from c2dropout.operators.dropout_mode import Mode
 def dropout_mt19937(op: Operator) -> Run | None:
     if shares_its_mask(op.args) or op.args.bool("variational", False):
         return None  # The original has neither.
-    mode = Mode(op, op.input_count - 1)
+    mode = Mode(op)
     if mode.is_test:
         return None
     twisters = op.randomness.twisters(op.mask_stream.seed if op.random_seed is None else op.random_seed)

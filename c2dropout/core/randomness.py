@@ -63,7 +63,7 @@ class Notes:
 class Randomness:
     """Hands out seeds to the operators of one net, in the order in which they ask."""
 
-    def __init__(self, one_off: bool = False) -> None:
+    def __init__(self) -> None:
         self.notes = Notes()
         self._occurrences: collections.Counter[tuple[int, str]] = collections.Counter()
         self._cudnn_seeds: dict[tuple[torch.device, int | None], int] = {}
