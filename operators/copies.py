@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator, stops_gradient
-from c2dropout.core.blobs import Tie, tie_to
+from c2dropout.core.blobs import Sharing, tie_to
 from c2dropout.core.devices import HOST
 from c2dropout.core.registry import Run
 
@@ -61,7 +61,7 @@ def alias(op: Operator) -> Run:
 
     def run(x: object) -> None:
         if tie_to(source, target, x) and op.clock is None:  # No other net sees the blobs of a step net.
-            Tie.made += 1
+            Sharing.changes += 1
 
     return run
 

@@ -11,22 +11,29 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout._forks import Guard
-from c2dropout.kernels import cpu, layout
+from c2dropout.kernels import checks, cpu, layout
 
 adding_blobs = Guard()
 """Held from finding that a name is new to adding its blob, so that two threads never make one each."""
 
 
+class Sharing:
+    changes: ClassVar[int] = 0
+    """Grows when a blob is tied or exposed, so that a net can tell when to look at its blobs again."""
+
+
 class Blob:
     """A named slot. Its value is None until written, and usually a tensor after that."""
 
-    __slots__ = ("__weakref__", "name", "owned", "tie", "value", "withdrawn")
+    __slots__ = ("__weakref__", "exposed", "name", "owned", "tie", "value", "withdrawn")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.value: Any = None
         self.owned = False
         """Whether the value's memory is this blob's alone, and so may be written over."""
+        self.exposed = False
+        """Whether it has ever shared a tensor with the user, who may free that tensor's storage."""
         self.tie: Tie | None = None
         self.withdrawn = False
         """Whether it counts as absent while it has no value. It cannot be deleted, since created nets may hold it."""
@@ -35,15 +42,29 @@ class Blob:
     def exists(self) -> bool:
         return self.value is not None or not self.withdrawn
 
+    def expose(self) -> None:
+        if not self.exposed:
+            self.exposed = True
+            Sharing.changes += 1
+
+    def checked_value(self) -> Any:
+        """The value. It raises for a tensor whose storage was freed, on which torch's operators would crash."""
+        value = self.value
+        if type(value) is Tensor and (self.exposed or self.tie):
+            try:
+                checks.check_plain(value, "its tensor")
+            except ValueError as error:
+                raise ValueError(
+                    f'the storage of blob "{self.name}" was freed or shrunk: {error}; feed the blob again'
+                ) from None
+        return value
+
 
 class Tie:
     """Blobs that Alias has made one. Each has its own shape, and a new value for one is a new value for all.
 
     A blob leaves when it gets a value of another size, type or device.
     """
-
-    made: ClassVar[int] = 0
-    """Grows when an Alias makes a tie, so that a net can tell when to look at its blobs' ties again."""
 
     def __init__(self) -> None:
         self.members: list[weakref.ref[Blob]] = []

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, MutableMapping
 
 import torch
 
-from c2dropout.core.blobs import Blob, adding_blobs
+from c2dropout.core.blobs import Blob, Sharing, adding_blobs
 from c2dropout.core.collector import collector_paused_for
 from c2dropout.core.dropout_modes import settle_modes
-from c2dropout.core.errors import OperatorError, blaming, operator_label, suggestion
+from c2dropout.core.errors import OperatorError, blame, blaming, operator_label, suggestion
 from c2dropout.core.operator import Clock, Operator
+from c2dropout.core.overwrites import check_outer_ties
 from c2dropout.core.randomness import Randomness
 from c2dropout.core.registry import Run
 from c2dropout.proto import caffe2_pb2, copy_of
@@ -48,6 +49,10 @@ class BoundNet:
         self.randomness = randomness
         self.operators: list[Operator] = []
         self._engines: list[Run] = []
+        self._is_inner = clock is not None
+        self._changes_seen = 0
+        self._shared: list[Blob] = []
+        """The net's blobs that are exposed or tied."""
         created: dict[str, Blob] = {}
         visible = collections.ChainMap(created, blobs)
         with adding_blobs.lock, collector_paused_for(net.op):
@@ -66,7 +71,23 @@ class BoundNet:
             for blob in operator.output_blobs:
                 blob.withdrawn = False
 
+    def _check_sharing(self) -> None:
+        """Raises if memory that the net's blobs share, with the user or with each other, makes a run unsafe."""
+        if self._changes_seen != (changes := Sharing.changes) and not self._is_inner:
+            blobs = (blob for op in self.operators for blob in (*op.input_blobs, *op.output_blobs))
+            self._shared = list(dict.fromkeys(blob for blob in blobs if blob.exposed or blob.tie))
+            if any(blob.tie for blob in self._shared):
+                check_outer_ties(self.operators)
+            self._changes_seen = changes
+        for blob in self._shared:
+            try:
+                blob.checked_value()
+            except ValueError as error:
+                user = next(op for op in self.operators if blob in (*op.input_blobs, *op.output_blobs))
+                blame(user.label, error)
+
     def run(self) -> None:
+        self._check_sharing()
         for operator in self.operators:
             operator.run()
 

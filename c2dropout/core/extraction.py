@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from c2dropout.core.aliases import ties_at, written_through
 from c2dropout.core.arguments import Arguments
 from c2dropout.core.dataflow import editable_inner_nets
 from c2dropout.core.definitions import free_blobs
@@ -54,7 +55,9 @@ def _runnable(
         raise ValueError(f'no operator of net "{net.name}" reads any of the inputs {inputs}')
     if not outputs:
         raise ValueError("a predictor net needs at least one output")
-    last_writes = {name: position for position, op in enumerate(net.op) for name in op.output}
+    last_writes: dict[str, int] = {}
+    for position, (op, ties) in enumerate(zip(net.op, ties_at(net.op), strict=True)):
+        last_writes.update(dict.fromkeys([*op.output, *written_through(op, ties)], position))
     for name in outputs:
         if name not in last_writes:
             raise ValueError(f'no operator of net "{net.name}" writes "{name}"{suggestion(name, last_writes)}')

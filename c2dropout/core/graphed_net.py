@@ -8,6 +8,7 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.core.blobs import Blob, Mask
+from c2dropout.core.dataflow import python_inputs
 from c2dropout.core.executor import BoundNet, with_inner_operators
 from c2dropout.core.graph import Graph, NotCapturedError
 from c2dropout.core.operator import Operator
@@ -45,6 +46,8 @@ class GraphedNet(BoundNet):
             self._give_up(f"it runs on {len(gpus)} GPUs")
         elif randomness.all_twisters:
             self._give_up("the MT19937 engine draws its masks on the CPU")
+        elif any(op.definition.type == "Alias" for op in self.operators):
+            self._give_up("an Alias ties two of its blobs; use Copy in its place")
         elif any(op.definition.type == "_SeekMasks" for op in self.operators):
             self._give_up("it is a data-parallel net, which keeps its masks' position in a blob")
         elif not isinstance(kernels.backend_for(device := gpus.pop()), CudaBackend):
@@ -60,6 +63,11 @@ class GraphedNet(BoundNet):
         warnings.warn(message, PerformanceWarning, stacklevel=4)
 
     def run(self) -> None:
+        if self._keys is not None:
+            self._check_sharing()
+            # A graph knows each blob's memory by that blob alone, and would miss a write under another name.
+            if tied := next((blob.name for blob in self._shared if blob.tie), None):
+                self._give_up(f'an Alias ties "{tied}" to another blob; use Copy in its place')
         keys = self._keys
         if keys is None:
             super().run()
@@ -88,7 +96,9 @@ class GraphedNet(BoundNet):
         early, body, inputs = [], [], {}
         written: set[Blob] = set()
         for op in self.operators:
-            waits = not written.isdisjoint(op.input_blobs) or any(b in written or b in inputs for b in op.output_blobs)
+            changeable = python_inputs(op.definition)
+            changed = [*op.output_blobs, *(blob for blob in op.input_blobs if blob.name in changeable)]
+            waits = not written.isdisjoint(op.input_blobs) or any(b in written or b in inputs for b in changed)
             if waits or any(_is_heavy(blob.value) for blob in op.input_blobs):
                 body.append(op)
                 inputs.update({blob: self._describe(blob) for blob in op.input_blobs if blob not in written})

@@ -137,17 +137,17 @@ class Overwrites:
             needed.update(op.input)
 
 
-def check_outer_ties(operators: Sequence[Operator]) -> bool:
+def check_outer_ties(operators: Sequence[Operator]) -> None:
     """Checks a bound net against ties that other nets have made, which its gradients knew nothing of.
 
     Raises if its forward pass writes through one into a blob that is still in use, and keeps Python functions from
-    doing so. Returns whether any of the net's blobs is tied.
+    doing so.
     """
     groups = tied_groups(blob for op in operators for blob in (*op.input_blobs, *op.output_blobs))
     definitions = [op.definition for op in operators]
     gradients = [position for position, op in enumerate(definitions) if op.is_gradient_op] if groups else []
     if not gradients:
-        return bool(groups)
+        return
     last_read = {name: position for position, op in enumerate(definitions[: gradients[-1] + 1]) for name in op.input}
     every = ties_at(definitions, [[blob.name for blob in group] for group in groups])
     named: set[str] = set()
@@ -166,4 +166,3 @@ def check_outer_ties(operators: Sequence[Operator]) -> bool:
             if any(other in named and last_read.get(other, -1) > position for other in ties.get(name, ()))
         ]
         named.update(op.definition.output)
-    return True

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from c2dropout import core
 from c2dropout.core import GradientSlice
+from c2dropout.core.dataflow import changed_blobs, python_inputs
 from c2dropout.core.definitions import free_blobs
 from c2dropout.data_parallel_model.replicas import Replicas
 from c2dropout.model_helper import ModelHelper
@@ -19,7 +20,9 @@ def filled(init_net: core.Net) -> dict[str, None]:
 
 def _carried(net: core.Net) -> set[str]:
     """The blobs that one run leaves for the next."""
-    return set(free_blobs(net.Proto())) & {name for op in net.Proto().op for name in op.output}
+    operators = net.Proto().op
+    written = {name for op in operators for name in op.output}.union(*changed_blobs(operators))
+    return written.intersection(free_blobs(net.Proto()))
 
 
 def _counters(model: ModelHelper) -> list[str]:
@@ -45,8 +48,8 @@ def of_first_replica(model: ModelHelper, replicas: Replicas) -> list[str]:
 
 
 def changed_by_steps(model: ModelHelper, replicas: Replicas) -> list[str]:
-    """The state of all replicas that a step updates."""
-    carried = {*_carried(model.net), *_counters(model)}
+    """The state of all replicas that a step updates, or lets a Python function update."""
+    carried = {*_carried(model.net), *_counters(model)}.union(*map(python_inputs, model.net.Proto().op))
     return [name for name in _candidates(model, replicas) if name in carried]
 
 

@@ -88,7 +88,7 @@ def _is_true(name: str, step_name: str) -> bool:
     subject, blobs = f'step "{step_name}": its should_stop_blob, "{name}",', current().blobs
     if name not in blobs:
         raise RuntimeError(f"{subject} is not in the workspace{suggestion(name, blobs)}")
-    value = blobs[name].value
+    value = blobs[name].checked_value()
     if value is not None and not (isinstance(value, torch.Tensor) and value.dtype is torch.bool and value.numel() == 1):
         raise TypeError(f"{subject} must hold one bool")
     return bool(value)

@@ -1,19 +1,21 @@
 """Predictor: a trained model, from the net that makes its weights and the net that uses them."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from c2dropout._forks import Guard
 from c2dropout.core.arguments import Arguments
-from c2dropout.core.blobs import Blob, BlobTable, Output
+from c2dropout.core.blobs import Blob, BlobTable, Output, tie_to, tied_groups, untie
 from c2dropout.core.definitions import free_blobs
 from c2dropout.core.devices import torch_device
 from c2dropout.core.dropout_modes import forbid_dropping
 from c2dropout.core.errors import suggestion
 from c2dropout.core.executor import BoundNet
 from c2dropout.core.net import as_net_definition
+from c2dropout.core.python_functions import PYTHON_OPERATORS
 from c2dropout.core.randomness import Randomness
 from c2dropout.core.references import blob_name
 from c2dropout.proto import caffe2_pb2, copy_of
@@ -74,14 +76,22 @@ class Predictor:
         self._blobs = BlobTable(outer.root_folder)
         for name in [*free_blobs(init), *(name for name in self._inputs if name not in initialized)]:
             blob = self._blobs[name] = Blob(name)
-            value = outer[name].value if name in outer else None
+            value = outer[name].checked_value() if name in outer else None
             blob.value = value.clone() if isinstance(value, torch.Tensor) else value
         BoundNet(init, self._blobs, Randomness()).run()
         for blob in self._blobs.values():
             blob.owned = False  # So a request, or an operator that works in place, takes new memory.
         placeholders = _placeholders(init, predict)
         self._start = [(blob, None if name in placeholders else blob.value) for name, blob in self._blobs.items()]
+        self._ties = [tuple(group) for group in tied_groups(self._blobs.values())]
+        # A Python function can read what its output held, and may leave it as it is.
+        lasting = {name for op in predict.op if op.type in PYTHON_OPERATORS for name in op.output}
+        lasting.difference_update(self._blobs)
         self._net = BoundNet(predict, self._blobs, Randomness())
+        self._start += [(self._blobs[name], None) for name in lasting]
+        self._aliased = [
+            self._blobs[name] for op in predict.op if op.type == "Alias" for name in (*op.input, *op.output)
+        ]
         self._outputs = list(predict.external_output or predict.op[-1].output[:1])
         # In reverse, so that a blob's first reader decides where it is fed.
         self._devices = {name: op.device for op in self._net.operators[::-1] for name in op.definition.input}
@@ -117,10 +127,19 @@ class Predictor:
                 raise ValueError(f'Predictor: input "{name}" has no value; give it in every call of run')
         tensors = {name: as_tensor(name, value) for name, value in given.items()}
         with self._guard.lock:
-            for blob, value in self._start:
-                if blob.name not in tensors:
-                    blob.value, blob.owned = value, False
+            self._start_again(tensors)
             for name, tensor in tensors.items():
                 Output(self._blobs[name], self._devices.get(name, self._default_device)).copy(tensor)
             self._net.run()
             return [copy_of_value(self._blobs[name]) for name in self._outputs]
+
+    def _start_again(self, replaced: Container[str]) -> None:
+        """Undoes the last run's writes and ties. A blob that is about to be replaced keeps its memory, for reuse."""
+        for blob in itertools.chain(self._aliased, *self._ties):
+            untie(blob)
+        for blob, value in self._start:
+            if blob.name not in replaced or any(blob in group for group in self._ties):
+                blob.value, blob.owned = value, False
+        for first, *others in self._ties:
+            for blob in others:
+                tie_to(first, blob, blob.value)

@@ -13,7 +13,7 @@ def SerializeBlob(name: BlobLike) -> bytes:
     blob = existing_blob(name)
     if blob.value is None:
         raise RuntimeError(f'blob "{blob.name}" holds nothing yet')
-    return next(to_records(blob.name, blob.value, None))[1]
+    return next(to_records(blob.name, blob.checked_value(), None))[1]
 
 
 def DeserializeBlob(name: BlobLike, serialized: bytes) -> None:

@@ -120,7 +120,7 @@ def FetchBlob(name: BlobLike) -> Any:
 
 
 def copy_of_value(blob: Blob) -> Any:
-    value = blob.value.to_bool() if isinstance(blob.value, Mask) else blob.value
+    value = blob.value.to_bool() if isinstance(blob.value, Mask) else blob.checked_value()
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.dtype is torch.bfloat16 else value.dtype
         return value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy(force=True)
@@ -151,6 +151,7 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
         shared = shared.clone()  # A graph's addresses are fixed, so it cannot be told to write elsewhere.
     lending.stop_writing_into(shared)
     blob = created_blob(name)
+    blob.expose()
     blob.value, blob.owned = shared, False
 
 
@@ -161,6 +162,7 @@ def fetch_tensor(name: BlobLike) -> Tensor:
         return blob.value.to_bool()
     if not isinstance(blob.value, Tensor):
         raise RuntimeError(f'blob "{blob.name}" holds {"nothing yet" if blob.value is None else "no tensor"}')
+    blob.expose()
     lending.lend(blob, blob.value)
     return blob.value.detach()
 

@@ -5,7 +5,11 @@ import torch
 
 from c2dropout import brew, core, data_parallel_model, model_helper, rnn_cell, workspace
 
-PARTS = ("dropout", "noise", "memory", "norm", "twisters", "made-up names", "late noise")
+PARTS = ("dropout", "noise", "memory", "norm", "twisters", "made-up names", "late noise", "python", "alias")
+
+
+def remember(inputs, outputs):
+    inputs[0].data[...] += inputs[1].data
 
 
 def build(parts, devices=(0, 1), blockwise=False, seed=3, name="train", layer="fc", **options):
@@ -25,9 +29,14 @@ def build(parts, devices=(0, 1), blockwise=False, seed=3, name="train", layer="f
             lstm = rnn_cell.LSTMCell(4, 4, 0.0, False, name="lstm")
             output, _ = rnn_cell.DropoutCell(lstm, 0.5, is_test=False, name="cell").apply_over_sequence(model, steps)
             hidden = model.net.Mul([hidden, output.SumElements([], "total")], "scaled", broadcast=1)
-        if "memory" in parts:
+        if {"memory", "python", "alias"}.intersection(parts):
             memory = model.param_init_net.ConstantFill([], "memory", shape=[1], value=1.0)
-            model.net.Add([memory, model.net.SumElements("x", "seen")], memory, broadcast=1)
+            seen = model.net.SumElements("x", "seen")
+            if "python" in parts:
+                model.net.Python(remember)([memory, seen], [])
+            else:
+                target = model.net.Alias(memory, "view") if "alias" in parts else memory
+                model.net.Add([target, seen], target, broadcast=1)
             hidden = model.net.Mul([hidden, model.net.StopGradient(memory, "kept")], "weighted", broadcast=1)
         return [model.net.Scale(hidden.Tanh([], "tanh").AveragedLoss([], "mean"), "loss", scale=loss_scale)]
 
