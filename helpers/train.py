@@ -27,6 +27,13 @@ def accuracy(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: A
     return model.net.Accuracy(blob_in, blob_out, **without_leaks(kwargs, taken_by("Accuracy")))
 
 
+def replica_of(model: ModelHelper, name: str) -> int | None:
+    """The position of the data-parallel replica in whose scope a name lies."""
+    known = vars(model)
+    scopes = [f"{known.get('_device_prefix')}_{number}/" for number in known.get("_devices", ())]
+    return next((position for position, scope in enumerate(scopes) if name.startswith(scope)), None)
+
+
 def check_not_updated(model: ModelHelper, weights: Iterable[BlobLike]) -> None:
     """Raises if a term that is added to the gradients would come after the update of one of these weights."""
     after_forward = itertools.dropwhile(lambda op: not op.is_gradient_op, model.net._net.op)
@@ -38,12 +45,16 @@ def check_not_updated(model: ModelHelper, weights: Iterable[BlobLike]) -> None:
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     """Adds `weight_decay` times each weight to its gradient. Biases are left alone.
 
-    Within a name scope it takes only the weights directly in that scope, so each replica's builder decays its own.
+    In a data-parallel replica's own scope it takes all that replica's weights, and the first takes the shared ones too.
+    Within any other name scope it takes only the weights directly in that scope.
     """
     if weight_decay <= 0:
         return
     scope, init_net = core.CurrentNameScope(), model.param_init_net
-    weights = [weight for weight in model.weights if not scope or weight.GetNameScope() == scope]
+    if (replica := replica_of(model, scope)) is not None and scope.count("/") == 1:
+        weights = [weight for weight in model.weights if (replica_of(model, str(weight)) or 0) == replica]
+    else:
+        weights = [weight for weight in model.weights if not scope or weight.GetNameScope() == scope]
     check_not_updated(model, weights)
     decay = init_net.ConstantFill([], init_net.NextScopedBlob("wd"), shape=[1], value=float(weight_decay))
     one = init_net.ConstantFill([], "ONE", shape=[1], value=1.0)

@@ -11,6 +11,7 @@ from c2dropout import core, workspace
 from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.errors import suggestion
 from c2dropout.core.references import BlobLike, Blobs, as_list, blob_name, full_name
+from c2dropout.helpers.train import replica_of
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import HOST, Optimizer, float32_copy
 from c2dropout.parameter_info import ParameterInfo
@@ -36,17 +37,10 @@ def shared_gradients(infos: Sequence[ParameterInfo]) -> set[str]:
     return {name for name, count in uses.items() if count > 1}
 
 
-def _replica_of(model: ModelHelper, name: str) -> int | None:
-    """The position of the data-parallel replica in whose scope a name lies."""
-    known = vars(model)
-    scopes = [f"{known.get('_device_prefix')}_{number}/" for number in known.get("_devices", ())]
-    return next((position for position, scope in enumerate(scopes) if name.startswith(scope)), None)
-
-
 def updated_here(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
     """In a replica's scope, its own parameters. Those that the replicas share go with the first."""
-    here = _replica_of(model, core.CurrentNameScope())
-    return [info for info in infos if here in (None, _replica_of(model, info.name) or 0)]
+    here = replica_of(model, core.CurrentNameScope())
+    return [info for info in infos if here in (None, replica_of(model, info.name) or 0)]
 
 
 def _listed(model: ModelHelper, infos: Sequence[ParameterInfo], parameters: Blobs) -> list[ParameterInfo]:
@@ -57,7 +51,7 @@ def _listed(model: ModelHelper, infos: Sequence[ParameterInfo], parameters: Blob
         raise ValueError(f'parameters lists "{unknown[0]}", which the model lacks{suggestion(unknown[0], known)}')
 
     def in_any_replica(name: str) -> str:
-        return name if _replica_of(model, name) is None else name[name.index("/") :]
+        return name if replica_of(model, name) is None else name[name.index("/") :]
 
     # Replicas would drift apart if only one of them had a parameter updated.
     wanted = set(map(in_any_replica, names))
@@ -149,12 +143,12 @@ def _clipping_factor(
     if not limit > 0:
         raise ValueError(f"max_gradient_norm must be positive, got {limit}")
     net, squares = model.net, []
-    here = _replica_of(model, core.CurrentNameScope())
-    counted = [info for info in infos if _replica_of(model, info.name) in (None, here or 0)]
+    here = replica_of(model, core.CurrentNameScope())
+    counted = [info for info in infos if replica_of(model, info.name) in (None, here or 0)]
     with core.NameScope("norm_clipped_grad_update"):
         for position, (info, device) in enumerate(zip(counted, devices_of(model, counted), strict=True)):
             name: BlobLike = f"grad_{position}_squared_sum"
-            is_shared = here is not None and _replica_of(model, info.name) is None
+            is_shared = here is not None and replica_of(model, info.name) is None
             if is_shared:
                 name = BlobReference(f"{info}_grad_squared_sum")
             with core.DeviceScope(device):

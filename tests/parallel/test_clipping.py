@@ -130,3 +130,26 @@ def test_on_several_gpus_each_operator_is_with_its_blobs(role):
             assert position in (*schema.any_device, *schema.opaque) or places.get(name, here) == here, op
         places.update(dict.fromkeys(op.output, "cpu" if schema.writes_to_host else here))
     assert [places[f"gpu_{number}/fc_w"] for number in range(2)] == [0, 1]
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_weight_decay_in_a_replica_reaches_nested_and_shared_weights(devices):
+    def weight(model, name):
+        return model.create_param(name, [1], Initializer("ConstantFill", value=2.0), tags="WEIGHT")
+
+    def forward(model, loss_scale):
+        with core.NameScope("block"):
+            nested = weight(model, "w")
+        total = model.Sum([model.Copy(each) for each in (weight(model, "w"), nested, shared)])
+        return [model.Scale(total.SumElements(), "loss", scale=loss_scale)]
+
+    def decay(model):
+        brew.add_weight_decay(model, 0.25)
+        optimizer.build_sgd(model, 1.0)
+
+    shared = weight(model := model_helper.ModelHelper(name="decayed"), "shared")
+    data_parallel_model.Parallelize_CPU(model, lambda model: None, forward, decay, devices=range(devices))
+    data_parallel_model.RunInitNet(model)
+    data_parallel_model.RunNet(model, 1)
+    assert len(model.weights) == 1 + 2 * devices
+    np.testing.assert_allclose(workspace.FetchBlobs(model.weights), 0.5, atol=1e-6)
