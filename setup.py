@@ -50,7 +50,8 @@ class CMakeBuild(build_ext):
 top_level = [name for name in find_packages() if name.partition(".")[0] in UNLINKED]
 setup(
     packages=[*find_packages(include=["c2dropout*"]), *(f"c2dropout.{name}" for name in top_level)],
-    package_dir={f"c2dropout.{name}": name for name in UNLINKED},
+    # With a root alone, an editable install is a plain path, which type checkers can follow, and not an import hook.
+    package_dir={f"c2dropout.{name}": name for name in UNLINKED} or {"": "."},
     ext_modules=[Extension("c2dropout.kernels._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -1,25 +1,20 @@
-"""A perceptron's training on two single-threaded CPU processes, against one."""
+"""Two single-threaded CPU processes: a perceptron's training against one process, and the cost of a DTensor's key."""
 
-import json
-import os
-import socket
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-from benchmarks.timing import OURS, Comparison, Options, Work
+from benchmarks.ranks import on_ranks
+from benchmarks.timing import OURS, Comparison, Options, Work, on_host
 from benchmarks.torch_steps import perceptron, sgd_step
-from c2dropout import brew, data_parallel_model, model_helper, optimizer, workspace
+from c2dropout import Key, brew, data_parallel_model, functional, model_helper, optimizer, workspace
 
 BATCH, RANKS = 512, 2
 ROUNDS, STEPS = 15, 8
@@ -49,10 +44,9 @@ def _torch_step(shared: bool) -> Work:
     return sgd_step(model, 0.001, torch.randn(BATCH, 784), 10)
 
 
-def _measure(rank: int, store: str) -> dict[str, float]:
+def _training() -> dict[str, float]:
     """Median microseconds for each sample. Entrants take turns, and rank 1 sleeps through those of one process."""
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", Path(store).as_uri(), rank=rank, world_size=RANKS)
+    rank = dist.get_rank()
     apart = _our_step(1, rendezvous=dict(shard_id=0, num_shards=1))
     entrants = {
         OURS: (RANKS, _our_step(0)),
@@ -75,32 +69,20 @@ def _measure(rank: int, store: str) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def _keys() -> dict[str, float]:
+    """Every rank must make as many calls as the others, so the number is fixed."""
+    x, key = distribute_tensor(torch.randn(128, 512), init_device_mesh("cpu", (RANKS,)), [Shard(0)]), Key(0)
+    entrants: dict[str, Work] = {
+        OURS: lambda: functional.dropout(x, 0.1),
+        "ours with key=": lambda: functional.dropout(x, 0.1, key=key),
+        "torch": lambda: nn.functional.dropout(x, 0.1),
+    }
+    samples = [{name: on_host(work, 50) for name, work in entrants.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(each[name] for each in samples) for name in entrants}
+
+
 def run(options: Options) -> Iterator[Comparison]:
-    if options.device.type != "cpu":
-        return
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, "-m", __name__, str(rank), f"{folder}/store"],
-                stdout=subprocess.PIPE,
-                env=environment,
-                cwd=Path(__file__).parent.parent,
-            )
-            for rank in range(RANKS)
-        ]
-        try:
-            printed = [rank.communicate(timeout=600)[0] for rank in ranks]
-        finally:
-            for rank in ranks:
-                rank.kill()
-    if any(rank.returncode for rank in ranks):
-        raise RuntimeError("a process of the scaling suite failed; its error is above")
-    times = json.loads(printed[0].splitlines()[-1])
-    yield Comparison("784-1024-10 MLP on two processes, for each sample", times, at_least={"one process": 1.6})
-
-
-if __name__ == "__main__":
-    print(json.dumps(_measure(int(sys.argv[1]), sys.argv[2])))
-    dist.destroy_process_group()
+    if options.device.type == "cpu":
+        times = on_ranks(RANKS, _training)
+        yield Comparison("784-1024-10 MLP on two processes, for each sample", times, at_least={"one process": 1.6})
+        yield Comparison("Dropout of a 128 x 512 DTensor on two processes", on_ranks(RANKS, _keys))

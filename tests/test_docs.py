@@ -14,7 +14,7 @@ from tests.api import surface
 from tests.parallel.launching import LOOPBACK
 from tests.support import ROOT, python_blocks, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^([ \t]*```.*)\n((?:.*\n)*?)[ \t]*```$", re.MULTILINE)
 COMMAND = re.compile(r"(\w+=\S+ )*(c2dropout|make|pip|python|torchrun) .+")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -128,7 +128,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in prose(PAGES[0])] == []
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in prose(PAGES[0])] == []
 
 
 @each_page

@@ -57,7 +57,7 @@ def _split(
 
 def _ratio(name: str, p: Any) -> float | Tensor:
     """A tensor's value is checked when a kernel needs it."""
-    return p if arguments.is_ratio_tensor(p, name) and p.is_floating_point() else arguments.ratio(p, name)  # type: ignore[no-any-return]
+    return p if arguments.is_ratio_tensor(p, name) and p.is_floating_point() else arguments.ratio(p, name)
 
 
 def _check_tensors(name: str, input: Tensor, **operands: Any) -> None:
@@ -296,7 +296,7 @@ def _check_and_norm(
     eps = scripted.default_eps(norm, input, residual) if eps is None else eps
     norm_kernels.check_options(norm, eps, "dropout_add_norm")
     source = _Source(generator, key, "auto", arguments.flat_shard("dropout_add_norm", input, shard))
-    if not torch.jit.is_tracing():  # It would warn of each size that is compared.
+    if not recorded.is_traced_by_jit():  # It would warn of each size that is compared.
         norm_kernels.check_shapes(input, residual, weight, bias)
     if takes_torchs_operators(input, generator, key, source.shard):
         dropped = recorded.dropout(input, p, training, always, False, (), False)

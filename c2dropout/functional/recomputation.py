@@ -33,7 +33,7 @@ def protect(target: object, arguments: Sequence[Any]) -> None:
         return
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # Whatever is tracing has imported it.
 
-    if torch_private.is_in_backward() and get_proxy_mode() is not None and not torch.compiler.is_compiling():
+    if torch_private.is_in_backward() and get_proxy_mode() is not None and not torch_private.is_compiling_graph():
         raise RuntimeError(_DRAWN_AGAIN)
     _install()
 

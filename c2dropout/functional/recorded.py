@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from c2dropout.functional import noise
 from c2dropout.kernels import torch_private
+from c2dropout.kernels.jobs import real_type
 from c2dropout.kernels.layout import Axes
 
 
@@ -18,11 +19,15 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def is_traced_by_jit() -> bool:
+    return torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, no-any-return]
+
+
 def is_recording() -> bool:
     """Whether one of those three is recording this thread's operations."""
     if is_dynamo_compiling():
         return _is_exporting()
-    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch_private.is_tracing())
+    return is_traced_by_jit() or (torch.compiler.is_exporting() and torch_private.is_tracing())
 
 
 def dropout(
@@ -31,15 +36,21 @@ def dropout(
     """In eval mode too, so that pt2e can switch it on. Nothing can do so in a trace or an ONNX file."""
     if not isinstance(p, Tensor) and p == 0:
         return x
-    if not (training or always) and (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()):
+    if not (training or always) and (is_traced_by_jit() or torch.onnx.is_in_onnx_export()):
         return x
     if not (axes or alpha or always or isinstance(p, Tensor)):
         return torch.nn.functional.dropout(x, p, training, inplace)
     if axes or alpha or isinstance(p, Tensor):
-        y = noise.apply(x, _noise(noise.ones_for(x, axes), p, training, always), p, alpha)
+        y = noise.apply(x, _noise(_ones_from(x, axes), p, training, always), p, alpha)
     else:
         y = _always(x, p)
     return x.copy_(y) if inplace and (training or always) else y
+
+
+def _ones_from(x: Tensor, axes: Axes) -> Tensor:
+    """Ones in the mask's shape, made from `x`. ONNX's optimizer would fold the dropout of a constant into one mask."""
+    corner = x.detach()[tuple(slice(1 if axis in axes else None) for axis in range(x.dim()))]
+    return (corner > 0).to(real_type(x.dtype)).clamp(min=1).contiguous()
 
 
 def _always(x: Tensor, p: float) -> Tensor:

@@ -189,6 +189,11 @@ def is_in_backward() -> bool:
 _native.use_profiler(torch.autograd.profiler, "_is_profiler_enabled", torch._C._profiler._RecordFunctionFast)
 
 
+def is_compiling_graph() -> bool:
+    """Whether any stage of torch.compile is running. In torch 2.11, `is_compiling` knows only the first."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def before_partition(hook: Callable[[torch.fx.GraphModule, list[torch.fx.Node]], None]) -> None:
     """Has torch.compile call `hook(joint_module, saved_values)` just before it splits forward from backward.
 

@@ -16,7 +16,7 @@ from c2dropout.nn.plain import *  # noqa: F403
 from c2dropout.nn.plain import _drop_samples as _drop_samples  # Pickled torch.fx graphs name it here.
 
 if TYPE_CHECKING:
-    from torch.nn import *  # type: ignore[assignment]  # noqa: F403
+    from torch.nn import *  # type: ignore[assignment, no-redef]  # noqa: F403
 
     # Some checkers keep the first meaning of a name, and others the last.
     from c2dropout import functional as functional

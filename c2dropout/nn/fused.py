@@ -63,7 +63,7 @@ class _Fused(torch_private.RenamingModule):
             )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if hasattr(self, "dropout"):
             return
         # Release 0.1.0 had no child. Its `p` is not checked here, since a loader may fill in tensors later.
@@ -78,10 +78,10 @@ class _Fused(torch_private.RenamingModule):
     def __prepare_scriptable__(self) -> "_Fused":
         """A scripted module has attributes where this one has properties, and its child's `p` is a constant."""
         p = self.p if isinstance(self.p, Tensor) else float(self.p)
-        vars(self).update(p=p, always=self.always, _fuses=self._setting_of_child() is not None)
+        vars(self).update(p=p, always=self.always, fuses=self._setting_of_child() is not None)
         return self
 
-    def register_forward_pre_hook(self, hook: Callable[..., Any], **options: Any) -> RemovableHandle:  # type: ignore[override]
+    def register_forward_pre_hook(self, hook: Callable[..., Any], **options: Any) -> RemovableHandle:
         """As in torch, but a hook of SequenceParallel, which returns only the input, keeps the other operands."""
         if sequence_parallel.is_input_hook(hook) and not options.get("with_kwargs"):
             hook, options["with_kwargs"] = functools.partial(sequence_parallel.prepare_all, hook), True
@@ -103,8 +103,8 @@ class _Fused(torch_private.RenamingModule):
 
     def _setting(self, input: Tensor, residual: Tensor | None) -> tuple[float | Tensor, bool, bool] | None:
         """None if the child must be called."""
-        if torch.jit.is_scripting():
-            return (self.p, self.dropout.training, self.always) if self._fuses else None
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return (self.p, self.dropout.training, self.always) if self.fuses else None
         else:
             return None if isinstance(input, Proxy) or isinstance(residual, Proxy) else self._setting_of_child()
 
@@ -185,10 +185,10 @@ class DropoutAddNorm(_Fused):
             results = functional.dropout_add_norm(
                 input, residual, self.weight, self.bias, p, training, norm=self.norm, eps=self.eps, always=always
             )
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this exact test.)
-            if type(input) is not Tensor:
-                return sequence_parallel.as_output(input, results)
-        return results
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return results
+        else:  # TorchScript skips this branch.
+            return results if type(input) is Tensor else sequence_parallel.as_output(input, results)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.weight.shape)}, norm={self.norm!r}, eps={self.eps}, bias={self.bias is not None}"

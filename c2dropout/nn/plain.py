@@ -45,7 +45,7 @@ class _Base(torch.nn.Module, metaclass=_Namesake):
         torch_private.make_fx_leaf(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         torch_private.make_fx_leaf(self)  # Release 0.1.0 pickled modules without the mark.
 
     def __delattr__(self, name: str) -> None:
@@ -55,7 +55,7 @@ class _Base(torch.nn.Module, metaclass=_Namesake):
             self.eval()
 
     def __prepare_scriptable__(self) -> "_Base":
-        constants = [name for name in type(self).__constants__ if name != "p"]
+        constants = [name for name in type(self).__constants__ if name != "p"]  # type: ignore[attr-defined]
         if not isinstance(self.p, Tensor):  # TorchScript takes no tensor as a constant, and no int as a float.
             self.p = float(self.p)
             constants.append("p")

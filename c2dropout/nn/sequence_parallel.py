@@ -29,7 +29,8 @@ def _beside(x: Any, operand: Any) -> Any:
     """A plain tensor is this rank's part along an axis where it has the size of the part of `x`, and else a replica."""
     if not isinstance(operand, Tensor) or is_dtensor(operand):
         return operand
-    tensors, shape, part, placements = torch.distributed.tensor, list(operand.shape), x.to_local().shape, []
+    tensors, shape, part = torch.distributed.tensor, list(operand.shape), x.to_local().shape
+    placements: list[Any] = []
     for placement in x.placements:
         axis = placement.dim % x.dim() - x.dim() if isinstance(placement, tensors.Shard) else None
         if axis is not None and -axis <= operand.dim() and operand.shape[axis] == part[axis]:

@@ -54,7 +54,8 @@ def unpack_blob(value: Tensor, name: str) -> Parcels:
 
 def to_words(tensor: Tensor) -> Words:
     """Its bytes, and zeros up to a whole word. It may be a view."""
-    content = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy() if tensor.numel() else np.zeros(0, np.uint8)
+    flat = tensor.cpu().contiguous().as_strided([tensor.numel()], [1])  # A single element may have any stride.
+    content = flat.view(torch.uint8).numpy() if tensor.numel() else np.zeros(0, np.uint8)
     return (np.pad(content, (0, -len(content) % 8)) if len(content) % 8 else content).view(np.int64)
 
 

@@ -25,6 +25,7 @@ PACKAGE = Path(c2dropout.__file__).parent
 
 _OWN_MODULES = ("", ".compat", ".files.handles", ".functional", ".nn", ".proto", ".testing")
 MODULES = sorted({*(f"c2dropout{name}" for name in _OWN_MODULES), *compat._ALIASES.values()})
+_STAND_INS = ("c2dropout.functional", "c2dropout.nn")
 _SHOWN_AS = {"c2dropout.files.handles": "c2dropout.core.C"}
 
 # Programs are handed these, and never name or make them.
@@ -44,21 +45,25 @@ _NOT_MADE = ("Arguments", "Gradient", "Operator", "Output")
 PROMISED_MEMBERS = {
     "Gradient": (
         *("args", "emit", "forward", "input_grad", "input_value", "inputs", "output_flows", "output_grad", "outputs"),
-        "pass_on",
+        *("pass_on", "wants"),
     ),
     "Operator": ("args", "definition", "device", "input_count", "label", "outputs", "random_seed"),
 }
 # What subclasses from Caffe2's time define or call, in spite of the underscore.
 _PROTECTED = ("_apply", "_prepare_output", "_prepare_output_sequence", "_rectify_apply_inputs", "_run", "__call__")
+# What modules define for torch to use.
+_FOR_TORCH = {"extra_repr", "register_forward_pre_hook", "RENAMED"}
 # These exist only while a RecurrentNetwork runs. Any other operator may be in a saved net.
 _NEVER_SAVED = ("_LSTMLayer", "_LSTMLayerGradient", "_OnesForStates")
 
 
 def exports():
-    """Each name in a public module's `__all__`, with its value."""
+    """Each name in a public module's `__all__`, with its value. Those that are only passed on are torch's to keep."""
     for name in MODULES:
         module = importlib.import_module(name)
         for export in sorted(module.__all__):
+            if name in _STAND_INS and getattr(getattr(module, export), "__module__", None) != name:
+                continue
             yield f"{_SHOWN_AS.get(name, name)}.{export}", getattr(module, export)
 
 
@@ -136,7 +141,7 @@ def members(kind):
         found.update({name: getattr(owner, name) for name in vars(owner) if not name.startswith("_")})
         found.update({name: vars(owner)[name] for name in _PROTECTED if name in vars(owner)})
     inherited = {name for base in kind.__mro__[1:] if base in _exported_classes() for name in members(base)}
-    names = sorted((found.keys() - inherited - {"extra_repr"}) & set(PROMISED_MEMBERS.get(kind.__name__, found)))
+    names = sorted((found.keys() - inherited - _FOR_TORCH) & set(PROMISED_MEMBERS.get(kind.__name__, found)))
     return {name: found[name] for name in names if not name.startswith("_") or callable(found[name])}
 
 

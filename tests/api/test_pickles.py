@@ -15,7 +15,7 @@ def test_a_pickle_names_only_public_modules():
             named.add(module)
             return super().find_class(module, name)
 
-    functions = [getattr(functional, name) for name in functional.__all__]
+    functions = [value for name, value in vars(functional).items() if "dropout" in name or name == "keep_mask"]
     Watcher(io.BytesIO(pickle.dumps([*freeze_torch.values(), *functions, *freeze_torch.parts()]))).load()
     ours = {module for module in named if module.startswith("c2dropout")}
     assert ours == {"c2dropout", "c2dropout.functional", "c2dropout.nn", "c2dropout.proto.caffe2_pb2"}

@@ -18,7 +18,8 @@ def test_the_surface_is_the_one_on_record():
     changes = [line for line in list(lines)[2:] if not line.startswith("@@")]
     assert not changes, (
         "The public surface has changed. A line with - is a promise in docs/api.md, and one with + will become one.\n"
-        "If every old program still works, record the change: python -m tests.api.surface\n" + "\n".join(changes)
+        "Give any upgrade step in CHANGELOG.md, and record the change: python -m tests.api.surface\n"
+        + "\n".join(changes)
     )
 
 

@@ -94,6 +94,18 @@ def test_pickled_modules(folder):
     assert_trains_alike(Block(*stored), Block(*parts()))
 
 
+def test_pickled_modules_can_be_switched_off(folder):
+    model = Block(*torch.load(folder / "modules.pt", weights_only=False))
+    model.first[-2].always = False
+    graph = torch.fx.symbolic_trace(model).eval()
+    expected = graph(X)
+    assert not torch.equal(model.train()(X), expected)
+    for module in model.modules():
+        if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+            module.p = 0
+    torch.testing.assert_close(model(X), expected)
+
+
 def test_a_scripted_model(folder):
     assert_trains_alike(torch.jit.load(folder / "scripted.pt"), Block(*parts()))
 

@@ -113,7 +113,7 @@ def test_dropout_add_norm_against_float64(device, norm, shape, types, axes, has_
     bias, dy, factors = bias if has_bias else None, torch.randn_like(residual), factors_for(shape, p, key)
     with watcher(), no_draws(device):
         y, total = F.dropout_add_norm(
-            x, residual, weight, bias, 0.5 if p is None else p, p is not None, norm=norm, key=key
+            x, residual, weight, bias, 0.5 if p is None else p, p is not None, norm=norm, eps=1e-5, key=key
         )
         y.backward(dy)
     assert_near(total, exact_fused(x, None, residual, None, factors), types[1])

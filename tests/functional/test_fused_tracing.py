@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 
-from c2dropout import core, nn, workspace
+from c2dropout import Key, core, nn, workspace
 from c2dropout import functional as F
 from tests.functional.support import TRACER_WARNINGS, captured, ours_in, seeded, traced
 from tests.functional.test_fused import normal, results
@@ -102,13 +102,17 @@ def test_scripted_modules(device, p):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("training", [False, True])
-def test_export(device, strict, training):
-    block, shapes = Block(device).train(training), ({0: torch.export.Dim("batch", min=2)},)
-    program = torch.export.export(block, (torch.ones(4, 24, device=device),), dynamic_shapes=shapes, strict=strict)
-    assert len(ours_in(program)) == 3 * training
+def test_export_with_keys(device, strict):
+    class Keyed(nn.Module):
+        def forward(self, x):
+            y = F.fused_dropout(x, 0.2, bias=x[0], activation="gelu", key=Key(1))
+            return F.dropout_add_norm(y, x, x[1], p=0.2, key=Key(2))
+
+    shapes = ({0: torch.export.Dim("batch", min=3)},)
+    program = torch.export.export(Keyed(), (torch.ones(4, 24, device=device),), dynamic_shapes=shapes, strict=strict)
+    assert len(ours_in(program)) == 2
     x = normal(9, 24, device=device)
-    assert_close(results(program.module(), x), results(block, x))
+    assert_close(results(program.module(), x), results(Keyed(), x))
 
 
 def test_a_scripted_module_refuses_to_overwrite_what_gelu_needs():

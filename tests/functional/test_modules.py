@@ -1,5 +1,4 @@
 import copy
-import importlib
 import inspect
 import pickle
 
@@ -78,10 +77,3 @@ def test_bad_arguments_are_found_at_construction():
         nn.Dropout2d(1.5)
     with pytest.raises(TypeError, match="Dropout: axes must be an int or a sequence of ints"):
         nn.Dropout(axes="0")
-
-
-def test_other_names_are_torchs():
-    assert nn.Linear is torch.nn.Linear
-    assert nn.functional is F is importlib.import_module("c2dropout.nn.functional")
-    with pytest.raises(AttributeError, match="has an attribute 'Dropuot'"):
-        nn.Dropuot  # noqa: B018

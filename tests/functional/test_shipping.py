@@ -3,12 +3,8 @@
 import copy
 import io
 
-import onnx
-import onnx.reference
-import onnxruntime
 import pytest
 import torch
-from torchao.quantization.pt2e import move_exported_model_to_eval, move_exported_model_to_train
 
 from c2dropout import Key, nn
 from c2dropout import functional as F
@@ -79,11 +75,12 @@ def test_the_ratios_at_the_edges(name, always, p):
 @each_layer
 @pytest.mark.parametrize("p", [0.3, torch.tensor(0.3)], ids=["number", "tensor"])
 def test_pt2e_switches_dropout_off_and_on_but_leaves_always(name, p):
+    pt2e = pytest.importorskip("torchao.quantization.pt2e")
     program = exported(Model(name, p))
     assert drops(program)
-    assert_close(move_exported_model_to_eval(program)(X), Model(name).eval()(X))
-    assert drops(move_exported_model_to_eval(exported(Model(name, p, always=True))))
-    assert drops(move_exported_model_to_train(exported(Model(name, p).eval())))
+    assert_close(pt2e.move_exported_model_to_eval(program)(X), Model(name).eval()(X))
+    assert drops(pt2e.move_exported_model_to_eval(exported(Model(name, p, always=True))))
+    assert drops(pt2e.move_exported_model_to_train(exported(Model(name, p).eval())))
 
 
 class Call(nn.Module):
@@ -142,7 +139,7 @@ class Everything(nn.Module):
         self.models = nn.ModuleList(Model(name, **options) for name in LAYERS)
 
     def forward(self, x):
-        return torch.stack([model(x).flatten(1) for model in self.models])
+        return torch.stack([model(x * (1 + i)).flatten(1) for i, model in enumerate(self.models)])
 
 
 def test_the_files_run_in_a_process_without_us(tmp_path):
@@ -165,6 +162,7 @@ for name in {list(models)}:
 
 
 def as_onnx(model, dynamo):
+    onnx = pytest.importorskip("onnx")
     if dynamo:
         return torch.onnx.export(model, (X,), input_names=["x"], verbose=False).model_proto
     options = dict(input_names=["x"], training=torch.onnx.TrainingMode.PRESERVE, do_constant_folding=not model.training)
@@ -173,11 +171,12 @@ def as_onnx(model, dynamo):
 
 
 def runner(proto, **options):
+    onnxruntime = pytest.importorskip("onnxruntime")
     session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"], **options)
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
+@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode", "ignore:It is recommended that")
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("mode", ["eval", "train", "always"])
 def test_onnx(dynamo, mode):

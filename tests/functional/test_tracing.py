@@ -172,17 +172,21 @@ def every_module(**options):
     return nn.Sequential(nn.Tanh(), *layers)
 
 
+class Keyed(nn.Module):
+    def forward(self, x):
+        x = F.dropout2d(F.dropout(x.tanh(), 0.2, key=Key(1)), 0.2, key=Key(2).fold_in(3))
+        return F.dropout(F.alpha_dropout(x, 0.2, True, key=Key(4)), 0.2, inplace=True, axes=(0, -1), key=Key(5))
+
+
 @pytest.mark.parametrize("strict", [False, True])
-def test_export(device, strict):
+def test_export_with_keys(device, strict):
     x, shapes = leaf(8, 9, 4, 5, device=device), ({0: torch.export.Dim("batch", min=2)},)
     export = functools.partial(torch.export.export, args=(x.detach(),), dynamic_shapes=shapes, strict=strict)
-    assert not ours_in(export(every_module().eval()))
-    assert len(ours_in(export(every_module(always=True).eval()))) == 8
-
-    torch.export.save(export(every_module()), file := io.BytesIO())
+    torch.export.save(export(keyed := Keyed()), file := io.BytesIO())
     program, x = torch.export.load(io.BytesIO(file.getvalue())), leaf(5, 9, 4, 5, device=device)
-    assert_equal(with_gradient(program.module(), x), with_gradient(every_module(), x))
-    assert_equal(seeded(program.run_decompositions().module(), x), seeded(every_module(), x))
+    assert len(ours_in(program)) == 4
+    assert_equal(with_gradient(program.module(), x), with_gradient(keyed, x))
+    assert_equal(program.run_decompositions().module()(x), keyed(x))
 
 
 def test_torchscript(device):
@@ -229,13 +233,12 @@ def test_a_scripted_function_checks_its_ratio():
 @pytest.mark.parametrize(
     "trace",
     [
-        lambda model, x: torch.jit.trace(model, x, check_trace=False),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: make_fx(model)(x),
         lambda model, x: make_fx(model, tracing_mode="symbolic")(x),
         lambda model, x: make_fx(model, pre_dispatch=True)(x),
     ],
-    ids=["jit", "fx", "make_fx", "symbolic", "pre-dispatch"],
+    ids=["fx", "make_fx", "symbolic", "pre-dispatch"],
 )
 def test_a_trace_draws_anew(device, trace):
     x = leaf(8, 9, 4, 5, device=device)

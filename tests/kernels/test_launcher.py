@@ -24,9 +24,10 @@ GPU, OK, MODES = torch.device("cuda", 0), driver.CUresult.CUDA_SUCCESS, driver.C
 
 @pytest.fixture
 def fresh_back_ends():
-    kernels.backend_for.cache_clear()
+    forget = kernels.backend_for.cache_clear  # A test may replace the function.
+    forget()
     yield
-    kernels.backend_for.cache_clear()
+    forget()
 
 
 class Driver:

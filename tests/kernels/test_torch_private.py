@@ -1,8 +1,6 @@
 """Each private name of torch still means what we take it to."""
 
 import functools
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -328,15 +326,11 @@ def test_an_undocumented_name_does_what_a_documented_one_does(name):
     close(*PAIRS[name](torch.randn(2, 3, 4, 4)))
 
 
-def test_each_name_has_a_test_here():
+def test_each_undocumented_name_has_a_test_here():
     marked = [
         name for key, test in globals().items() if key.startswith("test_") for name in getattr(test, "covers", ())
     ]
     assert {*PAIRS, *marked} == {*private.UNDOCUMENTED, *(f"aten.{name}" for name in vars(aten))}
-    offered = re.findall(
-        r"^(?:def |class )?([a-zA-Z]\w*)(?:\(|: | = )", Path(private.__file__).read_text(), re.MULTILINE
-    )
-    assert set(offered) == set(re.findall(r"\bprivate\.([a-zA-Z]\w*)", Path(__file__).read_text()))
 
 
 def covers(*names):

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Placement
 
 _CLASSES = (torch.Tensor, torch.Generator, torch.UntypedStorage, torch.cuda.CUDAGraph, ProcessGroup)
 _CLASSES += (DeviceMesh, DTensor, Placement, type(torch.library.get_kernel("aten::dropout", "CPU")))
-_OF_THE_STANDARD_LIBRARY = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
+_OF_THE_STANDARD_LIBRARY = {"_asdict", "_current_frames", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
 
 
 def is_private(name):
@@ -38,7 +38,7 @@ def paths_in(source):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for each in node.names:
                 path = f"{node.module}.{each.name}" if isinstance(node, ast.ImportFrom) else each.name
-                paths.add(path)
+                paths.add(path.removesuffix(".*"))
                 if each.asname or "." not in each.name:
                     aliases[each.asname or each.name] = path
     inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}

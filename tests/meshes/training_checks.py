@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 from c2dropout import nn
 from tests.functional.support import seeded
@@ -64,13 +65,16 @@ def check_tensor_parallelism(device):
 
 
 def check_sequence_parallelism(device):
-    mesh, module = init_device_mesh(device, (dist.get_world_size(),)), nn.DropoutAddNorm(6, 0.2, device=device)
+    """However the residual is passed, and whether it is a DTensor or this rank's part."""
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
     x, residual = seeded(torch.randn, 2, 3, 12, 6, device=device)
-    expected = seeded(module, x, residual)
-    parallelize_module(module, mesh, SequenceParallel())
-    own = x.chunk(mesh.size(), 1)[dist.get_rank()]
-    actual = seeded(module, own, residual=distribute_tensor(residual, mesh, [Shard(1)]))
-    torch.testing.assert_close([each.full_tensor() for each in actual], list(expected))
+    own, own_residual = (each.chunk(mesh.size(), 1)[dist.get_rank()] for each in (x, residual))
+    for module in (nn.DropoutAddNorm(6, 0.2, device=device), nn.FusedDropout(0.2, activation="gelu")):
+        expected = tree_leaves(seeded(module, x, residual))
+        parallelize_module(module, mesh, SequenceParallel())
+        for part in (own_residual, distribute_tensor(residual, mesh, [Shard(1)])):
+            for actual in (seeded(module, own, part), seeded(module, own, residual=part)):
+                torch.testing.assert_close([each.full_tensor() for each in tree_leaves(actual)], expected)
 
 
 CHECKS = [check_ddp, check_fsdp2, check_tensor_parallelism, check_sequence_parallelism]

@@ -142,8 +142,7 @@ def between_devices():
         run("CopyCPUToGPU", "on_host", "y")
 
 
-@case
-def one_process_of_a_parallel_model():
+def train_one_process(parallelize, **options):
     def layers(model, scale):
         rows = model.net.Gather(
             [model.create_param("table", [3, 4], Initializer("GivenTensorFill", values=X)), "rows"], "embedded"
@@ -158,16 +157,30 @@ def one_process_of_a_parallel_model():
         rank = Rank(0, 1, str(Path.cwd()))
         rank.join()
         try:
-            data_parallel_model.Parallelize_CPU(
+            parallelize(
                 model,
                 lambda model: model.net.GivenTensorIntFill([], "rows", shape=[3], values=[2, 0, 1]),
                 layers,
-                optimizer_builder_fun=lambda model: optimizer.build_sgd(model, 0.1),
                 devices=[0, 1],
                 rendezvous=rank.rendezvous(),
+                **options,
             )
             data_parallel_model.RunInitNet(model)
             data_parallel_model.RunNet(model, 1)
             data_parallel_model.Synchronize(model)
         finally:
             torch.distributed.destroy_process_group()
+
+
+def sgd(model):
+    optimizer.build_sgd(model, 0.1, momentum=0.5)
+
+
+@case
+def one_process_of_a_parallel_model():
+    train_one_process(data_parallel_model.Parallelize_CPU, optimizer_builder_fun=sgd)
+
+
+@case
+def one_process_of_a_blockwise_model():
+    train_one_process(data_parallel_model.Parallelize_CPU_BMUF, param_update_builder_fun=sgd)

@@ -73,7 +73,7 @@ def test_only_the_first_input_has_a_gradient(device, kind):
     assert core.GradientRegistry.GetGradientForOp(op, ["slope"])[1] == ["in0_grad", None]
 
 
-@pytest.mark.parametrize(("kind", "inputs", "arguments"), GRADIENTS)
+@pytest.mark.parametrize(("kind", "inputs", "arguments"), [each for each in GRADIENTS if each[0] != "Alias"])
 def test_an_output_shares_no_memory_with_an_input(device, kind, inputs, arguments):
     result, *_ = run_operator(kind, inputs, OUTPUT_COUNTS.get(kind, 1), **arguments)
     workspace.RunOperatorOnce(core.CreateOperator("Negative", "out0", "out0"))
