@@ -20,7 +20,6 @@ from tests.functional.support import (
     no_draws,
     ours_in,
     saved_bytes,
-    seeded,
     traced,
     with_gradient,
 )
