@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.14
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt setup.py $(wildcard c2dropout/kernels/*/*.cc c2dropout/kernels/*/*.h) c2dropout/kernels/cuda/activations.cuh
+NATIVE := CMakeLists.txt setup.py $(shell find c2dropout/kernels -name '*.cc' -o -name '*.h')
 
 .PHONY: demo test lint benchmark benchmark-avx2 installs statistics sanitize sanitize-cpu sanitize-cuda proto
 

@@ -1,6 +1,5 @@
 """Memory after 100,000 steps with changing shapes and ratios, against memory after the first 10,000."""
 
-import itertools
 import os
 import random
 import sys
@@ -13,22 +12,19 @@ from torch import Tensor
 
 from benchmarks.timing import OURS, Comparison, Options
 from c2dropout import core, functional, workspace
-from c2dropout.kernels.replay import RECORDED_CALL
 from c2dropout.proto import caffe2_pb2
 
 STEPS, EARLY = 100_000, 10_000
 SIDE = 96
-REPLAYED = RECORDED_CALL + 1
-"""Steps on one shape and ratio, of which the last replays a recorded call."""
 _STATUS = Path("/proc/self/statm")
 Step = Callable[[], object]
 
 
 class Steps:
-    """Each of `functions` and `nets` takes one step of its kind, and keeps a shape and ratio for `repeats`."""
+    """Each of `functions` and `nets` takes one step of its kind, with a new shape and ratio."""
 
-    def __init__(self, device: torch.device, repeats: int) -> None:
-        self._random, self._repeats = random.Random(0), repeats
+    def __init__(self, device: torch.device) -> None:
+        self._random = random.Random(0)
         self._values = torch.ones(SIDE * SIDE, device=device)
         self._option = core.DeviceOption(caffe2_pb2.CUDA if device.type == "cuda" else caffe2_pb2.CPU)
         forms: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -47,7 +43,7 @@ class Steps:
         while True:
             rows, columns = (self._random.randint(2, SIDE) for _ in range(2))
             x = self._values[: rows * columns].view(rows, columns)
-            yield from itertools.repeat((x, self._random.random(), self._random.random() < chance), self._repeats)
+            yield x, self._random.random(), self._random.random() < chance
 
     def _calling(self, form: Callable[[Tensor, float], Tensor]) -> Step:
         cases = self._cases(0.25)
@@ -96,8 +92,8 @@ def _memory(device: torch.device) -> dict[tuple[str, str], float]:
 
 def run(options: Options) -> Iterator[Comparison]:
     workspace.ResetWorkspace()
-    new, repeated, peer = Steps(options.device, 1), Steps(options.device, REPLAYED), f"after {EARLY:,} steps"
-    for name, steps in {"functions": new.functions, "nets": new.nets, "replayed functions": repeated.functions}.items():
+    new, peer = Steps(options.device), f"after {EARLY:,} steps"
+    for name, steps in {"functions": new.functions, "nets": new.nets}.items():
         kinds = list(steps.values())
         if options.device.type == "cuda":
             torch.cuda.empty_cache()  # Or a leak could hide in what earlier work left reserved.

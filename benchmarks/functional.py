@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, race
 from c2dropout import functional
-from c2dropout.kernels.checks import DTYPES
+from c2dropout.kernels.operands import DTYPES
 
 P = 0.1
 Drop = Callable[[Tensor], Tensor]

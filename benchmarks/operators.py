@@ -8,8 +8,9 @@ from torch import Tensor
 
 from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, race
 from c2dropout import core, workspace
-from c2dropout.kernels import cudnn, packing
-from c2dropout.kernels.cudnn import library
+from c2dropout.kernels.backends import cudnn
+from c2dropout.kernels.backends.cudnn import library
+from c2dropout.kernels.mask import packing
 from c2dropout.proto import caffe2_pb2
 
 P = 0.1

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import grids, pages
 from benchmarks.timing import OURS, Comparison
-from c2dropout.kernels import cpu
+from c2dropout.kernels.backends import cpu
 
 
 def describe_machine(device: torch.device) -> str:

@@ -11,7 +11,7 @@ from benchmarks import fused
 from benchmarks.fused import Operands, P, T
 from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, on_host, race
 from c2dropout import functional
-from c2dropout.kernels.checks import DTYPES
+from c2dropout.kernels.operands import DTYPES
 
 POWERS = range(10, 29, 3)
 _TURNS_ON_CPU = {25: 3, 28: 1}  # Torch takes seconds for each.

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.timing import Options
-from c2dropout.kernels import cpu
+from c2dropout.kernels.backends import cpu
 
 SUITES = (
     "functional", "sizes", "fused", "shards", "models", "operators", "training", "scaling", "convnets", "recurrent",

@@ -8,12 +8,12 @@ __all__ = ["Key", "PerformanceWarning", "accelerate", "functional", "nn"]
 
 if TYPE_CHECKING:
     from c2dropout import functional, nn
+    from c2dropout._warnings import PerformanceWarning
     from c2dropout.acceleration import accelerate
-    from c2dropout.kernels.fallback import PerformanceWarning
-    from c2dropout.kernels.key import Key
+    from c2dropout.kernels.mask.key import Key
 else:
     # These load at first use, since the `caffe2` alias imports this package in processes that may never want torch.
-    _HOMES = {"Key": "kernels.key", "PerformanceWarning": "kernels.fallback", "accelerate": "acceleration"}
+    _HOMES = {"Key": "kernels.mask.key", "PerformanceWarning": "_warnings", "accelerate": "acceleration"}
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

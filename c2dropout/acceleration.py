@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from c2dropout import kernels
-from c2dropout.functional.direct import is_plain, try_usual_dropout
-from c2dropout.functional.distributed import is_dtensor
+from c2dropout import _torch, kernels
+from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.functional.routing import route
-from c2dropout.kernels import checks, torch_private
-from c2dropout.kernels.portable import PortableBackend
+from c2dropout.kernels import _native
+from c2dropout.kernels.backends.portable import PortableBackend
+from c2dropout.kernels.operands import DTYPES
 
 
 class _Form(NamedTuple):
@@ -32,18 +32,12 @@ _FORMS = {
 _OPERATORS = [stem + ending for stem in _FORMS for ending in ("", "_")]
 
 
-def _is_traced() -> bool:
-    # A dispatch mode that only watches still gets our masks: a checkpoint may be recomputed outside it.
-    return not torch_private.is_unobserved() and (torch_private.is_transforming() or torch_private.is_tracing())
-
-
 def _takes(x: Tensor) -> bool:
-    fits = is_plain(x) or (torch_private.is_in_flight(x) and x.dtype in checks.DTYPES)
-    return fits and not _is_traced() and not isinstance(kernels.backend_for(x.device), PortableBackend)
-
-
-def _takes_shards(x: Any) -> bool:
-    return not _is_traced() and _takes(x.to_local())
+    # A dispatch mode that only watches still gets our masks: a checkpoint may be recomputed outside it.
+    if _torch.is_watched() and (_torch.is_transforming() or _torch.is_recorded()):
+        return False
+    fits = x.dtype in DTYPES and ((_native.is_plain(x) and not x.is_neg()) or _torch.is_in_flight(x))
+    return fits and (x.is_cpu or (x.is_cuda and not isinstance(kernels.backend_for(x.device), PortableBackend)))
 
 
 def _override(name: str, only_dtensors: bool = False) -> Callable[..., Tensor]:
@@ -55,16 +49,14 @@ def _override(name: str, only_dtensors: bool = False) -> Callable[..., Tensor]:
         axes = tuple(range(2, x.dim())) if by_channel else ()
         return route(name, x, p, True, name.endswith("_"), axes, alpha, None, None, "auto")
 
-    @torch_private.never_compiled_alone
+    @_torch.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
-        local = type(x) is Tensor or type(x) is torch.nn.Parameter or torch_private.is_in_flight(x)
+        local = type(x) is Tensor or type(x) is torch.nn.Parameter or _torch.is_in_flight(x)
         drops = train and 0 < p < 1
         if drops and local and not only_dtensors and x.numel() >= (smallest_on_cuda if x.is_cuda else smallest_on_cpu):
-            if name == "dropout" and (y := try_usual_dropout(x, p)) is not None:
-                return y
             if _takes(x) and (not by_channel or x.dim() >= 2):
                 return ours(x, p)
-        elif drops and is_dtensor(x) and _takes_shards(x) and (not by_channel or x.dim() >= 2):
+        elif drops and is_dtensor(x) and _takes(x.to_local()) and (not by_channel or x.dim() >= 2):
             return ours(x, p)  # At any size: torch's own masks depend on how the tensor is split.
         return original.call_boxed(dispatch_keys, x, p, train)  # type: ignore[no-any-return]
 
@@ -72,6 +64,7 @@ def _override(name: str, only_dtensors: bool = False) -> Callable[..., Tensor]:
 
 
 def _install() -> torch.library.Library:
+    _tell_tracers()  # If that cannot be done, nothing has changed yet.
     library = torch.library.Library("aten", "IMPL")
     for name in _OPERATORS:
         kernel = _override(name)
@@ -87,7 +80,7 @@ def _install() -> torch.library.Library:
 
 def _tell_tracers() -> None:
     for name in _OPERATORS:
-        torch_private.forget_kernels(torch_private.overridden_operator(name))
+        _torch.forget_kernels(name)
 
 
 _lock = threading.Lock()
@@ -103,7 +96,7 @@ class Acceleration:
         with _lock:
             _handles.discard(self)
             if not _handles and _installed:
-                torch_private.unregister(_installed.pop())
+                _installed.clear()  # A library takes its kernels with it.
                 _tell_tracers()
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from c2dropout._torch import aten
 from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
 from c2dropout.core.registry import Run
 from c2dropout.kernels.activations import times_slope
-from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import as_matrix, check_alike
 
 

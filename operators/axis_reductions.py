@@ -11,7 +11,7 @@ from c2dropout.core.registry import Run
 from c2dropout.operators.common import canonical_axis, check_floating, check_shape
 
 Reduce = Callable[[Tensor, list[int]], Tensor]
-Slopes = Callable[[Tensor, Tensor, Tensor], Tensor]
+LstmGradients = Callable[[Tensor, Tensor, Tensor], Tensor]
 """dX from dY, X and Y, where dY and Y have all of X's axes. The result need only broadcast to X's shape."""
 
 
@@ -35,7 +35,9 @@ def _rule(g: Gradient) -> None:
     g.emit(f"{g.forward.type}Gradient", [g.output_grad(), g.inputs[0], g.outputs[0]], [g.input_grad()])
 
 
-def _register(name: str, reduce: Reduce, slopes: Slopes, *, integers: bool, of_nothing: str | None = None) -> None:
+def _register(
+    name: str, reduce: Reduce, slopes: LstmGradients, *, integers: bool, of_nothing: str | None = None
+) -> None:
     """`of_nothing` is the end of the type's range that no elements reduce to, if that is not 0."""
 
     @register_operator(name, inputs=1, outputs=1, arguments=["axes", "keepdims"])

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from c2dropout._torch import aten
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import check_alike, check_shape
 from c2dropout.operators.orders import Order
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from c2dropout._torch import aten
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import check_bias_type, check_shape, refuse_float16_compute
 from c2dropout.operators.orders import Order
 from c2dropout.operators.windows import (

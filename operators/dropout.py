@@ -10,10 +10,12 @@ from c2dropout.core import Arguments, Gradient, Operator, register_engine, regis
 from c2dropout.core.blobs import Mask
 from c2dropout.core.dropout_arguments import MODE_ARGUMENTS, can_drop, is_off, passes_through, shares_its_mask
 from c2dropout.core.registry import DEFAULT, Run
-from c2dropout.kernels import checks, cudnn, fused, layout, packing, stream
-from c2dropout.kernels.cuda import AnyKey
-from c2dropout.kernels.jobs import Masking
-from c2dropout.kernels.rules import Form
+from c2dropout.kernels import fused, operands, plans
+from c2dropout.kernels.backends import cudnn
+from c2dropout.kernels.mask import layout, packing, stream
+from c2dropout.kernels.mask.key import AnyKey
+from c2dropout.kernels.mask.rules import Form
+from c2dropout.kernels.mask.shards import WHOLE
 from c2dropout.operators.common import check_alike, check_shape
 from c2dropout.operators.dropout_mode import Mode, bits_for, ratio_in, refuse_other_names_for_ratio
 
@@ -88,8 +90,7 @@ class _Forward:
                 op.randomness.reserve_cudnn_seed(op.device, op.random_seed, self._masks)
 
     def __call__(self, x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:
-        if x.dtype not in checks.DTYPES:
-            checks.check_input(x)
+        operands.check_dtype(x.dtype)
         op, p = self._op, self._mode.ratio(ratio, is_test)
         if self._mode.is_test:
             op.outputs[0].copy(x)
@@ -175,8 +176,7 @@ def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
         raise ValueError("needs the mask as its second input, unless is_test is set")
 
     def run(dy: Tensor, mask: object, addend: Tensor | None = None) -> None:
-        if dy.dtype not in checks.DTYPES:
-            checks.check_input(dy)
+        operands.check_dtype(dy.dtype)
         if isinstance(mask, Tensor) and mask.dtype is torch.bool:
             refuse_other_names_for_ratio(op.args)
             mask = Mask(packing.pack(mask), mask.shape, mask.device, ratio, ratio_from_blob=False)
@@ -193,7 +193,8 @@ def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
             pass_on(kernels.run(dy, kernels.rule_for(p, form), None, mask.bits, None, mask.axes), addend)
         elif addend is not None:
             check_alike((dy, addend), "the gradient and the addend")
-            fused.forward(dy, Masking(p, None, mask.bits), residual=addend, out=dx.like(dy))
+            tensors = dy, None, addend, dx.like(dy), None, mask.bits
+            plans.run(fused.plan_forward, (None, WHOLE), tensors, kernels.rule_for(p))
         elif use_cudnn and not mask.axes and cudnn.serves(dy, p):
             op.engine = CUDNN
             cudnn.backward(dy, p, mask.bits, out=dx.like(dy))

@@ -9,7 +9,8 @@ from c2dropout.core import Arguments, Operator, Output
 from c2dropout.core.blobs import Mask
 from c2dropout.core.dropout_arguments import can_drop, has_no_mode, is_off, setting_blobs
 from c2dropout.core.dropout_modes import INFERENCE_CURE
-from c2dropout.kernels import checks, layout, packing
+from c2dropout.kernels.mask import layout, packing
+from c2dropout.kernels.mask.rules import check_ratio
 from c2dropout.operators.common import as_scalar
 
 _DEFAULT_RATIO = 0.5
@@ -20,7 +21,7 @@ _NAME_FOR_RATIO = re.compile(
 
 
 def ratio_in(args: Arguments) -> float:
-    return checks.check_ratio(args.float("ratio", _DEFAULT_RATIO), "ratio")
+    return check_ratio(args.float("ratio", _DEFAULT_RATIO), "ratio")
 
 
 def refuse_other_names_for_ratio(args: Arguments) -> None:
@@ -52,7 +53,7 @@ class Mode:
 
     def ratio(self, ratio: Tensor | None = None, is_test: Tensor | None = None) -> float:
         """The ratio for this run, which is 0 in test mode."""
-        p = self._ratio if ratio is None else checks.check_ratio(as_scalar(ratio, "ratio").item(), "ratio")
+        p = self._ratio if ratio is None else check_ratio(as_scalar(ratio, "ratio").item(), "ratio")
         if self.is_test or (is_test is not None and as_scalar(is_test, "is_test").item() and not self._always):
             return 0.0
         if self._must_not_drop and p:

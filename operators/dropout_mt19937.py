@@ -9,7 +9,8 @@ from c2dropout.core.blobs import Mask
 from c2dropout.core.devices import HOST
 from c2dropout.core.dropout_arguments import shares_its_mask
 from c2dropout.core.registry import Run
-from c2dropout.kernels import checks, packing
+from c2dropout.kernels import operands
+from c2dropout.kernels.mask import packing
 from c2dropout.operators.dropout_mode import Mode
 
 
@@ -24,7 +25,7 @@ def dropout_mt19937(op: Operator) -> Run | None:
     y, mask = op.outputs
 
     def run(x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:
-        checks.check_input(x)
+        operands.check_dtype(x.dtype)
         p, bits = mode.ratio(ratio, is_test), None
         if p == 0:
             y.copy(x)

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from c2dropout._warnings import warn_once
 from c2dropout.core import Arguments, Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.blobs import Mask
 from c2dropout.core.dropout_arguments import MODE_ARGUMENTS, passes_through, shares_its_mask
 from c2dropout.core.registry import Run
-from c2dropout.kernels import checks, fused
-from c2dropout.kernels.fallback import warn_once
-from c2dropout.kernels.jobs import GATED, Masking
+from c2dropout.kernels import fused, operands, plans, rule_for
+from c2dropout.kernels.backends.jobs import GATED
+from c2dropout.kernels.mask.shards import WHOLE
 from c2dropout.operators.common import check_shape
 from c2dropout.operators.dropout_mode import Mode, bits_for
 
@@ -118,9 +119,9 @@ def fused_dropout(op: Operator) -> Run:
 
         has_mask = len(op.outputs) == 2
         bits = bits_for(op.outputs[1], x) if has_mask and (p > 0 or activation == "relu") else None
-        masking = Masking(p, masks.next_key()) if masks is not None and p > 0 else Masking()
+        key = masks.next_key() if masks is not None and p > 0 else None
         out = op.outputs[0].like(x) if afterwards is None else None
-        y = fused.forward(x, masking, bias, activation, residual, out=out, saved_bits=bits)
+        (y,) = plans.run(fused.plan_forward, (activation, WHOLE), (x, bias, residual, out, bits), rule_for(p), key)
         if afterwards is not None:
             op.outputs[0].set(y + afterwards)
         if has_mask:
@@ -130,8 +131,7 @@ def fused_dropout(op: Operator) -> Run:
 
 
 def _check_operands(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
-    if x.dtype not in checks.DTYPES:
-        checks.check_input(x)
+    operands.check_dtype(x.dtype)
     for name, operand in (("the bias", bias), ("the residual", residual)):
         if operand is not None and (operand.dtype, operand.device) != (x.dtype, x.device):
             raise TypeError(f"{name} must be {x.dtype} on {x.device}, like X, got {operand.dtype} on {operand.device}")
@@ -170,24 +170,25 @@ def fused_dropout_grad(op: Operator) -> Run:
             op.outputs[-1].copy(dy.sum_to_size(residual_shape))
             dy = dy.sum_to_size(mask.shape)
         check_shape(dy, mask.shape, "like its mask, the gradient")
-        masking, bias = Masking(mask.ratio, None, mask.bits), _aligned(op.args, bias)
+        bias, bits, rule = _aligned(op.args, bias), mask.bits, rule_for(mask.ratio)
+
+        def backward(x: Tensor | None, bias: Tensor | None, out: Tensor | None, sums_like: Any = None) -> Any:
+            options = activation, WHOLE, dy.dtype, sums_like
+            return plans.run(fused.plan_backward, options, (dy, bits, x, bias, out), rule)
 
         if bias_shape is None:
-            fused.backward(dy, masking, dy.dtype, None, activation, x, out=op.outputs[0].like(dy))
+            backward(x, None, op.outputs[0].like(dy))
             return
         like_x, like_bias = torch.empty(x_shape, device="meta"), torch.empty(bias_shape, device="meta")
         (dx, dbias), aligned = op.outputs[:2], _aligned(op.args, like_bias)
         if _is_swapped(like_x, aligned):
             dx, dbias, x, bias, like_x, like_bias, aligned = dbias, dx, bias, x, like_bias, like_x, like_x
         if like_x.shape == dy.shape and fused.fits_last_axes(aligned, dy):
-            sums = fused.backward(dy, masking, dy.dtype, aligned.numel(), activation, x, bias, out=dx.like(dy))[1]
+            sums = backward(x, bias, dx.like(dy), (aligned.shape, dy.dtype))[1]
         else:
-            slope = fused.backward(
-                dy, masking, dy.dtype, None, activation, x if x is None or bias is None else x + bias
-            )[0]
+            slope = backward(x if x is None or bias is None else x + bias, None, None)[0]
             sums = slope.sum_to_size(aligned.shape)
             dx.copy(slope.sum_to_size(like_x.shape))
-        assert sums is not None
         dbias.empty(like_bias.shape, dy.dtype).copy_(sums.reshape(like_bias.shape))
 
     return run
@@ -198,10 +199,10 @@ def fused_dropout_gradient(g: Gradient) -> None:
     if len(g.outputs) < 2:
         raise ValueError("its gradient needs the mask as a second output, even in test mode")
     at = _Inputs(g.args, range(len(g.inputs)))
-    operands = [at.x, *([] if at.bias is None else [at.bias])]
-    values = [g.input_value(position) for position in operands] if _activation(g.args) in GATED else []
+    positions = [at.x, *([] if at.bias is None else [at.bias])]
+    values = [g.input_value(position) for position in positions] if _activation(g.args) in GATED else []
     if at.residual is not None and g.args.bool("broadcast_residual", False):
-        operands.append(at.residual)
+        positions.append(at.residual)
     elif at.residual is not None:
         g.pass_on(at.residual, g.output_grad())
-    g.emit("FusedDropoutGrad", [g.output_grad(), g.outputs[1], *values], [g.input_grad(each) for each in operands])
+    g.emit("FusedDropoutGrad", [g.output_grad(), g.outputs[1], *values], [g.input_grad(each) for each in positions])

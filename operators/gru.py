@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from c2dropout._torch import aten
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_shape, check_unit_inputs
 
 # GRUCell passes forget_bias, but a GRU has no gate that it would apply to.

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.kernels import images
-from c2dropout.kernels.images import Response
+from c2dropout.kernels.layers import images
+from c2dropout.kernels.layers.images import Response
 from c2dropout.operators.common import check_alike, check_floating
 from c2dropout.operators.orders import Order
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator, stops_gradient
 from c2dropout.core.blobs import Blob
 from c2dropout.core.registry import Run
-from c2dropout.kernels import lstm
+from c2dropout.kernels.layers import lstm
 from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_shape, check_unit_inputs
 
 _ARGUMENTS = ("forget_bias", "drop_states", "sequence_lengths")
@@ -74,7 +74,7 @@ def lstm_unit_gradient(op: Operator) -> Run:
         tape, (dh, dc) = _one_step(op, *inputs[:-4]), inputs[-2:]
         check_alike((inputs[0], dh, dc), "a state and its gradients")
         carried = op.outputs[0].copy(dh)[0], op.outputs[1].copy(dc)[0]
-        lstm.backward(tape, lstm.Slopes(op.outputs[2].like(tape.gates), *carried, None, None), None)
+        lstm.backward(tape, lstm.LstmGradients(op.outputs[2].like(tape.gates), *carried, None, None), None)
 
     return run
 
@@ -126,7 +126,7 @@ def lstm_layer_gradient(op: Operator) -> Run:
         factors = rest[0] if has_factors else None
         above = {position: slope.contiguous() for position, slope in zip(given, rest[has_factors:], strict=True)}
         dh, dc = (above[last][0].clone() if last in above else torch.zeros_like(tape.h[0]) for last in (1, 3))
-        slopes = lstm.Slopes(dgates.like(tape.gates), dh, dc, above.get(0), above.get(2))
+        slopes = lstm.LstmGradients(dgates.like(tape.gates), dh, dc, above.get(0), above.get(2))
         lstm.backward(tape, slopes, weight, factors)
         rows, inputs = slopes.gates.flatten(0, 1), tape.h[:-1] if factors is None else tape.h[:-1] * factors
         torch.mm(rows.t(), inputs.flatten(0, 1), out=dweight.like(weight))

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from c2dropout._torch import aten
 from c2dropout.core import Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.kernels.torch_private import aten
 from c2dropout.operators.activations import from_output
 from c2dropout.operators.common import check_alike, check_floating
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from c2dropout._torch import aten
 from c2dropout.core import Gradient, Operator, register_gradient, register_operator
 from c2dropout.core.registry import Run
-from c2dropout.kernels import images
-from c2dropout.kernels.torch_private import aten
+from c2dropout.kernels.layers import images
 from c2dropout.operators.common import check_floating, check_shape
 from c2dropout.operators.orders import Order
 from c2dropout.operators.windows import WINDOW_ARGUMENTS, Sizes, Window, crop, pad

@@ -5,9 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from c2dropout import core, workspace
+from c2dropout import _warnings, core, workspace
 from c2dropout.core import registry
-from c2dropout.kernels import fallback, replay
+from c2dropout.kernels import plans
 from tests.support import DEVICES, option_for
 
 settings.register_profile(
@@ -33,8 +33,8 @@ def pytest_runtest_setup(item):
 def clean_slate():
     workspace.SwitchWorkspace("default")
     workspace.ResetWorkspace()
-    fallback.warn_once.cache_clear()
-    replay.history_of.cache_clear()
+    _warnings.warn_once.cache_clear()
+    plans.runner.plans.clear()
     torch.manual_seed(0)
 
 

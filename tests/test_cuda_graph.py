@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from c2dropout import brew, core, functional, gru_cell, model_helper, optimizer, rnn_cell, workspace
+from c2dropout._warnings import PerformanceWarning
 from c2dropout.initializers import Initializer
-from c2dropout.kernels.fallback import PerformanceWarning
 from tests.rnn.stacks import Stack, assert_all_close
 from tests.support import assert_independent, assert_rate, option_for
 

@@ -10,7 +10,8 @@ from benchmarks.randomness import keys, measures, significance
 from benchmarks.randomness.generators import Generator
 from benchmarks.randomness.significance import Result
 from c2dropout import Key
-from c2dropout.kernels import cpu, stream
+from c2dropout.kernels import _native
+from c2dropout.kernels.mask import stream
 
 FULL_SIZE = 32
 SMALLEST_SIZE = 20
@@ -48,7 +49,7 @@ class Battery:
     def run(self, generator: Generator) -> Results:
         def sample(places: Sequence[Place], p: float) -> Tensor:
             masks = torch.empty(self._rows, self._width // 8, dtype=torch.uint8, device=self._device)
-            cpu.advise_huge_pages(masks)
+            _native.advise_huge_pages(masks)
             for (key, start), mask in zip(places, masks, strict=True):
                 generator(key, start, p, mask)
             return masks.view(torch.int64)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from c2dropout import Key, kernels
-from c2dropout.kernels import stream
-from c2dropout.kernels.shards import WHOLE, Runs
+from c2dropout.kernels.mask import stream
+from c2dropout.kernels.mask.shards import WHOLE, Runs
 
 Generator = Callable[[Key, int, float, Tensor], None]
 """Given a key, the index of a first element and a ratio, it fills a tensor of bytes with a packed mask."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from c2dropout import Key, brew, functional, model_helper, rnn_cell, workspace
 from c2dropout.functional.keys import next_key
-from c2dropout.kernels import stream
+from c2dropout.kernels.mask import stream
 
 _WIDTH = 64
 _RATIO = 0.5

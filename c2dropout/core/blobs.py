@@ -11,7 +11,8 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout._forks import Guard
-from c2dropout.kernels import checks, cpu, layout
+from c2dropout.kernels import _native
+from c2dropout.kernels.mask import layout
 
 adding_blobs = Guard()
 """Held from finding that a name is new to adding its blob, so that two threads never make one each."""
@@ -52,7 +53,7 @@ class Blob:
         value = self.value
         if type(value) is Tensor and (self.exposed or self.tie):
             try:
-                checks.check_plain(value, "its tensor")
+                _native.check_plain(value, "its tensor")
             except ValueError as error:
                 raise ValueError(
                     f'the storage of blob "{self.name}" was freed or shrunk: {error}; feed the blob again'
@@ -170,7 +171,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     # A tensor made in inference mode could not be written to by a later run outside it.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
-    cpu.advise_huge_pages(tensor)
+    _native.advise_huge_pages(tensor)
     return tensor
 
 

@@ -18,7 +18,7 @@ from c2dropout.core.collector import collector_paused
 from c2dropout.core.errors import OperatorError, blaming
 from c2dropout.core.executor import with_inner_operators
 from c2dropout.core.operator import Operator
-from c2dropout.kernels.cuda.captures import restart_if_broken
+from c2dropout.kernels.backends.cuda.captures import restart_if_broken
 
 _TORCH_WAITING = re.compile(
     r"(CUDA error: operation not permitted when stream is capturing|Cannot copy between CPU and CUDA).*", re.DOTALL

@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from c2dropout import kernels
+from c2dropout._warnings import PerformanceWarning
 from c2dropout.core.blobs import Blob, Mask
 from c2dropout.core.dataflow import python_inputs
 from c2dropout.core.executor import BoundNet, with_inner_operators
 from c2dropout.core.graph import Graph, NotCapturedError
 from c2dropout.core.operator import Operator
 from c2dropout.core.randomness import DeviceKeys, Randomness
-from c2dropout.kernels.cuda import CudaBackend
-from c2dropout.kernels.fallback import PerformanceWarning
+from c2dropout.kernels.backends.cuda import CudaBackend
 from c2dropout.proto import caffe2_pb2
 
 _PATIENCE = 10  # Runs in a row with new shapes, after which the user hears that the graph is of no use.

@@ -14,9 +14,11 @@ from torch import Tensor
 from c2dropout.core.blobs import allocate
 from c2dropout.core.devices import HOST
 from c2dropout.core.generators import Fill, Twisters, as_bytes
-from c2dropout.kernels import Key, cudnn, stream
-from c2dropout.kernels.cuda import AnyKey, DeviceKey
-from c2dropout.kernels.handover import Handover
+from c2dropout.kernels import Key
+from c2dropout.kernels.backends import cudnn
+from c2dropout.kernels.backends.cuda.stream_order import StreamOrdered
+from c2dropout.kernels.mask import stream
+from c2dropout.kernels.mask.key import AnyKey, DeviceKey
 
 REPLICA_MARK = "replica:"
 """In a device option's `extra_info`, this precedes the index of the operator's replica, counted over all hosts."""
@@ -220,7 +222,7 @@ class DeviceKeys:
         self._streams = [each for each in randomness.streams if each.device == device]
         self._table = allocate((len(self._streams), 2), torch.int64, device)
         self._rows = self._table.unbind()
-        self._hidden = [Handover(self._table), *(state.memory for state in randomness.cudnn_states.values())]
+        self._hidden = [StreamOrdered(self._table), *(state.memory for state in randomness.cudnn_states.values())]
         self._starts: list[int] = []
         self._uploaded: list[tuple[int, int]] = []
 

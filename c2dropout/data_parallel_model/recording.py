@@ -10,7 +10,7 @@ from c2dropout.core.randomness import lasting_name
 from c2dropout.core.survey import expected_engine
 from c2dropout.data_parallel_model import state
 from c2dropout.data_parallel_model.replicas import HOST, Records, Replicas, operator
-from c2dropout.kernels.stream import without_device_scope
+from c2dropout.kernels.mask.stream import without_device_scope
 from c2dropout.model_helper import ModelHelper
 from c2dropout.operators import checkpoint_names
 from c2dropout.operators.collectives.mask_positions import ledger_for

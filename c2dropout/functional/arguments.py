@@ -7,16 +7,36 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from c2dropout.kernels import Key, checks, torch_private
-from c2dropout.kernels.cuda import AnyKey, DeviceKey
-from c2dropout.kernels.key import integer
-from c2dropout.kernels.layout import Axes, mask_size
-from c2dropout.kernels.shards import Shard, check_shard
+from c2dropout import _torch
+from c2dropout.functional.adapters import dtensor
+from c2dropout.kernels import _native
+from c2dropout.kernels.mask.key import AnyKey, DeviceKey, Key, integer
+from c2dropout.kernels.mask.layout import Axes, mask_size
+from c2dropout.kernels.mask.rules import check_ratio
+from c2dropout.kernels.mask.shards import Shard, check_shard
+from c2dropout.kernels.operands import DTYPES
 
 Save = Literal["auto", "bits", "key"]
-Placement = tuple[Sequence[int], Sequence[int]]
+ShardPlace = tuple[Sequence[int], Sequence[int]]
 """The shape of a whole tensor, and where in it the input starts."""
-LARGEST_TO_REDRAW = 8192
+_LARGEST_TO_REDRAW = 8192
+
+
+def check_storage(name: str, **operands: Any) -> None:
+    """Refuses any tensor whose storage was freed, as sharded training does. Torch's own operators would crash on it."""
+    if torch.compiler.is_dynamo_compiling() or is_traced_by_jit():
+        return
+    for role, operand in operands.items():
+        if isinstance(operand, Tensor):
+            memory: Any = operand if _native.is_plain(operand) else torch.func.debug_unwrap(operand)
+            if dtensor.is_dtensor(memory):
+                with torch.no_grad():
+                    memory = memory.to_local()
+            _native.check_storage(memory, f"{name}: {role}")
+
+
+def is_traced_by_jit() -> bool:
+    return torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, no-any-return]
 
 
 def is_ratio_tensor(p: Any, name: str) -> bool:
@@ -24,20 +44,19 @@ def is_ratio_tensor(p: Any, name: str) -> bool:
         return False
     if p.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name}: p requires a gradient, but dropout has none for its ratio. Pass p.detach()")
-    checks.check_storage(name, p=p)
+    check_storage(name, p=p)
     return True
 
 
 def ratio(p: Any, name: str) -> float:
-    return checks.check_ratio(p.item() if is_ratio_tensor(p, name) else p, f"{name}: p")
+    if type(p) is float and 0 <= p <= 1:
+        return p
+    return check_ratio(p.item() if is_ratio_tensor(p, name) else p, f"{name}: p")
 
 
-def check_mode(name: str, training: Any) -> None:
+def check_options(name: str, training: Any, generator: Any, key: AnyKey | None, save: Save) -> None:
     if not isinstance(training, bool):
         raise TypeError(f"{name}: training must be a bool, got {type(training).__name__}")
-
-
-def check_source(name: str, generator: torch.Generator | None, key: AnyKey | None, save: Save) -> None:
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"{name}: generator must be a torch.Generator, got {type(generator).__name__}")
     if key is not None and not isinstance(key, (Key, DeviceKey)):
@@ -62,38 +81,42 @@ def flat_shard(name: str, x: Tensor, shard: Any) -> Shard:
         for each in (*parts[0], *parts[1])
     ]
     check_shard(x.shape, flat, f"{name}: shard")  # type: ignore[arg-type]
-    return flat  # type: ignore[return-value]
+    return tuple(flat)  # type: ignore[return-value]
 
 
-def saves_bits(save: Save, x: Tensor, axes: Axes) -> bool:
+def saves_bits(save: Save, x: Any, axes: Axes = ()) -> bool:
+    """For a tensor or an operand. Drawing again is as fast as reading on a GPU, and for a small mask it is faster."""
     if save != "auto":
         return save == "bits"
-    # Drawing again is as fast as reading on a GPU, and for a small mask it is faster than allocating. In a compiled
-    # graph, though, storing a key would take a launch of its own.
-    return torch.compiler.is_compiling() or (not x.is_cuda and mask_size(x.shape, axes) > LARGEST_TO_REDRAW)
+    return x.device.type != "cuda" and mask_size(x.shape, axes) > _LARGEST_TO_REDRAW
+
+
+def operator_saves_bits(save: Save, x: Tensor, axes: Axes = ()) -> bool:
+    """In a compiled graph, storing a key would take a launch of its own."""
+    return (save == "auto" and torch.compiler.is_compiling()) or saves_bits(save, x, axes)
 
 
 def unsupported(x: Tensor) -> str | None:
     """What `x` is, if neither our kernels nor our operators can take it."""
     kind = type(x)
-    known = kind is Tensor or kind is torch.nn.Parameter or isinstance(x, torch_private.TRACING_TENSORS)
-    if not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch_private.is_in_flight(x):
-        return f"a {kind.__name__}" if x.dtype in checks.DTYPES else f"a {x.dtype} {kind.__name__}"
+    known = kind is Tensor or kind is torch.nn.Parameter or _torch.is_fake(x)
+    if not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not _torch.is_in_flight(x):
+        return f"a {kind.__name__}" if x.dtype in DTYPES else f"a {x.dtype} {kind.__name__}"
     if x.is_nested:
         return "a nested tensor"
     if x.layout is not torch.strided:
         return f"a {x.layout} tensor"
-    return None if x.dtype in checks.DTYPES else f"a {x.dtype} tensor"
+    return None if x.dtype in DTYPES else f"a {x.dtype} tensor"
 
 
-def is_stand_in(value: Any) -> bool:
+def is_proxy(value: Any) -> bool:
     """Whether it takes the place of a tensor without being one, as a proxy of torch.fx does."""
     return value is not None and not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
 
 
 def hand_over(function: Callable[..., Any], input: Any, *arguments: Any, **options: Any) -> Any:
-    """Lets the stand-ins among the arguments deal with a call."""
-    stand_ins = tuple(filter(is_stand_in, (input, *arguments, *options.values())))
-    if not stand_ins:
+    """Lets the proxies among the arguments deal with a call."""
+    proxies = tuple(filter(is_proxy, (input, *arguments, *options.values())))
+    if not proxies:
         raise TypeError(f"{function.__name__}: input must be a torch.Tensor, got {type(input).__name__}")
-    return handle_torch_function(function, stand_ins, input, *arguments, **options)
+    return handle_torch_function(function, proxies, input, *arguments, **options)

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from c2dropout.functional import scripted
-from c2dropout.functional.arguments import Placement, Save, flat_shard, hand_over, ratio
-from c2dropout.functional.direct import try_usual_dropout
+from c2dropout.functional.adapters import recorded, scripted
+from c2dropout.functional.arguments import Save, ShardPlace, flat_shard, hand_over, ratio
 from c2dropout.functional.routing import route
-from c2dropout.kernels import Key, replay, torch_private
-from c2dropout.kernels.layout import Axes, canonical_axes
+from c2dropout.kernels import Key
+from c2dropout.kernels.mask.layout import Axes, canonical_axes
 
 _NO_AXES = ()
+_USUAL = dict(axes=(), always=False, generator=None, key=None, save="auto", shard=None)
 
 
 @scripted.twin(scripted.dropout)
@@ -30,7 +29,7 @@ def dropout(
     generator: torch.Generator | None = None,
     key: Key | None = None,
     save: Save = "auto",
-    shard: Placement | None = None,
+    shard: ShardPlace | None = None,
 ) -> Tensor:
     """Zeroes each element with probability `p`, and multiplies the others by 1 / (1 - p).
 
@@ -44,33 +43,13 @@ def dropout(
     If `training` is false or `p` is 0, it returns `input` itself and draws nothing. With `always` it drops in either
     mode, and also after an exported model has been moved to eval mode.
     """
-    usual = axes is _NO_AXES and generator is None and key is None and save == "auto" and not inplace and shard is None
-    if usual and training is True and not is_dynamo_compiling() and (y := try_usual_dropout(input, p)) is not None:
-        return y
     if not isinstance(input, Tensor):
-        if usual and not always and torch_private.is_traced_for_quantization(input):
-            return torch.nn.functional.dropout(input, p, training)  # Conversion switches off only this function.
         options = dict(axes=axes, always=always, generator=generator, key=key, save=save, shard=shard)
+        if options == _USUAL and recorded.is_traced_for_quantization(input):
+            return torch.nn.functional.dropout(input, p, training)  # Conversion switches off only this function.
         return hand_over(dropout, input, p, training, inplace, **options)
-    if axes is _NO_AXES and shard is None:
-        return route("dropout", input, p, training, inplace, (), False, generator, key, save, (), always)
-    return _check_and_route(input, p, training, inplace, axes, generator, key, save, shard, always)
-
-
-@replay.repeatable
-def _check_and_route(
-    input: Tensor,
-    p: float,
-    training: bool,
-    inplace: bool,
-    axes: int | Sequence[int],
-    generator: torch.Generator | None,
-    key: Key | None,
-    save: Save,
-    shard: Placement | None,
-    always: bool,
-) -> Tensor:
-    shared, place = canonical_axes(axes, input.dim(), "dropout: axes"), flat_shard("dropout", input, shard)
+    shared = () if axes is _NO_AXES else canonical_axes(axes, input.dim(), "dropout: axes")
+    place = () if shard is None else flat_shard("dropout", input, shard)
     return route("dropout", input, p, training, inplace, shared, False, generator, key, save, place, always)
 
 

@@ -1,17 +1,15 @@
 """Draws keys from torch's generators, and keeps them in tensors."""
 
 import array
-import functools
 import threading
 
 import torch
 from torch import Tensor
 
+from c2dropout import _torch
 from c2dropout.functional.offsets import reserve
-from c2dropout.kernels import Key, checks, replay, torch_private
-from c2dropout.kernels.cuda import AnyKey, DeviceKey
-from c2dropout.kernels.jobs import save_key
-from c2dropout.kernels.key import from_words, to_words
+from c2dropout.kernels.mask.key import AnyKey, DeviceKey, Key, from_words, save_key, to_words
+from c2dropout.kernels.operands import describe
 
 
 class _Scratch(threading.local):
@@ -26,24 +24,16 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-@torch_private.never_compiled_alone
-def draw_seed(generator: torch.Generator | None = None) -> int:
-    _scratch.tensor.random_(generator=generator)
-    return _scratch.values[0]
-
-
+@_torch.never_compiled_alone
 def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     """Takes one key from `generator`, or else from the default generator for the device of `x`."""
-    if generator is None and x.is_cuda and not torch_private.is_capturing():
-        return replay.step(functools.partial(reserve, torch.cuda.default_generators[x.get_device()]))
-    return replay.step(_next_key, x, generator)
-
-
-def _next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
-    if generator is None and x.is_cuda:
+    if generator is not None:
+        check_generator(generator, x)
+    elif x.is_cuda:
         generator = torch.cuda.default_generators[x.get_device()]
     if generator is None or generator.device.type == "cpu":
-        return Key(draw_seed(generator))
+        _scratch.tensor.random_(generator=generator)
+        return Key(_scratch.values[0])
     if torch.cuda.is_current_stream_capturing():
         # The offset is not known until each replay, and only torch's own kernels are told it.
         return DeviceKey(torch.randint(2**63 - 1, (2,), generator=generator, dtype=torch.int64, device=x.device))
@@ -56,7 +46,7 @@ def check_generator(generator: torch.Generator, x: Tensor) -> None:
         raise ValueError(f"generator must be a CPU or CUDA generator, got one for {generator.device}")
     if kind == "cpu" and x.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a CPU generator would give every replay of a CUDA graph the same mask; use a CUDA one")
-    if torch_private.is_in_backward() and generator not in (torch.default_generator, *torch.cuda.default_generators):
+    if _torch.is_in_backward() and generator not in (torch.default_generator, *torch.cuda.default_generators):
         raise RuntimeError(
             "dropout got generator= during a backward pass. Activation checkpointing rewinds only torch's default "
             "generators, so this mask would differ from the forward pass's. Pass key= instead"
@@ -65,10 +55,8 @@ def check_generator(generator: torch.Generator, x: Tensor) -> None:
 
 def to_tensor(key: AnyKey, device: torch.device) -> Tensor:
     """A seed and an offset, as two int64s."""
-    return key.base if isinstance(key, DeviceKey) else replay.step(_filled_with, key, device)
-
-
-def _filled_with(key: Key, device: torch.device) -> Tensor:
+    if isinstance(key, DeviceKey):
+        return key.base
     save_key(key, both := torch.empty(2, dtype=torch.int64, device=device))
     return both
 
@@ -81,13 +69,11 @@ def as_arguments(key: AnyKey) -> tuple[list[int], Tensor | None]:
 def from_arguments(x: Tensor, words: list[int], token: Tensor | None, generator: torch.Generator | None) -> AnyKey:
     """The key that an operator was given, or else a new one."""
     if words:
-        return replay.step(from_words, words)
+        return from_words(words)
     return from_tensor(token) if token is not None and token.numel() else next_key(x, generator)
 
 
 def from_tensor(both: Tensor) -> AnyKey:
     if both.shape != (2,) or both.dtype is not torch.int64:
-        raise ValueError(f"what dropout saved must be a packed mask or two int64s, got {checks.describe(both)}")
-    if both.is_cuda:
-        return replay.step(DeviceKey, both)
-    return replay.step(lambda words: from_words(words.tolist()), both)
+        raise ValueError(f"what dropout saved must be a packed mask or two int64s, got {describe(both)}")
+    return DeviceKey(both) if both.is_cuda else from_words(both.tolist())

@@ -12,7 +12,9 @@ import threading
 import torch
 from torch import Tensor
 
-from c2dropout.kernels import Key, _native, stream, torch_private
+from c2dropout import _torch
+from c2dropout.kernels import Key, _native
+from c2dropout.kernels.mask import stream
 
 _WAITS = (threading.Condition.wait, selectors.DefaultSelector.select, selectors.PollSelector.select)
 """A thread in one of these is in no operator. Progress bars and data loaders keep theirs there most of the time."""
@@ -28,7 +30,7 @@ def _scratch(device_index: int) -> Tensor:
         return torch.empty(1, dtype=torch.float32, device=device_index)
 
 
-@torch_private.never_compiled_alone
+@_torch.never_compiled_alone
 def _reserve_among_threads(generator: torch.Generator) -> Key:
     """The same key, at the cost of two launches. Each of the smallest kernels moves the offset by half a step."""
     index = generator.device.index

@@ -1,4 +1,8 @@
-"""Dropout on tensors. Internal: it knows neither autograd nor protobuf, and its names may change."""
+"""Dropout on tensors, knowing neither autograd nor protobuf. It is internal, so its names may change.
+
+dropout.py, fused.py and norm.py check a call and plan it, plans.py keeps and runs the plans, and `backends` chooses
+the kernels.
+"""
 
 import importlib.util
 
@@ -8,12 +12,10 @@ if importlib.util.find_spec(f"{__name__}._native") is None:
         "another folder so that it finds the installed package, or build in place with `pip install -e .`"
     )
 
-from c2dropout.kernels.dropout import apply, backend_for, bits_for, draw, run
-from c2dropout.kernels.key import Key
-from c2dropout.kernels.packing import empty_bits, pack, unpack
-from c2dropout.kernels.rules import rule_for
-from c2dropout.kernels.steps import draw_steps
+from c2dropout.kernels.backends import backend_for
+from c2dropout.kernels.dropout import apply, draw, draw_steps, run
+from c2dropout.kernels.mask.key import Key
+from c2dropout.kernels.mask.packing import empty_bits, pack, unpack
+from c2dropout.kernels.mask.rules import rule_for
 
-__all__ = [
-    "Key", "apply", "backend_for", "bits_for", "draw", "draw_steps", "empty_bits", "pack", "rule_for", "run", "unpack",
-]  # fmt: skip
+__all__ = ["Key", "apply", "backend_for", "draw", "draw_steps", "empty_bits", "pack", "rule_for", "run", "unpack"]

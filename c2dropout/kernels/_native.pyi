@@ -4,106 +4,65 @@ from typing import Any
 
 from torch import Generator, Tensor
 
-from c2dropout.kernels.key import Key
-from c2dropout.kernels.rules import Rule
-from c2dropout.kernels.shards import Runs
+from c2dropout.kernels.mask.key import AnyKey, DeviceKey, Key
+from c2dropout.kernels.mask.rules import Rule
 
-PIECE_WIDTH: int
-PIECE_HEIGHT: int
 FEWEST_BYTES_TO_STREAM: int
 
-def run(
-    isa: int,
-    threads: int,
-    dtype: int,
-    x: int,
-    y: int,
-    size: int,
-    rule: Rule,
-    bits: int,
-    draws: tuple[bool, int, int, Runs],
-    /,
-) -> None: ...
-def run_strided(
-    isa: int, threads: int, dtype: int, x: int, y: int, size: int, rule: Rule, bits: int, bytes: int, axes: bytes, /
-) -> None: ...
-
-class FusedJob:
-    def __init__(
-        self,
-        dtype: int,
-        x: int,
-        y: int,
-        size: int,
-        rule: Rule,
-        bits: int,
-        draws: tuple[bool, int, int, Runs],
-        narrow: int,
-        backward: bool,
-        activation: int,
-        second: int,
-        bias: int,
-        saved_bits: int,
-        width: int,
-        /,
-    ) -> None: ...
-
-def run_fused(isa: int, threads: int, job: FusedJob, sums: int, parts: int, /) -> None: ...
-def run_norm(
-    isa: int,
-    threads: int,
-    dropout: FusedJob,
-    addresses: list[int],
-    width: int,
-    centred: bool,
-    eps: float,
-    sums: int,
-    parts: int,
-    /,
-) -> None: ...
-def run_cell(isa: int, threads: int, fields: list[int], /) -> None: ...
 def instruction_sets() -> list[str]: ...
 def has_threads() -> bool: ...
-def advise_huge_pages(address: int, size: int, /) -> None: ...
-def use_profiler(module: object, flag: str, range: Callable[[str], object], /) -> None: ...
-def adopt(ctx: Any, /, *inputs_and_made: Any) -> Any: ...
+def advise_huge_pages(tensor: Tensor) -> None:
+    """Makes the first write to a large, new CPU tensor cheaper: page faults would cost more than a dropout."""
+
+def current_stream(device: int) -> int: ...
+def is_plain(tensor: object) -> bool:
+    """Whether it is a dense tensor, of no subclass, with memory behind every element."""
+
+def check_plain(tensor: object, name: str) -> None:
+    """Raises unless `is_plain`."""
+
+def check_storage(tensor: Tensor, name: str) -> None:
+    """Raises only for a tensor whose storage is too short for it."""
+
+def use_profiler(owner: object, flag: str, range: Callable[[str], object]) -> None: ...
+def attach(ctx: Any, /, *inputs_and_made: Any) -> Any: ...
 def as_method(function: Callable[..., Any], /) -> Any: ...
 
-class Context:
-    def __init__(self, functions: list[int], context: int, device: int, /) -> None: ...
-    def launch(self, name: str, kernel: int, blocks: int, threads: int, stream: int, argument: bytes, /) -> None: ...
+class Kernel: ...
 
-class Shortcut:
-    def run(self, x: Tensor, rule: Rule, key: Any, bits: Tensor | None, out: Tensor | None, /) -> Tensor | None: ...
+class CpuKernel(Kernel):
+    def __init__(self, name: str, instruction_set: str) -> None: ...
 
-class CpuShortcut(Shortcut):
-    def __init__(self, isa: int, stream_from: int, /) -> None: ...
+class Driver:
+    def __init__(self, address_of: Callable[[str], int | None], context: int, device: int) -> None: ...
 
-class CudaShortcut(Shortcut):
+class CudaKernel(Kernel):
+    def __init__(self, name: str, driver: Driver, handle: int, threads: int, job_size: int) -> None: ...
+
+class Runner:
+    plans: dict[object, object]
     def __init__(
         self,
-        context: Context,
-        threads: int,
-        load: Callable[[int, int, bool, bool], tuple[int, int]],
-        current_stream: Callable[[int], int],
-        /,
+        make_plan: Callable[..., Any],
+        operand_name: Callable[..., str],
+        key_type: type[Key],
+        device_key_type: type[DeviceKey],
+        most_plans: int,
     ) -> None: ...
-
-class Program:
-    def __init__(
-        self, arguments: int, constants: list[Any], steps: list[tuple[Any, list[int]]], result: int, /
-    ) -> None: ...
-    def run(self, arguments: tuple[Any, ...], /) -> Any: ...
-
-class Signer:
-    def __init__(
-        self, observers: tuple[Callable[[], object], ...], key_type: type[Key], is_capturing: Callable[[], bool], /
-    ) -> None: ...
-    def sign(self, arguments: tuple[Any, ...], /) -> bytes | None: ...
+    def run(
+        self,
+        planner: Callable[..., Any],
+        options: tuple[Any, ...],
+        tensors: tuple[Tensor | None, ...],
+        rule: Rule | None = None,
+        key: object = None,
+        backend: object = None,
+        time_step: int = 0,
+    ) -> Any: ...
 
 class Reserver:
     def __init__(
-        self, key_type: type[Key], waits: tuple[CodeType, ...], among_threads: Callable[[Generator], Key], /
+        self, key_type: type[Key], waits: tuple[CodeType, ...], among_threads: Callable[[Generator], Key]
     ) -> None: ...
     def __call__(self, generator: Generator, /) -> Key: ...
     def move_offset(self, generator: Generator, /) -> Key: ...
@@ -111,17 +70,21 @@ class Reserver:
 class Eager:
     def __init__(
         self,
-        *,
-        observers: tuple[Callable[[], object], ...],
-        tools_for: Callable[[int], tuple[Shortcut | None, Generator | None]],
-        rule_for: Callable[[float], Rule],
-        key_type: type[Key],
-        draw_seed: Callable[[], int],
+        runner: Runner,
+        is_watched: Callable[[], bool],
+        next_key: Callable[[Tensor, Generator | None], AnyKey],
         reserve: Reserver,
-        is_capturing: Callable[[], bool],
-        attach: Callable[[Tensor, Any], Tensor],
-        any_backward: Callable[[Any, Tensor], tuple[Tensor, None]],
-        largest_to_redraw: int,
+        apply: Callable[..., Any],
+        watched_backward: Callable[..., Any],
     ) -> None: ...
-    def forward(self, x: Any, p: Any, /) -> Tensor | None: ...
-    def backward(self, ctx: Any, grad: Tensor, /) -> tuple[Tensor, None]: ...
+    def forward(
+        self,
+        planner: Callable[..., Any],
+        options: tuple[Any, ...],
+        tensors: tuple[Tensor | None, ...],
+        rule: Rule | None,
+        key: AnyKey | None,
+        generator: Generator | None,
+        /,
+    ) -> Any: ...
+    def backward(self, ctx: Any, /, *gradients: Tensor | None) -> Any: ...

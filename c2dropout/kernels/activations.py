@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from c2dropout.kernels.torch_private import aten
+from c2dropout._torch import aten
 
 _FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda v: v,

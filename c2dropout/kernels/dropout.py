@@ -1,40 +1,59 @@
-"""Checks a call, picks the back end for its device, and picks the kernel for its layout."""
+"""Plain and alpha dropout, in either direction and on any layout."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
-from c2dropout.kernels import checks, cpu, cuda, replay
-from c2dropout.kernels.backend import Backend
-from c2dropout.kernels.fallback import warn_once
-from c2dropout.kernels.key import Key
-from c2dropout.kernels.layout import Axes, layout_for, mask_size
-from c2dropout.kernels.portable import PortableBackend
-from c2dropout.kernels.rules import Rule, rule_for
-from c2dropout.kernels.shards import WHOLE, Runs
+from c2dropout.kernels import operands, plans
+from c2dropout.kernels.backends import backend_of
+from c2dropout.kernels.backends.jobs import Backend, DropoutJob
+from c2dropout.kernels.mask import packing, stream
+from c2dropout.kernels.mask.key import AnyKey
+from c2dropout.kernels.mask.layout import Axes, layout_for, mask_size
+from c2dropout.kernels.mask.rules import Rule, rule_for
+from c2dropout.kernels.mask.shards import WHOLE, Runs
+from c2dropout.kernels.plans import Operand, Plan
 
 
-@functools.cache
-def backend_for(device: torch.device) -> Backend:
-    if device.type == "cpu":
-        return cpu.backend()
-    reason = f"c2dropout has no kernel for {device.type} devices"
-    if device.type == "cuda":
-        try:
-            return cuda.CudaBackend(device.index)
-        except cuda.UnavailableError as error:
-            reason = str(error)
-    warn_once(f"{reason}; dropout on {device} gives the same results from plain torch operators, far more slowly")
-    return PortableBackend()
+def check(plan: Plan, axes: Axes, input: Operand, packed_mask: Operand | None, output: Operand | None) -> None:
+    operands.check_floats(plan, input)
+    if output is not None:
+        operands.check_output(output, input, input)
+        plan.overwrites(output)
+    if packed_mask is None and not plan.draws:
+        raise TypeError("without a key, the packed mask must be a torch.Tensor, got None")
+    operands.check_bits(plan, packed_mask, mask_size(input.shape, axes))
+
+
+def plan_dropout(
+    shifted: bool,
+    axes: Axes,
+    runs: Runs,
+    plan: Plan,
+    input: Operand,
+    packed_mask: Operand | None,
+    output: Operand | None,
+) -> tuple[Operand]:
+    """As `run`. `shifted` is the rule's."""
+    operands.check_key(plan)
+    check(plan, axes, input, packed_mask, output)
+    target = output or plan.new_like(input)
+    source = operands.copied(plan, input, input.dtype) if input.negated else input
+    if input.size:
+        is_flat = source.contiguous and target.contiguous and not axes
+        layout = None if is_flat else layout_for(input.shape, source.strides, target.strides, axes)
+        job = DropoutJob(source, target, shifted, packed_mask, runs if plan.draws else WHOLE, layout)
+        backend_of(plan).dropout(plan, job)
+    elif plan.draws and packed_mask is not None:
+        plan.call(Tensor.zero_, packed_mask)  # A shared mask has elements even so.
+    return (target,)
 
 
 def run(
     x: Tensor,
     rule: Rule,
-    key: cuda.AnyKey | None,
+    key: AnyKey | None,
     bits: Tensor | None = None,
     out: Tensor | None = None,
     axes: Axes = (),
@@ -46,76 +65,45 @@ def run(
     With a key, it draws the mask from the stream's `runs`, and packs it into `bits` if given. Without one, it reads
     the mask from `bits`.
     """
-    if not isinstance(x, Tensor):
-        checks.check_input(x)
-    backend = backend or backend_for(x.device)
-    shortcut = None if axes or runs is not WHOLE or replay.is_recording() else backend.shortcut
-    if shortcut is None or (y := shortcut.run(x, rule, key, bits, out)) is None:
-        y = _run_in_python(x, rule, key, bits, out, axes, runs, backend)
-    if out is not None:
-        replay.step(increment_version, out)  # Autograd cannot see a write through a pointer.
+    y: Tensor = plans.run(plan_dropout, (rule.shifted, axes, runs), (x, bits, out), rule, key, backend)[0]
     return y
 
 
-def _run_in_python(
-    x: Tensor,
-    rule: Rule,
-    key: cuda.AnyKey | None,
-    bits: Tensor | None,
-    out: Tensor | None,
-    axes: Axes,
-    runs: Runs,
-    backend: Backend,
-) -> Tensor:
-    checks.check_input(x)
-    if key is None:
-        runs = WHOLE
-    else:
-        check_key(key, x, backend)
-    if out is not None:
-        checks.check_output(out, x)
-    if key is None or bits is not None:
-        checks.check_bits(bits, mask_size(x.shape, axes), x, out)
-
-    x = x.resolve_neg()
-    y = fresh_like(x) if out is None else out
-    if not x.numel():
-        if key is not None and bits is not None:
-            bits.zero_()  # A shared mask has elements even so.
-    elif (layout := layout_for(x.shape, x.stride(), y.stride(), axes)).flat:
-        backend.run(x, y, rule, key, bits, runs)
-    else:
-        backend.run_strided(x, y, layout, rule, key, bits, runs)
-    return y
-
-
-def check_key(key: cuda.AnyKey, x: Tensor, backend: Backend) -> None:
-    if isinstance(key, Key):
-        return
-    if type(key) is not cuda.DeviceKey or isinstance(backend, cpu.CpuBackend):
-        raise TypeError(f"key must be a Key, got {type(key).__name__}")
-    checks.check_key_tensor(key.base, x.device)
-
-
-def fresh_like(x: Tensor) -> Tensor:
-    """Room for a result, in the layout of `x` if that is dense."""
-    y = torch.empty_like(x)
-    cpu.advise_huge_pages(y)
-    return y
-
-
-def bits_for(x: Tensor, axes: Axes = ()) -> Tensor:
-    """Room for a packed mask."""
-    return x.new_empty(((mask_size(x.shape, axes) if axes else x.numel()) + 7) // 8, dtype=torch.uint8)
-
-
-def draw(
-    x: Tensor, p: float, key: cuda.AnyKey, *, bits: Tensor | None = None, out: Tensor | None = None, **options: Any
-) -> Tensor:
+def draw(x: Tensor, p: float, key: AnyKey, **options: Any) -> Tensor:
     """Ordinary dropout with the mask that `key` names: the forward pass, or a backward pass that kept only the key."""
-    return run(x, rule_for(p), key, bits, out, **options)
+    return run(x, rule_for(p), key, **options)
 
 
-def apply(x: Tensor, p: float, bits: Tensor, *, out: Tensor | None = None, **options: Any) -> Tensor:
+def apply(x: Tensor, p: float, bits: Tensor, **options: Any) -> Tensor:
     """Ordinary dropout of the elements whose bits are clear: the backward pass."""
-    return run(x, rule_for(p), None, bits, out, **options)
+    return run(x, rule_for(p), None, bits, **options)
+
+
+def _plan_steps(offset_step: int, plan: Plan, input: Operand, packed_mask: Operand, output: Operand) -> tuple[()]:
+    operands.check_key(plan)
+    check(plan, (), input, packed_mask, output)
+    if input.size:
+        step_bytes = input.size // input.shape[0] // 8
+        backend_of(plan).dropout(
+            plan, DropoutJob(input, output, False, packed_mask, WHOLE, None, step_bytes, offset_step // 4)
+        )
+    return ()
+
+
+def draw_steps(
+    x: Tensor, p: float, key: AnyKey, offset_step: int, *, out: Tensor, bits: Tensor, backend: Backend | None = None
+) -> Tensor:
+    """As `draw`, but x[t] gets the mask that it would get alone, with t * `offset_step` added to the key's offset."""
+    if x.dim() == 0 or offset_step not in (0, stream.OFFSET_STEP):
+        raise ValueError(f"steps need an axis, and offsets 0 or 8 apart; got shape {list(x.shape)} and {offset_step}")
+    width = x.numel() // max(x.shape[0], 1)
+    if not width or (width % 8 == 0 and x.is_contiguous() and not x.is_neg() and out.is_contiguous()):
+        plans.run(_plan_steps, (offset_step,), (x, bits, out), rule_for(p), key, backend)
+        return out
+    # The kernels need each step's mask to be whole bytes.
+    padded = torch.nn.functional.pad(x.detach().resolve_neg().reshape(-1, width), (0, -width % 8)).contiguous()
+    padded_bits = packing.empty_bits(padded.numel(), x.device)
+    draw_steps(padded, p, key, offset_step, out=padded, bits=padded_bits, backend=backend)
+    out.detach().copy_(padded[:, :width].unflatten(1, x.shape[1:] or [1]).view_as(out))
+    bits.copy_(packing.pack(packing.unpack(padded_bits, padded.shape)[:, :width]))
+    return out

@@ -1,136 +1,135 @@
-"""dropout(activation(x + bias)) + residual and its gradient, each in one pass. This checks the call."""
+"""dropout(activation(x + bias)) + residual and its gradient, each in one pass.
+
+The mask is drawn with the call's key, or else read from `packed_mask`, or else keeps everything.
+"""
+
+import math
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
-from c2dropout.kernels import checks, dropout, operands, replay
-from c2dropout.kernels.backend import Backend
-from c2dropout.kernels.jobs import ACTIVATIONS, GATED, FusedJob, Masking, real_type
-from c2dropout.kernels.rules import rule_for
+from c2dropout.kernels import dropout, operands
+from c2dropout.kernels.backends import backend_of
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, GATED, FusedJob
+from c2dropout.kernels.mask.shards import WHOLE, Runs
+from c2dropout.kernels.operands import converted, narrow_type
+from c2dropout.kernels.plans import Operand, Plan
 
 
 def check_activation(activation: object, name: str = "activation") -> None:
-    if not (activation is None or isinstance(activation, str)) or activation not in ACTIVATIONS:
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         raise ValueError(f'{name} must be "relu", "gelu", "gelu_tanh", "silu" or None, got {activation!r}')
 
 
-def result_type(x: Tensor, *others: Tensor | None) -> torch.dtype:
-    """As in torch, a 0-d operand does not widen a larger one."""
-    dtype = x.dtype
-    for each in others:
-        if each is not None and each.dtype is not dtype and (each.dim() or not x.dim()):
-            dtype = torch.promote_types(dtype, each.dtype)
-    return dtype
-
-
-def fits_last_axes(bias: Tensor, x: Tensor) -> bool:
+def fits_last_axes(bias: Operand | Tensor, x: Operand | Tensor) -> bool:
     """Whether `bias` has the shape of the last axes of `x`, apart from leading sizes of 1."""
-    if bias.dim() > x.dim():
-        return False
     sizes = list(bias.shape)
+    if len(sizes) > len(x.shape):
+        return False
     while sizes and sizes[0] == 1:
         sizes.pop(0)
-    return sizes == list(x.shape[x.dim() - len(sizes) :])
+    return sizes == list(x.shape[len(x.shape) - len(sizes) :])
 
 
-def _bias_for(bias: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+def _bias_for(plan: Plan, bias: Operand | None, x: Operand, dtype: torch.dtype, target: Operand) -> Operand | None:
     if bias is None:
         return None
-    operands.check_beside(bias, x, "the bias")
+    operands.check_floats(plan, bias)
     if not fits_last_axes(bias, x):
         raise ValueError(f"the bias must have the shape of the last axes of {list(x.shape)}, got {list(bias.shape)}")
-    return bias.resolve_neg().to(dtype).contiguous()
+    return (operands.copied if bias.slot in target.overlaps else converted)(plan, bias, dtype)
 
 
-def forward(
-    x: Tensor,
-    masking: Masking,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-    saved_bits: Tensor | None = None,
-    saved_key: Tensor | None = None,
-    backend: Backend | None = None,
-) -> Tensor:
-    """The result has the operands' promoted type. `out` may be `x` or `residual`."""
-    checks.check_input(x)
+def _target_for(plan: Plan, output: Operand | None, like: Operand, *read: Operand | None) -> Operand:
+    """`output` if a kernel can write it, and otherwise a new tensor, which `_deliver` then copies."""
+    if output is not None:
+        operands.check_output(output, like, *(read if output.contiguous else ()))
+        plan.overwrites(output)
+    return output if output is not None and output.contiguous else plan.new(like.shape, like.dtype)
+
+
+def _deliver(plan: Plan, target: Operand, output: Operand | None) -> Operand:
+    if output is not None and output is not target:
+        plan.call(operands.copy, target, output)
+    return output or target
+
+
+def plan_forward(
+    activation: str | None,
+    runs: Runs,
+    plan: Plan,
+    input: Operand,
+    bias: Operand | None = None,
+    residual: Operand | None = None,
+    output: Operand | None = None,
+    saved_bits: Operand | None = None,
+    packed_mask: Operand | None = None,
+    ratio: Operand | None = None,
+    saved_key: Operand | None = None,
+) -> tuple[Operand]:
+    """The result has the operands' promoted type. `output` may be the input or the residual."""
     check_activation(activation)
-    backend = backend or dropout.backend_for(x.device)
-    if residual is not None:
-        operands.check_alike(residual, x, "the residual")
-    dtype = result_type(x, bias, residual)
-    bias = _bias_for(bias, x, dtype)
-    source = operands.dense(x, operands.narrow_type(x.dtype, dtype), "the input")
-    second = None if residual is None else operands.dense(residual, dtype, "the residual")
-    target = operands.target_for(out, source, dtype, second)
-    if bias is not None and checks.overlap(bias, target):
-        bias = bias.clone()
-    masking = operands.checked_masking(masking, source, target, backend, saved_bits, saved_key)
-    if x.numel():
-        width = 1 if bias is None else bias.numel()
-        backend.run_fused(
-            FusedJob(False, source, target, masking, activation, bias, second, width, False, saved_bits, saved_key)
-        )
-    if out is None:
-        return target
-    replay.step(increment_version, out)
-    return out if target is out else out.detach().copy_(target)
+    operands.check_key(plan)
+    operands.check_floats(plan, input, residual, shape=input.shape)
+    for each in (packed_mask, saved_bits):
+        operands.check_bits(plan, each, input.size)
+    operands.check_contiguous(plan, torch.int64, (2,), saved_key)
+    dtype = operands.result_type(input, bias, residual)
+    source = converted(plan, input, narrow_type(input.dtype, dtype), warns=True)
+    second = residual and converted(plan, residual, dtype, warns=True)
+    target = _target_for(plan, output, input._replace(dtype=dtype), source, second)
+    bias, ratio = _bias_for(plan, bias, input, dtype, target), operands.ratio_for_kernel(plan, ratio)
+    if input.size:
+        bits, runs = (None, runs) if plan.draws else (packed_mask, WHOLE)
+        job = FusedJob(False, source, target, activation, bias, second, ratio, bits, runs, saved_bits, saved_key)
+        backend_of(plan).fused(plan, job)
+    return (_deliver(plan, target, output),)
 
 
-def backward(
-    dy: Tensor,
-    masking: Masking,
+def plan_backward(
+    activation: str | None,
+    runs: Runs,
     dtype: torch.dtype,
-    width: int | None = None,
-    activation: str | None = None,
-    x: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-    backend: Backend | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """The gradient of an input of type `dtype`, and if `width` is given, that of a bias of so many elements, unrounded.
+    sums_like: tuple[tuple[int, ...], torch.dtype] | None,
+    plan: Plan,
+    gradient: Operand,
+    packed_mask: Operand | None = None,
+    input: Operand | None = None,
+    bias: Operand | None = None,
+    output: Operand | None = None,
+    ratio: Operand | None = None,
+) -> tuple[Operand, Operand | None]:
+    """The gradient of an input of type `dtype`, and that of a bias if `sums_like` gives its shape and type.
 
-    Only the gated activations need `x` and `bias`. For ReLU, `masking` must have the bits that `forward` saved.
+    Only the gated activations need the input and the bias. ReLU needs the bits that the forward pass saved.
     """
-    checks.check_input(dy, "the gradient")
     check_activation(activation)
-    backend = backend or dropout.backend_for(dy.device)
-    if dtype not in checks.DTYPES or torch.promote_types(dtype, dy.dtype) is not dy.dtype:
-        raise TypeError(f"the gradient has type {dy.dtype}, which an input of type {dtype} cannot have given")
-    if width is not None and (
-        type(width) is not int or width < 0 or dy.numel() % max(width, 1) or width == 0 < dy.numel()
-    ):
-        raise ValueError(f"a bias of {width!r} elements does not fit a gradient of shape {list(dy.shape)}")
-    narrow = operands.narrow_type(dtype, dy.dtype)
+    operands.check_key(plan)
+    operands.check_floats(plan, gradient, input, shape=gradient.shape)
+    if dtype not in operands.DTYPES or torch.promote_types(dtype, gradient.dtype) is not gradient.dtype:
+        raise TypeError(f"the gradient has type {gradient.dtype}, which an input of type {dtype} cannot have given")
     if activation not in GATED:
-        activation, x, bias = None, None, None
-    elif x is None:
+        activation, input, bias = None, None, None
+    elif input is None:
         raise ValueError(f"the gradient of {activation} needs the input")
-    else:
-        operands.check_alike(x, dy, "the input")
-        x, bias = operands.dense(x, narrow, "the input"), _bias_for(bias, dy, dy.dtype)
-        if bias is not None and width not in (None, bias.numel()):
-            raise ValueError(f"the bias has {bias.numel()} elements, not {width}")
+    if sums_like is not None:
+        width = math.prod(sums_like[0])
+        if width < 0 or (gradient.size % width if width else gradient.size) or (bias and bias.size != width):
+            raise ValueError(f"a bias of {width} elements does not fit a gradient of shape {list(gradient.shape)}")
 
-    ratio, key, bits, runs = masking
-    masks = (key is not None or bits is not None) and not isinstance(ratio, Tensor)
-    if masks and x is None and width is None and dtype is dy.dtype:  # That kernel takes any layout.
-        out = dy.new_empty(dy.shape) if out is None and not dy.is_contiguous() else out
-        return dropout.run(dy, rule_for(ratio), key, bits, out, (), runs, backend), None
+    bits, runs = (None, runs) if plan.draws else (packed_mask, WHOLE)
+    if (plan.draws or bits) and not (ratio or input or sums_like) and dtype is gradient.dtype:
+        output = output or plan.new(gradient.shape, dtype)
+        return dropout.plan_dropout(False, (), runs, plan, gradient, bits, output)[0], None  # It takes any layout.
 
-    source = operands.dense(dy, dy.dtype, "the gradient")
-    target = operands.target_for(out, source, narrow, x)
-    masking = operands.checked_masking(masking, source, target, backend)
-    sums = None if width is None else dy.new_zeros(width, dtype=real_type(dy.dtype)) if not dy.numel() else None
-    if dy.numel():
-        columns = width or (1 if bias is None else bias.numel())
-        parts = backend.run_fused(FusedJob(True, source, target, masking, activation, bias, x, columns, bool(width)))
-        sums = None if parts is None else parts.view(-1, columns).sum(0)
-    if out is None:
-        return target.to(dtype), sums
-    replay.step(increment_version, out)
-    return out if target is out else out.detach().copy_(target), sums
+    operands.check_bits(plan, bits, gradient.size)
+    narrow = narrow_type(dtype, gradient.dtype)
+    source = converted(plan, gradient, gradient.dtype, warns=True)
+    second = input and converted(plan, input, narrow, warns=True)
+    target = _target_for(plan, output, gradient._replace(dtype=narrow), source, second)
+    bias, ratio = _bias_for(plan, bias, gradient, gradient.dtype, target), operands.ratio_for_kernel(plan, ratio)
+    sums = sums_like and operands.new_sums(plan, *sums_like, gradient)
+    if gradient.size:
+        job = FusedJob(True, source, target, activation, bias, second, ratio, bits, runs, sums=sums)
+        backend_of(plan).fused(plan, job)
+    return converted(plan, target, dtype) if output is None else _deliver(plan, target, output), sums

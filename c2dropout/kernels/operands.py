@@ -1,29 +1,112 @@
-"""Checks the operands of the fused kernels, and brings them into the forms that those take."""
+"""Checks that planners share, and the copies that bring an operand into a form which the kernels take."""
 
-import weakref
+import functools
 
 import torch
 from torch import Tensor
 
-from c2dropout.kernels import checks, cpu, cuda, dropout, torch_private
-from c2dropout.kernels.backend import Backend
-from c2dropout.kernels.fallback import warn_once
-from c2dropout.kernels.jobs import Masking
-from c2dropout.kernels.shards import WHOLE
+from c2dropout._warnings import warn_once
+from c2dropout.kernels.mask.key import DeviceKey, Key
+from c2dropout.kernels.mask.packing import FEWEST_SAVED_BYTES, packed_size
+from c2dropout.kernels.plans import Operand, Plan
 
-_checked_ratios: "weakref.WeakKeyDictionary[torch.UntypedStorage, object]" = weakref.WeakKeyDictionary()
-
-
-def check_beside(tensor: Tensor, x: Tensor, name: str) -> None:
-    checks.check_input(tensor, name)
-    if tensor.device != x.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the other operands are on {x.device}")
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def check_alike(tensor: Tensor, x: Tensor, name: str) -> None:
-    check_beside(tensor, x, name)
-    if tensor.shape != x.shape:
-        raise ValueError(f"{name} must have shape {list(x.shape)}, got {list(tensor.shape)}")
+def real_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that arithmetic on this one is done in."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def describe(operand: Operand | Tensor) -> str:
+    return f"{str(operand.dtype).removeprefix('torch.')} {list(operand.shape)} on {operand.device}"
+
+
+def check_dtype(dtype: torch.dtype, name: str = "the input") -> None:
+    if dtype not in DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
+
+
+def are_floats(plan: Plan, *operands: Operand | None) -> bool:
+    return all(each.dtype in DTYPES and each.device == plan.device for each in operands if each)
+
+
+def check_floats(plan: Plan, *operands: Operand | None, shape: tuple[int, ...] | None = None) -> None:
+    """Each must have one of our types, be on the plan's device, and have `shape` if that is given."""
+    for each in filter(None, operands):
+        check_dtype(each.dtype, each.name)
+        if each.device != plan.device:
+            raise ValueError(f"{each.name} is on {each.device}, but the other operands are on {plan.device}")
+        if shape is not None and each.shape != shape:
+            raise ValueError(f"{each.name} must have shape {list(shape)}, got {list(each.shape)}")
+
+
+def check_contiguous(plan: Plan, dtype: torch.dtype, shape: tuple[int, ...], *operands: Operand | None) -> None:
+    for each in filter(None, operands):
+        if (each.dtype, each.shape, each.device, each.contiguous, each.negated) != (dtype, shape, plan.device, 1, 0):
+            wanted = describe(each._replace(dtype=dtype, shape=shape, device=plan.device))
+            raise ValueError(f"{each.name} must be contiguous {wanted}, got {describe(each)}")
+
+
+def check_key(plan: Plan) -> None:
+    if plan.draws and plan.key_type is not Key and (plan.key_type is not DeviceKey or plan.device.type == "cpu"):
+        raise TypeError(f"key must be a Key, got {plan.key_type.__name__}")
+
+
+def is_expanded(operand: Operand) -> bool:
+    """Whether an axis visits one place in memory several times."""
+    return not operand.contiguous and any(
+        n > 1 and not step for n, step in zip(operand.shape, operand.strides, strict=True)
+    )
+
+
+def check_output(output: Operand, like: Operand, *read: Operand | None) -> None:
+    """A kernel may write over what it reads only element by element."""
+    if (output.dtype, output.shape, output.device) != (like.dtype, like.shape, like.device):
+        raise ValueError(f"{output.name} must be {describe(like)}, got {describe(output)}")
+    if output.negated or is_expanded(output):
+        raise ValueError(f"{output.name} must not be a negated view, or an expanded one whose elements share memory")
+    for each in read:
+        if each and each.slot in output.overlaps:
+            steps = zip(each.shape, each.strides, output.strides, strict=True)
+            alike = each.dtype is output.dtype and all(size == 1 or first == second for size, first, second in steps)
+            if not (alike and output.overlaps[each.slot]):
+                raise ValueError(f"{output.name} must be {each.name} itself, or share no memory with it")
+
+
+def check_bits(plan: Plan, bits: Operand | None, count: int) -> None:
+    """They must hold a packed mask of `count` elements."""
+    if bits is not None:
+        size = packed_size(count)
+        check_contiguous(plan, torch.uint8, bits.shape if size < bits.size == FEWEST_SAVED_BYTES else (size,), bits)
+        if bits.overlaps:
+            raise ValueError(f"{bits.name} must share no memory with the other operands")
+
+
+def new_bits(plan: Plan, count: int) -> Operand:
+    """Room for a packed mask that autograd will save."""
+    size = packed_size(count)
+    return plan.new([max(size, FEWEST_SAVED_BYTES)], torch.uint8, zeroed=size < FEWEST_SAVED_BYTES)
+
+
+def copy(source: Tensor, target: Tensor) -> None:
+    target.detach().copy_(source.detach())
+
+
+def copied(plan: Plan, operand: Operand, dtype: torch.dtype) -> Operand:
+    plan.call(copy, operand, made := plan.new(operand.shape, dtype))
+    return made
+
+
+def converted(plan: Plan, operand: Operand, dtype: torch.dtype, *, warns: bool = False) -> Operand:
+    """The operand if it is contiguous and of this type, and otherwise a copy that is."""
+    if operand.dtype is dtype and operand.contiguous and not operand.negated:
+        return operand
+    if warns and any(operand.strides):  # The gradient of a plain sum is one number, repeated. Nobody could avoid that.
+        reason = "is not contiguous" if operand.dtype is dtype else f"is {operand.dtype} where {dtype} is needed"
+        message = f"fused dropout copies {operand.name}, which {reason}. That takes an extra pass over it"
+        plan.call(functools.partial(warn_once, message))
+    return copied(plan, operand, dtype)
 
 
 def narrow_type(dtype: torch.dtype, wide: torch.dtype) -> torch.dtype:
@@ -31,84 +114,24 @@ def narrow_type(dtype: torch.dtype, wide: torch.dtype) -> torch.dtype:
     return dtype if wide is torch.float32 else wide
 
 
-def dense(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
-        return tensor
-    if any(tensor.stride()):  # The gradient of a plain sum is one number, repeated. Nobody could avoid that.
-        reason = "is not contiguous" if tensor.dtype is dtype else f"is {tensor.dtype} where {dtype} is needed"
-        warn_once(f"fused dropout copies {name}, which {reason}. That takes an extra pass over it")
-    return fresh(tensor, dtype).copy_(tensor.detach())
+def result_type(x: Operand | Tensor, *others: Operand | Tensor | None) -> torch.dtype:
+    """As in torch, a 0-d operand does not widen a larger one."""
+    dtype = x.dtype
+    for each in others:
+        if each is not None and each.dtype is not dtype and (len(each.shape) or not len(x.shape)):
+            dtype = torch.promote_types(dtype, each.dtype)
+    return dtype
 
 
-def fresh(like: Tensor, dtype: torch.dtype) -> Tensor:
-    made = like.new_empty(like.shape, dtype=dtype)
-    cpu.advise_huge_pages(made)
-    return made
+def ratio_for_kernel(plan: Plan, ratio: Operand | None) -> Operand | None:
+    """A ratio that a GPU reads as it runs. Whoever passes one has checked its value."""
+    check_floats(plan, ratio)
+    if ratio is not None and (ratio.size != 1 or plan.device.type != "cuda"):
+        raise ValueError(f"a p that the kernel reads must be one number on a GPU, got {describe(ratio)}")
+    return ratio and converted(plan, ratio, torch.float32 if ratio.dtype is torch.float32 else torch.float64)
 
 
-def target_for(out: Tensor | None, source: Tensor, dtype: torch.dtype, second: Tensor | None) -> Tensor:
-    """`out` if a kernel can write it while reading the others, and otherwise a new tensor."""
-    if out is None:
-        return fresh(source, dtype)
-    check_alike(out, source, "the output")
-    if out.dtype is not dtype:
-        raise TypeError(f"the result has type {dtype}, so it cannot be written over a tensor of type {out.dtype}")
-    checks.check_output(out, out)
-    if not out.is_contiguous():
-        return fresh(source, dtype)
-    for read in (source, second):
-        if (
-            read is not None
-            and checks.overlap(read, out)
-            and (read.data_ptr(), read.nbytes) != (out.data_ptr(), out.nbytes)
-        ):
-            raise ValueError("the output must be an operand itself, or share no memory with it")
-    return out
-
-
-def checked_masking(
-    masking: Masking,
-    source: Tensor,
-    target: Tensor,
-    backend: Backend,
-    saved_bits: Tensor | None = None,
-    saved_key: Tensor | None = None,
-) -> Masking:
-    ratio, key, bits, runs = masking
-    if key is None:
-        runs = WHOLE
-    else:
-        dropout.check_key(key, source, backend)
-        bits = None
-    for each in (bits, saved_bits):
-        if each is not None:
-            checks.check_bits(each, source.numel(), source, target)
-    if saved_key is not None:
-        checks.check_key_tensor(saved_key, source.device)
-    if isinstance(ratio, Tensor) and ratio.device == source.device and isinstance(backend, cuda.CudaBackend):
-        return Masking(_ratio_on_device(ratio), key, bits, runs)
-    if isinstance(ratio, Tensor) and ratio.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("without the CUDA kernels, a CUDA graph cannot follow a p that is a tensor; pass a number")
-    return Masking(read_ratio(ratio), key, bits, runs)
-
-
-def read_ratio(ratio: float | Tensor, name: str = "p") -> float:
-    if not isinstance(ratio, Tensor):
-        return checks.check_ratio(ratio, name)
-    if ratio.numel() != 1:
-        raise ValueError(f"{name} must have one element, got shape {list(ratio.shape)}")
-    checks.check_storage("dropout", p=ratio)
-    return checks.check_ratio(ratio.item(), name)
-
-
-def _ratio_on_device(ratio: Tensor) -> Tensor:
-    """Reading its value waits for the GPU, so that is done once after each change, and never during a capture."""
-    checks.check_plain(ratio, "p")
-    # It is known by its storage, since a compiled backward pass gets another tensor for the same memory.
-    storage, version = ratio.untyped_storage(), torch_private.version_of(ratio)
-    state = ratio.storage_offset(), ratio.dtype, version
-    known = version is not None and _checked_ratios.get(storage) == state
-    if ratio.numel() != 1 or not (known or (ratio.is_cuda and torch.cuda.is_current_stream_capturing())):
-        read_ratio(ratio)
-        _checked_ratios[storage] = state
-    return ratio.resolve_neg() if ratio.dtype in (torch.float32, torch.float64) else ratio.detach().double()
+def new_sums(plan: Plan, shape: tuple[int, ...], dtype: torch.dtype, gradient: Operand) -> Operand:
+    """Room for a parameter's gradient, in its type if the kernels can round to that, and otherwise unrounded."""
+    unrounded = real_type(gradient.dtype)
+    return plan.new(shape, dtype if real_type(dtype) is unrounded else unrounded, zeroed=not gradient.size)

@@ -2,16 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 from torch.utils.hooks import RemovableHandle
 
-from c2dropout import functional
-from c2dropout.kernels import torch_private
-from c2dropout.kernels.fallback import warn_once
+from c2dropout import _torch, functional
+from c2dropout._warnings import warn_once
 from c2dropout.kernels.fused import check_activation
 from c2dropout.kernels.norm import check_options
 from c2dropout.nn import sequence_parallel
@@ -21,7 +20,7 @@ _Setting = tuple[float | Tensor, bool, bool]
 """The `p`, `training` and `always` of a call."""
 
 
-class _Fused(torch_private.RenamingModule):
+class _Fused(_torch.RenamingModule):
     """Holds the child `dropout`, which supplies the ratio and the mode, so that code which looks for dropout finds it.
 
     The child is not called as long as the kernel can do its work. If it has hooks or is replaced by a module of
@@ -88,9 +87,9 @@ class _Fused(torch_private.RenamingModule):
         return super().register_forward_pre_hook(hook, **options)
 
     def _setting_of_child(self) -> _Setting | None:
-        child = torch_private.child_of(self, "dropout")
+        child = cast(Any, self.dropout)
         kind = type(child)
-        if not torch_private.has_forward_hooks(child):
+        if not _torch.has_forward_hooks(child):
             if kind is Dropout and not child.axes:
                 return child.p, child.training, child.always
             if kind is torch.nn.Dropout:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from c2dropout import functional
-from c2dropout.kernels import torch_private
-from c2dropout.kernels.layout import listed_axes
-from c2dropout.kernels.operands import read_ratio
+from c2dropout import _torch, functional
+from c2dropout.functional.ops.masking import read_ratio
+from c2dropout.kernels.mask.layout import listed_axes
 
 __all__ = ["AlphaDropout", "DropPath", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
 
@@ -42,11 +41,11 @@ class _Base(torch.nn.Module, metaclass=_Namesake):
         del self.p  # So that it may be a buffer.
         self.p: Any = checked_ratio(p, type(self).__name__)
         self.always = bool(always)
-        torch_private.make_fx_leaf(self)
+        _torch.make_fx_leaf(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        torch_private.make_fx_leaf(self)  # Release 0.1.0 pickled modules without the mark.
+        _torch.make_fx_leaf(self)  # Release 0.1.0 pickled modules without the mark.
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from c2dropout.functional.distributed import is_dtensor
+from c2dropout.functional.adapters.dtensor import is_dtensor
 
 
 def is_input_hook(hook: Callable[..., Any]) -> bool:

@@ -15,7 +15,7 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.graph import is_written_by_a_graph
 from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.files.tensors import Counter
-from c2dropout.kernels.checks import check_plain
+from c2dropout.kernels._native import check_plain
 from c2dropout.proto import as_message, caffe2_pb2
 from c2dropout.workspace import lending
 from c2dropout.workspace.spaces import current

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from c2dropout._warnings import PerformanceWarning
 from c2dropout.core import (
     Arguments,
     Gradient,
@@ -20,7 +21,6 @@ from c2dropout.core import (
 )
 from c2dropout.core.dataflow import changed_by_steps
 from c2dropout.core.registry import Run
-from c2dropout.kernels.fallback import PerformanceWarning
 from c2dropout.operators.common import EVERY_INPUT, check_shape
 from c2dropout.operators.recurrent import layerwise, stepwise
 from c2dropout.operators.recurrent.layout import ARGUMENTS, Layout

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from c2dropout import core, model_helper, recurrent, workspace
-from c2dropout.kernels.fallback import PerformanceWarning
+from c2dropout._warnings import PerformanceWarning
 from tests.support import option_for
 
 X = np.float32([1, 2])

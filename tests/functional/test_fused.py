@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from c2dropout import Key, PerformanceWarning, nn
 from c2dropout import functional as F
-from c2dropout.kernels.fallback import warn_once
-from c2dropout.kernels.jobs import ACTIVATIONS, GATED
+from c2dropout._warnings import warn_once
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, GATED
 from tests.functional.support import SAVES, leaf, no_draws, saved_bytes, seeded
 from tests.fused_reference import (
     FUNCTIONS,

@@ -13,7 +13,7 @@ from torch.fx.experimental.optimization import remove_dropout
 
 from c2dropout import PerformanceWarning, nn
 from c2dropout import functional as F
-from c2dropout.kernels.fallback import warn_once
+from c2dropout._warnings import warn_once
 from tests.functional.support import TRACER_WARNINGS, seeded, traced
 from tests.functional.zoo import FUSED, LAYERS, Model, X, drops
 
@@ -239,7 +239,7 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_the_mode_is_a_bool_and_the_ratio_has_no_gradient(call):
-    for _ in range(5):  # Enough for the calls to be repeated without their checks.
+    for _ in range(2):  # The second time finds a plan.
         call(X, 0.5, True)
         call(X, 0.5, False)
     for mode in (None, 0, 1, "False", torch.tensor(True)):

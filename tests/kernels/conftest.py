@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from c2dropout import kernels
-from c2dropout.kernels import cpu
-from c2dropout.kernels.portable import PortableBackend
-from c2dropout.kernels.shards import Runs
+from c2dropout.kernels.backends import cpu
+from c2dropout.kernels.backends.portable import PortableBackend
+from c2dropout.kernels.mask.shards import Runs
 from tests.spec import mask_stream
 from tests.support import assert_same_bits, reference_mask, reference_values
 

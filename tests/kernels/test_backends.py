@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, cpu, replay
-from c2dropout.kernels.shards import Runs
+from c2dropout.kernels import Key
+from c2dropout.kernels.backends import cpu
+from c2dropout.kernels.mask.shards import Runs
+from tests.kernels.calls import bits_for
 from tests.kernels.test_stream import MASK_VECTORS
 from tests.spec import mask_stream
 from tests.strategies import keys, ratios
@@ -153,10 +155,10 @@ def test_steps_get_the_masks_that_they_would_get_alone(subject, steps, size, off
 @pytest.mark.parametrize("shape", [(3, 2, 12), (3, 5)], ids=str)
 @pytest.mark.parametrize("in_place", [False, True])
 def test_steps_that_are_repeated_take_each_calls_key_and_tensors(device, shape, in_place):
-    for seed in range(replay.RECORDED_CALL + 3):
+    for seed in range(3):
         x = torch.randn(shape, device=device)
         kept = torch.stack([reference_mask(shape[1:], 0.3, seed, 8 * (seed + step)) for step in range(3)])
-        expected, bits = reference_values(x, kept, 0.3), kernels.bits_for(x)
+        expected, bits = reference_values(x, kept, 0.3), bits_for(x)
         out = x if in_place else torch.empty_like(x)
         version = out._version
         assert kernels.draw_steps(x, 0.3, Key(seed, 8 * seed), 8, out=out, bits=bits) is out
@@ -173,7 +175,7 @@ def test_steps_that_are_repeated_take_each_calls_key_and_tensors(device, shape, 
 def test_an_output_that_is_written_past_the_caches(name, dtype, form, size, skipped):
     """Only one that exists already and starts at a cache line is, so a new one is the reference."""
     x, backend = torch.randn(size, dtype=dtype), cpu.CpuBackend(name, stream_from=0)
-    rule, bits = kernels.rule_for(0.3, form), kernels.bits_for(x)
+    rule, bits = kernels.rule_for(0.3, form), bits_for(x)
     expected = kernels.run(x, rule, Key(1), backend=backend)
     for key in (Key(1), None):
         out = torch.full((skipped + size,), 7, dtype=dtype)[skipped:]

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, cpu
-from c2dropout.kernels.fallback import PerformanceWarning
+from c2dropout._warnings import PerformanceWarning
+from c2dropout.kernels import Key
+from c2dropout.kernels.backends import cpu
 from tests.support import run_python
 
 KEY = Key(0)
@@ -35,9 +36,9 @@ def bits(size):
         (lambda x: kernels.draw(x.to_sparse(), 0.5, KEY), "dense tensor"),
         (lambda x: kernels.draw(without_storage(), 0.5, KEY), "needs 256 bytes of storage, but has 16"),
         (lambda x: kernels.draw(x, 0.5, KEY, out=without_storage()), "needs 256 bytes"),
-        (lambda x: kernels.draw(x, 0.5, KEY, out=x[:63]), "output must be like the input"),
-        (lambda x: kernels.draw(x, 0.5, KEY, out=x.half()), "output must be like the input"),
-        (lambda x: kernels.draw(x, 0.5, KEY, out=x.to("meta")), "output must be like the input"),
+        (lambda x: kernels.draw(x, 0.5, KEY, out=x[:63]), r"output must be float32 \[64\] on cpu"),
+        (lambda x: kernels.draw(x, 0.5, KEY, out=x.half()), "output must be float32"),
+        (lambda x: kernels.draw(x, 0.5, KEY, out=x.to("meta")), "output must be a dense tensor with memory.*on meta"),
         (lambda x: kernels.draw(x[:60], 0.5, KEY, out=x[4:]), "share no memory"),
         (lambda x: kernels.draw(x, 0.5, KEY, bits=bits(7)), r"uint8 \[8\]"),
         (lambda x: kernels.draw(x, 0.5, KEY, bits=bits(16)[::2]), "contiguous"),
@@ -59,10 +60,9 @@ def test_bad_calls_name_their_cause_and_write_nothing(call, message):
 
 def test_another_device_gets_the_portable_back_end_and_one_warning():
     kernels.backend_for.cache_clear()
-    with pytest.warns(PerformanceWarning, match="no kernel for meta devices") as caught:
-        results = [kernels.draw(torch.ones(5, 3, device="meta"), 0.5, KEY) for _ in range(2)]
-    assert len(caught) == 1
-    assert results[1].shape == (5, 3)
+    with pytest.warns(PerformanceWarning, match="no kernel for mps devices") as caught:
+        names = [kernels.backend_for(torch.device("mps")).name for _ in range(2)]
+    assert (len(caught), names) == (1, ["portable"] * 2)
 
 
 @pytest.mark.parametrize("name", [*cpu.instruction_sets(), "sse9"])

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, torch_private
-from c2dropout.kernels.cuda import compiler
-from c2dropout.kernels.fallback import PerformanceWarning
+from c2dropout._warnings import PerformanceWarning
+from c2dropout.kernels import Key, _native
+from c2dropout.kernels.backends.cuda import compiler
 from tests.support import assert_same_bits, kernel_names, reference_mask, reference_values, run_python
 
 pytestmark = pytest.mark.cuda
@@ -30,7 +30,7 @@ def test_work_goes_to_the_current_stream():
     kernels.draw(x, 0.3, Key(1))
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
-        assert torch_private.current_raw_stream(0) == side.cuda_stream
+        assert _native.current_stream(0) == side.cuda_stream
         torch.cuda._sleep(50_000_000)
         y = kernels.draw(x.fill_(1), 0.3, Key(1))
     side.synchronize()

@@ -10,8 +10,9 @@ from typing import get_args
 import pytest
 import torch
 
-from c2dropout.kernels.cuda import compiler, fused, norm, runs, strided, variants
-from c2dropout.kernels.jobs import ACTIVATIONS, GATED, real_type
+from c2dropout.kernels.backends.cuda import compiler, fused, masking, norm, strided, variants
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, GATED
+from c2dropout.kernels.operands import real_type
 from tests.fused_reference import TYPE_PAIRS
 from tests.support import DTYPES, run_python
 
@@ -54,14 +55,15 @@ def fused_variant(types, backward, activation, bias, second, *rest):
     return fused.FusedVariant(*types, backward, activation, bias, activation in GATED if backward else second, *rest)
 
 
-def norm_variant(types, float_parameters, centred, mask, general, aligned, share, backward):
+def norm_variant(types, float_parameters, centred, mask, indirect, aligned, share, backward):
     parameter = real_type(types[1]) if float_parameters else types[1]
-    return norm.NormVariant(*types, parameter, centred, mask, general, aligned, *share, backward)
+    return norm.NormVariant(*types, parameter, centred, mask, indirect, aligned, *share, backward)
 
 
 def some_of_every_variant():
     yield from sample(variants.FlatVariant, DTYPES, get_args(variants.Mask)[:3], BOTH, BOTH, BOTH)
     yield from map(variants.MaskVariant, BOTH)
+    yield from map(variants.SumVariant, DTYPES)
     yield from sample(variants.CellVariant, DTYPES, BOTH)
     yield from sample(variants.ImageVariant, ("max_pool_gradient", "lrn", "lrn_gradient"), DTYPES, BOTH)
     walks = get_args(strided.Walk)
@@ -73,8 +75,12 @@ def some_of_every_variant():
     wholes += [variants.MaskVariant(False), strided_variant(DTYPES[0], "ragged", 1, False, 2, False, "kDraw", 0, 0)]
     wholes.append(fused_variant(TYPE_PAIRS[0], False, "gelu", "kVectors", True, "kDraw", False, True, True, 2))
     wholes.append(norm_variant(TYPE_PAIRS[0], False, True, "kDraw", True, False, (4, 1), True))
-    forms = [runs.Form(1, False, False, False), runs.Form(3, True, True, False), runs.Form(2, False, True, True)]
-    yield from itertools.starmap(runs.ShardVariant, itertools.product(wholes, forms))
+    forms = [
+        masking.ShardForm(1, False, False, False),
+        masking.ShardForm(3, True, True, False),
+        masking.ShardForm(2, False, True, True),
+    ]
+    yield from itertools.starmap(masking.ShardVariant, itertools.product(wholes, forms))
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])
@@ -130,7 +136,7 @@ def test_nvrtc_without_its_second_library_is_unavailable(tmp_path):
     code = f"""
 import ctypes, runpy, sys, unittest.mock
 ctypes.CDLL({alone!r})
-sys.modules["c2dropout.kernels.cuda"] = unittest.mock.Mock()
+sys.modules["c2dropout.kernels.backends"] = sys.modules["c2dropout.kernels.backends.cuda"] = unittest.mock.Mock()
 compile = runpy.run_path({compiler.__file__!r})["_compile"]
 compile.__globals__["_headers"] = dict
 compile({SOURCE!r}, [], "PTX")

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from c2dropout import kernels
 from c2dropout.functional.keys import to_tensor
 from c2dropout.kernels import Key
-from c2dropout.kernels.cuda import CudaBackend, DeviceKey, strided
-from c2dropout.kernels.jobs import ACTIVATIONS
+from c2dropout.kernels.backends.cuda import strided
+from c2dropout.kernels.backends.jobs import ACTIVATIONS
+from c2dropout.kernels.mask.key import DeviceKey
 from tests.fused_reference import TYPE_PAIRS
 from tests.kernels import test_layouts, test_shards
 from tests.kernels.conftest import Subject
@@ -17,36 +19,16 @@ pytestmark = [pytest.mark.cuda, pytest.mark.sanitize]
 KEY = Key(2**63 + 9, 16)
 
 
-class FromTheDevice(CudaBackend):
+@pytest.fixture
+def subject(monkeypatch):
     """Its kernels read keys and ratios from the GPU's memory, as those of a graph do."""
 
-    def __init__(self, backend, device):
-        self.launcher, self.shortcut, self._device = backend.launcher, None, device
+    def run_with_key_on_device(x, rule, key, *rest):
+        return run(x, rule, key and DeviceKey(to_tensor(key, x.device)), *rest)
 
-    def _uploaded(self, key):
-        return None if key is None else DeviceKey(to_tensor(key, self._device))
-
-    def _with_uploads(self, job):
-        ratio = torch.tensor(job.masking.ratio, dtype=torch.float64, device=self._device)
-        return job._replace(masking=job.masking._replace(ratio=ratio, key=self._uploaded(job.masking.key)))
-
-    def run(self, x, y, rule, key, *rest):
-        super().run(x, y, rule, self._uploaded(key), *rest)
-
-    def run_strided(self, x, y, layout, rule, key, *rest):
-        super().run_strided(x, y, layout, rule, self._uploaded(key), *rest)
-
-    def run_fused(self, job):
-        return super().run_fused(self._with_uploads(job))
-
-    def run_norm(self, job):
-        return super().run_norm(self._with_uploads(job))
-
-
-@pytest.fixture
-def subject():
-    made = Subject("cuda")
-    made.backend = FromTheDevice(made.backend, made.device)
+    made, run = Subject("cuda"), kernels.run
+    monkeypatch.setattr(made.backend, "uploads", made.device, raising=False)
+    monkeypatch.setattr(kernels, "run", run_with_key_on_device)
     return made
 
 
@@ -59,7 +41,6 @@ def test_the_flat_kernel(subject, offset):
 @pytest.mark.parametrize("name", test_layouts.COMMON)
 def test_layouts_with_64_bit_indices(subject, monkeypatch, name):
     shape, order, axes = test_layouts.COMMON[name]
-    monkeypatch.setattr(strided, "plan_for", strided.plan_for.__wrapped__)
     monkeypatch.setattr(strided, "_SMALL", 0)
     x = View(shape, order, (1,) * len(shape), 0, 0).random(torch.float16, subject.device)
     test_layouts.check(subject, x, 0.4, KEY, axes, "alpha")

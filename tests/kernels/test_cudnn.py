@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from c2dropout.kernels import cudnn, packing
-from c2dropout.kernels.cudnn import library
+from c2dropout.kernels.backends import cudnn
+from c2dropout.kernels.backends.cudnn import library
+from c2dropout.kernels.mask import packing
 from tests.support import assert_rate
 
 pytestmark = pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="needs a build of torch with cuDNN")

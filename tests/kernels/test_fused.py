@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, fused, norm, operands
-from c2dropout.kernels.jobs import ACTIVATIONS, GATED, Masking
+from c2dropout.kernels import Key, fused, plans
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, GATED
+from c2dropout.kernels.mask.shards import WHOLE
 from tests.fused_reference import TYPE_PAIRS, assert_near, exact_fused, exact_norm, factors_for, gradients_of
+from tests.kernels.calls import Masking, bits_for, fused_backward, fused_forward, norm_backward, norm_forward
 from tests.kernels.conftest import Subject
 from tests.spec import mask_stream
 from tests.strategies import keys
@@ -41,9 +43,9 @@ def check_fused(subject, shape, types, activation, has_bias, has_residual, p, ke
         lambda *operands: exact_fused(*operands, activation, factors), [x, bias, residual], dy
     )
 
-    bits = kernels.bits_for(x) if saves_bits or activation == "relu" else None
+    bits = bits_for(x) if saves_bits or activation == "relu" else None
     saved_key = x.new_empty(2, dtype=torch.int64)
-    y = fused.forward(
+    y = fused_forward(
         x, masking_for(p, key), bias, activation, residual, saved_bits=bits, saved_key=saved_key, **options
     )
     assert_near(y, expected, wide)
@@ -53,7 +55,7 @@ def check_fused(subject, shape, types, activation, has_bias, has_residual, p, ke
         assert bits.cpu().numpy().tobytes() == mask_stream.packed(passed.numpy().ravel())
 
     masking = masking_for(p, key) if bits is None else Masking(p or 0.0, None, bits)
-    found = fused.backward(dy, masking, narrow, shape[-1] if has_bias else None, activation, x, bias, **options)
+    found = fused_backward(dy, masking, narrow, shape[-1] if has_bias else None, activation, x, bias, **options)
     assert_near(found[0], dx, narrow)
     if has_bias:
         assert_near(found[1], dbias, found[1].dtype, terms=x.numel() // shape[-1])
@@ -79,7 +81,7 @@ def test_fused_dropout(subject, activation, shape, types, parts, p, key, saves_b
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_with_no_parts_it_is_plain_dropout_to_the_bit(subject, dtype):
     x = torch.tensor([float("nan"), float("inf"), -0.0, 0.0, -1.3] * 203, dtype=dtype, device=subject.device)
-    y = fused.forward(x, Masking(0.3, Key(2)), backend=subject.backend)
+    y = fused_forward(x, Masking(0.3, Key(2)), backend=subject.backend)
     assert_same_bits(y, reference_values(x, reference_mask(x.shape, 0.3, 2), 0.3))
 
 
@@ -90,10 +92,10 @@ def test_activations_over_their_whole_range(subject, dtype, activation):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-large, -200, -88, 1e-4, 88, 200, large, torch.nan])])
     x, ones = x.to(subject.device, dtype), torch.ones(len(x), dtype=dtype, device=subject.device)
     expected, (slope,) = gradients_of(lambda x: exact_fused(x, None, None, activation, 1), [x], ones)
-    assert_near(fused.forward(x, Masking(), None, activation, backend=subject.backend), expected, dtype)
+    assert_near(fused_forward(x, Masking(), None, activation, backend=subject.backend), expected, dtype)
     if activation in GATED:
         assert_near(
-            fused.backward(ones, Masking(), dtype, None, activation, x, backend=subject.backend)[0], slope, dtype
+            fused_backward(ones, Masking(), dtype, None, activation, x, backend=subject.backend)[0], slope, dtype
         )
 
 
@@ -103,7 +105,7 @@ def test_float64_keeps_its_digits_far_into_the_tail(subject, activation):
         pytest.skip("torch's own GELU adds 1 to erf")
     x = torch.linspace(-30, 30, 6001, dtype=torch.float64)
     gate = torch.special.erfc(-x * 0.5**0.5) / 2 if activation == "gelu" else x.sigmoid()
-    y = fused.forward(x.to(subject.device), Masking(), None, activation, backend=subject.backend).cpu()
+    y = fused_forward(x.to(subject.device), Masking(), None, activation, backend=subject.backend).cpu()
     # Rounding the exponent costs as many units as it is large.
     assert ((y - x * gate).abs() <= (x * gate).abs() * (8 + 2 * x * x) * torch.finfo(torch.float64).eps).all()
 
@@ -113,24 +115,25 @@ def test_relu_passes_what_torch_passes(subject, dtype):
     least = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
     x = torch.tensor([0.0, -0.0, least, -least, torch.inf, -torch.inf, torch.nan, -torch.nan] * 4, dtype=dtype)
     x = x.to(subject.device)
-    y = fused.forward(x, Masking(), None, "relu", saved_bits=(bits := kernels.bits_for(x)), backend=subject.backend)
+    y = fused_forward(x, Masking(), None, "relu", saved_bits=(bits := bits_for(x)), backend=subject.backend)
     torch.testing.assert_close(y, x.relu(), rtol=0, atol=0, equal_nan=True)
     assert torch.equal(kernels.unpack(bits, x.shape), ~(x <= 0))
 
 
-def test_a_ratio_in_memory_is_read_once_after_each_change(monkeypatch):
-    reads, real, table = [], operands.read_ratio, torch.tensor([0.5, 0.25])
-    monkeypatch.setattr(operands, "read_ratio", lambda ratio: reads.append(real(ratio)))
-    for ratio in (table[0], table[0].detach(), table[1], table[1]):
-        operands._ratio_on_device(ratio)
-    operands._ratio_on_device(table.fill_(0.75)[1])
-    assert reads == [0.5, 0.25, 0.75]
+@pytest.mark.sanitize
+@pytest.mark.parametrize("shape", [(1, 1), (70_000, 1), (33_000, 9), (50, 2001)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_sums_are_rounded_once_to_the_parameters_type(subject, dtype, shape):
+    dy = (subject.random(shape) * 2).round().to(dtype)  # Whole numbers, whose sums are exact in any order.
+    options = None, WHOLE, dtype, (shape[1:], dtype)
+    _, sums = plans.run(fused.plan_backward, options, (dy,), None, None, subject.backend)
+    assert torch.equal(sums, dy.double().sum(0).to(dtype))
 
 
 def test_any_nan_stays_one_when_it_is_narrowed(subject):
     dy = torch.tensor([0x7FFFFFFF, -1, 0x7FC00000] * 100, dtype=torch.int32, device=subject.device).view(torch.float32)
     for dtype in DTYPES[:2]:
-        assert fused.backward(dy, Masking(), dtype, backend=subject.backend)[0].isnan().all()
+        assert fused_backward(dy, Masking(), dtype, backend=subject.backend)[0].isnan().all()
 
 
 @pytest.mark.sanitize
@@ -139,9 +142,9 @@ def test_in_place(subject, written):
     x = subject.random((7, 300))
     residual, bias = x if written == "both" else subject.random((7, 300)), x[0]
     options = dict(bias=bias, activation="silu", residual=residual, backend=subject.backend)
-    expected, out = fused.forward(x, Masking(0.3, Key(1)), **options), residual if written == "residual" else x
+    expected, out = fused_forward(x, Masking(0.3, Key(1)), **options), residual if written == "residual" else x
     version = out._version
-    assert fused.forward(x, Masking(0.3, Key(1)), out=out, **options) is out
+    assert fused_forward(x, Masking(0.3, Key(1)), out=out, **options) is out
     assert torch.equal(out, expected)
     assert out._version > version
 
@@ -157,14 +160,14 @@ def check_norm(subject, rows, width, types, kind, p, key, optional=(True, True, 
     )
     total_grad, factors = subject.random(shape, wide) if has_total_grad else None, factors_for(shape, p, key)
 
-    y, total, statistics = norm.forward(x, masking_for(p, key), residual, weight, bias, kind, 1e-3, **options)
+    y, total, statistics = norm_forward(x, masking_for(p, key), residual, weight, bias, kind, 1e-3, **options)
     assert_near(total, exact_fused(x, None, residual, None, factors), wide)
     expected, (dtotal, dweight, _) = gradients_of(
         lambda *each: exact_norm(*each, kind, 1e-3), [total, weight, bias], dy
     )
     assert_near(y, expected, wide, terms=4)
 
-    found = norm.backward(dy, masking_for(p, key), total_grad, total, statistics, weight, kind, narrow, **options)
+    found = norm_backward(dy, masking_for(p, key), total_grad, total, statistics, weight, kind, narrow, **options)
     dtotal = dtotal + (total_grad.cpu() if has_total_grad else 0)
     # The gradient of a narrow row is a difference of terms that are as large as 1 / sqrt(eps).
     terms = 4 if width > 8 else 10_000

@@ -8,8 +8,8 @@ import torch
 
 from c2dropout import core, functional, kernels, workspace
 from c2dropout.kernels import Key, norm
-from c2dropout.kernels.jobs import Masking
 from tests.fused_reference import assert_near, exact_fused, exact_norm, gradients_of
+from tests.kernels.calls import Masking, norm_backward, norm_forward
 from tests.support import DEVICES, assert_same_bits, option_for, reference_mask, reference_values, shard_mask
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("where", DEVICES)]
@@ -44,7 +44,7 @@ def need(where, tensors, inputs=0):
 
 def filled(shape, where):
     x = torch.empty(shape, dtype=torch.bfloat16, device=where)
-    kernels.cpu.advise_huge_pages(x)
+    kernels._native.advise_huge_pages(x)
     return x.fill_(1)
 
 
@@ -164,9 +164,9 @@ def test_the_norms_gradients(where):
     """The forward pass sees only the rows that are not zero, since its results would not fit beside these."""
     need(where, 2, inputs=2)
     total, dy, weight = mostly_zeros(where), mostly_zeros(where), small(WIDTH, where)
-    statistics = norm.statistics_for(total, weight).zero_()
-    statistics[SEEN] = norm.forward(seen(total).to(where), Masking(), None, weight, None, "layer", 1e-5)[2]
-    found = norm.backward(dy, Masking(0.5, KEY), None, total, statistics, weight, "layer", total.dtype)
+    statistics = total.new_zeros(norm.statistics_shape(total, weight), dtype=torch.float32)
+    statistics[SEEN] = norm_forward(seen(total).to(where), Masking(), None, weight, None, "layer", 1e-5)[2]
+    found = norm_backward(dy, Masking(0.5, KEY), None, total, statistics, weight, "layer", total.dtype)
     _, (dtotal, dweight) = gradients_of(
         lambda *each: exact_norm(*each, None, "layer", 1e-5), [seen(total), weight], seen(dy)
     )

@@ -1,5 +1,6 @@
 """What the launcher asks of the CUDA driver, and what it makes of the answers."""
 
+import collections
 import contextlib
 import types
 import unittest.mock
@@ -9,13 +10,14 @@ import torch
 
 from c2dropout import functional as F
 from c2dropout import kernels
-from c2dropout.kernels import Key, fused
-from c2dropout.kernels.cuda import CudaBackend, compiler, launcher
-from c2dropout.kernels.fallback import PerformanceWarning
-from c2dropout.kernels.jobs import Masking
-from c2dropout.kernels.portable import PortableBackend
-from c2dropout.kernels.replay import history_of
+from c2dropout._warnings import PerformanceWarning
+from c2dropout.kernels import Key, _native, backends, plans
+from c2dropout.kernels.backends.cuda import CudaBackend, compiler, launcher
+from c2dropout.kernels.backends.portable import PortableBackend
+from c2dropout.kernels.mask.key import DeviceKey
+from c2dropout.kernels.mask.shards import WHOLE, Runs
 from tests.functional.support import captured, leaf
+from tests.kernels.calls import Masking, bits_for, fused_backward, fused_forward, norm_backward, norm_forward
 from tests.support import DTYPES, assert_same_bits, reference_mask, reference_values
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -69,11 +71,10 @@ def mock(monkeypatch, tmp_path, fresh_back_ends):
     made = Driver()
     for name in filter(lambda name: name.startswith("cu"), dir(made)):
         monkeypatch.setattr(driver, name, getattr(made, name))
-    addresses = dict.fromkeys(launcher._DRIVER_FUNCTIONS, 0)
+    addresses = collections.defaultdict(lambda: 1)
     monkeypatch.setattr(
         launcher, "ctypes", types.SimpleNamespace(**{**vars(launcher.ctypes), "CDLL": lambda _: addresses})
     )
-    monkeypatch.setattr(launcher.torch_private, "current_raw_stream", lambda index: 0)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
     monkeypatch.setenv("C2DROPOUT_CACHE_DIR", str(tmp_path))
@@ -105,6 +106,32 @@ def test_a_code_that_the_bindings_do_not_know_is_named(mock):
     mock.answer = 987
     with pytest.raises(RuntimeError, match=r"the CUDA driver failed on cuda:0.*987"):
         kernels.backend_for(GPU)
+
+
+def test_every_form_is_planned_for_a_gpu_and_its_kernels_compile(mock, monkeypatch):
+    """Plans depend only on what operands say of tensors, so this needs no GPU."""
+
+    def plan_for_a_gpu_too(planner, options, described, key_type, backend):
+        moved = [each and {**each, "device": GPU} for each in described]
+        for kind in {key_type, DeviceKey if key_type is Key else key_type}:
+            made = plans._make_plan(planner, options, moved, kind, None)
+            launches.extend(step for step in made.steps if isinstance(step, plans.Launch))
+        return plans._make_plan(planner, options, described, key_type, backend)
+
+    launches, runner = [], _native.Runner(plan_for_a_gpu_too, plans._operand_name, Key, DeviceKey, 100)
+    monkeypatch.setattr(plans, "run", runner.run)
+    x, key = torch.randn(9000, 2, 8), Key(1)
+    for view, axes, runs in [(x, (), Runs(3, ((48, 5),))), (x.permute(2, 1, 0), (), WHOLE), (x, (1,), WHOLE)]:
+        kernels.run(view, kernels.rule_for(0.5), key, bits_for(view, axes), None, axes, runs)
+    kernels.draw_steps(x, 0.5, key, 8, out=x, bits=bits_for(x))
+    fused_backward(
+        fused_forward(x, Masking(0.5, key), x[0], "gelu", x), Masking(0.5, key), x.dtype, 16, "gelu", x, x[0]
+    )
+    y, total, statistics = norm_forward(x, Masking(0.5, key), x, x[0], x[0], "layer", 1e-5)
+    norm_backward(y, Masking(0.5, key), None, total, statistics, x[0], "layer", x.dtype)
+    kinds = {type(getattr(each, "whole", each)).__name__ for each in kernels.backend_for(GPU).launcher.loaded}
+    assert kinds == {f"{name}Variant" for name in ("Flat", "Mask", "Strided", "Fused", "Norm", "Sum")}
+    assert all(0 < step.blocks < 2**31 for step in launches)
 
 
 def expected(x):
@@ -147,7 +174,7 @@ def test_the_code_for_gpus_before_ampere_gives_the_same_bits(monkeypatch, fresh_
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16 if dtype.itemsize > 2 else dtype)
     x = every.to(GPU, dtype)
     assert_same_bits(kernels.draw(x, 0.3, Key(1)), expected(x))
-    rectified = fused.forward(x, Masking(0.3, Key(1), None), activation="relu")
+    rectified = fused_forward(x, Masking(0.3, Key(1), None), activation="relu")
     torch.testing.assert_close(rectified.cpu(), expected(x.cpu().relu()), rtol=0, atol=0, equal_nan=True)
 
 
@@ -166,7 +193,7 @@ def test_in_a_green_context_a_kernel_keeps_its_place_among_torchs(way):
                 undo.enter_context(torch.cuda.stream(green.Stream()))
             torch.cuda._sleep(100_000_000)
             x.fill_(value)
-            results = [kernels.draw(x, 0.3, Key(1)), fused.forward(x, Masking(0.3, Key(1)), activation="relu")]
+            results = [kernels.draw(x, 0.3, Key(1)), fused_forward(x, Masking(0.3, Key(1)), activation="relu")]
             torch.cuda.current_stream().synchronize()
         torch.cuda.synchronize()
         for y in results:
@@ -191,9 +218,8 @@ def test_the_portable_back_end_replays_the_same_masks_in_a_graph(monkeypatch, fr
 
     wanted = replays()
     portable = PortableBackend()
-    for module in (kernels, kernels.dropout):
-        monkeypatch.setattr(module, "backend_for", lambda device: portable)
-    history_of.cache_clear()
-    with unittest.mock.patch.object(portable, "run_fused", wraps=portable.run_fused) as spy:
+    monkeypatch.setattr(backends, "backend_for", lambda device: portable)
+    plans.runner.plans.clear()
+    with unittest.mock.patch.object(portable, "fused", wraps=portable.fused) as spy:
         torch.testing.assert_close(replays(), wanted)
     assert spy.called and not torch.equal(wanted[0][0], wanted[1][0])

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, layout
-from c2dropout.kernels.cuda import strided
-from c2dropout.kernels.shards import Runs
+from c2dropout.kernels import Key
+from c2dropout.kernels.backends.cuda import strided
+from c2dropout.kernels.mask import layout
+from c2dropout.kernels.mask.shards import Runs
+from tests.kernels.calls import bits_for
 from tests.spec import mask_stream
 from tests.strategies import View, keys, ratios, shapes, shared_axes, views
 from tests.support import DTYPES, assert_same_bits, reference_mask, reference_values
@@ -20,7 +22,7 @@ def check(subject, x, p, key, axes=(), form="plain", start=0, out=None):
     """Drawing, drawing and saving, and reading."""
     kept = reference_mask(layout.mask_shape(x.shape, axes), p, key.seed, key.offset, start)
     expected, rule = reference_values(x, kept, p, form), kernels.rule_for(p, form)
-    bits, original = kernels.bits_for(x, axes).fill_(0xAA), x.clone()
+    bits, original = bits_for(x, axes).fill_(0xAA), x.clone()
     for source, packed, first in [(key, None, start), (key, bits, start), (None, bits, 0)]:
         if out is not None:
             out.copy_(original) if out is x else out.fill_(9)

@@ -9,8 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from c2dropout import PerformanceWarning
-from c2dropout.kernels import cpu, lstm, torch_private
+from c2dropout import PerformanceWarning, _torch
+from c2dropout.kernels.backends import cpu
+from c2dropout.kernels.layers import lstm
 
 
 @pytest.fixture(params=[*cpu.instruction_sets(), pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -38,7 +39,7 @@ def both_passes(values, lengths, drop_states, device, dtype, has_factors=True):
     gates, h, c, weight, factors, *slopes = (each.to(device, dtype, copy=True) for each in values)
     factors = factors if has_factors else None
     tape = lstm.Tape(gates, h, c, None if lengths is None else lengths.to(device), 1, drop_states)
-    found = lstm.Slopes(torch.empty_like(gates), *slopes)
+    found = lstm.LstmGradients(torch.empty_like(gates), *slopes)
     lstm.forward(tape, weight, factors)
     lstm.backward(tape, found, weight, factors)
     return [each.cpu().float() for each in (tape.h, tape.c, found.gates, found.h, found.c)]
@@ -65,8 +66,8 @@ def test_equals_float64(where, steps, batch, width, has_lengths, drop_states):
     ],
 )
 def test_onednn_takes_large_products_on_amd(monkeypatch, is_amd, enabled, batch, width, calls, has_factors):
-    spy = mock.Mock(wraps=torch_private.onednn_linear)
-    monkeypatch.setattr(torch_private, "onednn_linear", spy)
+    spy = mock.Mock(wraps=_torch.onednn_linear)
+    monkeypatch.setattr(_torch, "onednn_linear", spy)
     monkeypatch.setattr(lstm, "_is_amd_with_avx512", lambda: is_amd)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
     # A finished sequence carries its gradient through a step, so the product must add to it.
@@ -96,7 +97,7 @@ def test_onednn_meets_a_bounded_number_of_shapes(monkeypatch):
         passes = functools.partial(both_passes, random_values(1, batch, width), None, False, "cpu")
         torch.testing.assert_close(passes(torch.float32), passes(torch.float64))
 
-    monkeypatch.setattr(torch_private, "onednn_linear", recording)
+    monkeypatch.setattr(_torch, "onednn_linear", recording)
     monkeypatch.setattr(lstm, "_is_amd_with_avx512", lambda: True)
     monkeypatch.setattr(lstm, "_FEWEST_WEIGHTS_FOR_ONEDNN", 0)
     for batch in range(4, 129):

@@ -8,12 +8,13 @@ import subprocess
 import pytest
 import torch
 
-from c2dropout.kernels import Key, lstm
-from c2dropout.kernels.jobs import ACTIVATIONS
+from c2dropout.kernels import Key
+from c2dropout.kernels.backends.jobs import ACTIVATIONS
+from c2dropout.kernels.layers import lstm
 from tests.fused_reference import TYPE_PAIRS
 from tests.kernels import test_layouts, test_shards
 from tests.kernels.conftest import Subject
-from tests.kernels.emulated import CELL, EmulatedBackend
+from tests.kernels.emulated import EmulatedBackend
 from tests.kernels.test_fused import check_fused, check_norm
 from tests.kernels.test_lstm import both_passes
 from tests.kernels.test_stream import MASK_VECTORS
@@ -91,10 +92,15 @@ def test_the_norm(subject, kind):
 
 @pytest.mark.parametrize("drop_states", [False, True])
 def test_the_lstm_cell(subject, monkeypatch, drop_states):
-    def emulated_cell(tape, slopes):
-        tensors = [*vars(tape).values(), *(vars(slopes).values() if slopes else ())]
-        return lstm._FusedCell(tape, slopes, lambda fields: subject.backend.call(CELL, fields, tensors))
+    def emulated_cell(tape, gradients):
+        def step(t):
+            subject.backend.time_step = t
+            cell(t)
 
+        cell = real(tape, gradients)
+        return step
+
+    real = lstm._cell
     steps, batch, width = 3, 8, 301
     state, sequence = (batch, width), (steps, batch, width)
     shapes = [(steps, batch, 4 * width), *[(steps + 1, *state)] * 2, (4 * width, width), sequence]
@@ -102,5 +108,6 @@ def test_the_lstm_cell(subject, monkeypatch, drop_states):
     values[3] /= width
     arguments = values, torch.arange(batch), drop_states, "cpu"
     expected = both_passes(*arguments, torch.float64)
+    monkeypatch.setattr(lstm, "backend_for", lambda device: subject.backend)
     monkeypatch.setattr(lstm, "_cell", emulated_cell)
     torch.testing.assert_close(both_passes(*arguments, torch.float32), expected)

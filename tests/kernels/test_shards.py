@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import kernels
-from c2dropout.kernels import Key, fused, norm
-from c2dropout.kernels.cuda import runs as cuda_runs
-from c2dropout.kernels.cuda import strided
-from c2dropout.kernels.jobs import Masking
-from c2dropout.kernels.shards import runs_for
+from c2dropout.kernels import Key
+from c2dropout.kernels.backends.cuda import runs as cuda_runs
+from c2dropout.kernels.backends.cuda import strided
+from c2dropout.kernels.mask.shards import runs_for
+from tests.kernels.calls import Masking, bits_for, fused_backward, fused_forward, norm_backward, norm_forward
 from tests.spec import mask_stream
 from tests.strategies import keys, ratios, shapes, shards, shared_axes, views
 from tests.support import DTYPES, assert_same_bits, reference_values, shard_mask
@@ -20,7 +20,7 @@ from tests.support import DTYPES, assert_same_bits, reference_values, shard_mask
 
 def check(subject, x, whole, start, p, key, axes=()):
     kept, rule = shard_mask(x.shape, whole, start, p, key, axes), kernels.rule_for(p)
-    runs, bits = runs_for(x.shape, [*whole, *start], axes), kernels.bits_for(x, axes).fill_(0xAA)
+    runs, bits = runs_for(x.shape, [*whole, *start], axes), bits_for(x, axes).fill_(0xAA)
     for packed in (None, bits):
         y = kernels.run(x, rule, key, packed, None, axes, runs, subject.backend)
         assert_same_bits(y, reference_values(x, kept, p).view(x.shape))
@@ -53,7 +53,7 @@ def index_width(request, subject, monkeypatch):
     if request.param == 0 and subject.backend.name != "nvrtc":
         pytest.skip("only the CUDA kernels have two widths of index")
     monkeypatch.setattr(cuda_runs, "_SMALL", request.param)
-    monkeypatch.setattr("c2dropout.kernels.cuda.launcher.form_for", cuda_runs.form_for.__wrapped__)
+    monkeypatch.setattr("c2dropout.kernels.backends.cuda.launcher.form_for", cuda_runs.form_for.__wrapped__)
 
 
 @pytest.mark.sanitize
@@ -81,11 +81,11 @@ def test_the_fused_kernels_draw_what_the_plain_one_does(subject, name):
     x, weight, options = subject.random(shape), subject.random(shape[-1:]), {"backend": subject.backend}
     drawn = Masking(0.3, Key(6), None, runs_for(shape, [*whole, *start]))
     kept = shard_mask(shape, whole, start, 0.3, Key(6))
-    assert_same_bits(fused.forward(x, drawn, weight, **options), reference_values(x + weight, kept, 0.3))
-    assert_same_bits(fused.backward(x, drawn, x.dtype, shape[-1], **options)[0], reference_values(x, kept, 0.3))
-    _, total, statistics = norm.forward(x, drawn, None, weight, None, "layer", 1e-5, **options)
+    assert_same_bits(fused_forward(x, drawn, weight, **options), reference_values(x + weight, kept, 0.3))
+    assert_same_bits(fused_backward(x, drawn, x.dtype, shape[-1], **options)[0], reference_values(x, kept, 0.3))
+    _, total, statistics = norm_forward(x, drawn, None, weight, None, "layer", 1e-5, **options)
     assert torch.equal(total.cpu(), reference_values(x, kept, 0.3))
-    gradients = norm.backward(x, drawn, None, total, statistics, weight, "layer", x.dtype, **options)
+    gradients = norm_backward(x, drawn, None, total, statistics, weight, "layer", x.dtype, **options)
     assert torch.equal(gradients.x.cpu(), reference_values(gradients.residual, kept, 0.3))
 
 

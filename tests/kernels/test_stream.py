@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from c2dropout.kernels import Key, stream
+from c2dropout.kernels import Key
+from c2dropout.kernels.mask import stream
 from tests.spec import mask_stream
 
 VECTORS = [

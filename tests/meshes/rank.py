@@ -6,8 +6,7 @@ import warnings
 
 import torch.distributed as dist
 
-from c2dropout import PerformanceWarning
-from c2dropout.kernels import fallback
+from c2dropout import PerformanceWarning, _warnings
 from tests.meshes import dtensor_checks, training_checks
 
 CHECKS = [*dtensor_checks.CHECKS, *training_checks.CHECKS]
@@ -16,7 +15,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", PerformanceWarning)
     dist.init_process_group("nccl" if sys.argv[1] == "cuda" else "gloo", timeout=datetime.timedelta(seconds=120))
     for check in CHECKS:
-        fallback.warn_once.cache_clear()
+        _warnings.warn_once.cache_clear()
         check(sys.argv[1])
         sys.stdout.write(f"{check.__name__} passed\n")
     dist.barrier()

@@ -129,7 +129,7 @@ def test_fed_tensors_at_any_alignment(device, engine, dtype, k):
         assert torch.equal(workspace.fetch_tensor(name), x * workspace.fetch_tensor("mask") * 2)
 
 
-@pytest.mark.filterwarnings("ignore::c2dropout.kernels.fallback.PerformanceWarning")
+@pytest.mark.filterwarnings("ignore::c2dropout._warnings.PerformanceWarning")
 def test_the_mask_does_not_depend_on_the_layout(device, engine):
     x, results = torch.randn(4, 5, 6, 7, device=device), []
     layouts = [x, x.contiguous(memory_format=torch.channels_last), x.mT.contiguous().mT, x.repeat(1, 1, 1, 2)[..., :7]]

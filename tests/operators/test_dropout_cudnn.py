@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from c2dropout import core, workspace
-from c2dropout.kernels import cudnn, packing
-from c2dropout.kernels.cudnn import library
-from c2dropout.kernels.fallback import PerformanceWarning
+from c2dropout._warnings import PerformanceWarning
+from c2dropout.kernels.backends import cudnn
+from c2dropout.kernels.backends.cudnn import library
+from c2dropout.kernels.mask import packing
 from tests.kernels.test_cuda import kernel_names
 from tests.support import assert_independent, assert_rate, option_for, run_operator
 

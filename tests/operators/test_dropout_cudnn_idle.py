@@ -8,7 +8,7 @@ from c2dropout import core, workspace
 from c2dropout.core.blobs import Blob
 from c2dropout.core.executor import BoundNet
 from c2dropout.core.randomness import Randomness
-from c2dropout.kernels import cudnn
+from c2dropout.kernels.backends import cudnn
 from tests.support import option_for
 
 

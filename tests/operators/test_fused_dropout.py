@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import Key, brew, core, model_helper, workspace
-from c2dropout.kernels.jobs import ACTIVATIONS
+from c2dropout.kernels.backends.jobs import ACTIVATIONS
 from c2dropout.testing import GradientChecker
 from tests.fused_reference import assert_near, exact_fused, factors_for, gradients_of
 from tests.spec import mask_stream

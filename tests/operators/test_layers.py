@@ -7,7 +7,7 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from c2dropout import brew, core, workspace
-from c2dropout.kernels import images
+from c2dropout.kernels.layers import images
 from c2dropout.model_helper import ModelHelper
 from c2dropout.testing import GradientChecker
 from tests.support import option_for, run_operator

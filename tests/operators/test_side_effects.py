@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from c2dropout import core, workspace
-from c2dropout.kernels.fallback import PerformanceWarning
+from c2dropout._warnings import PerformanceWarning
 from c2dropout.testing import GradientChecker
 from tests.support import option_for, run_operator
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from c2dropout import core, model_helper, recurrent, workspace
-from c2dropout.kernels.fallback import PerformanceWarning
+from c2dropout._warnings import PerformanceWarning
 from c2dropout.testing import NetGradientChecker
 from tests.operators.test_dropout_cudnn import set_ups  # noqa: F401
 from tests.rnn.stacks import Stack, assert_all_close

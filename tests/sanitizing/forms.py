@@ -7,19 +7,19 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from c2dropout.kernels.cuda import fused, runs, strided
-from c2dropout.kernels.jobs import ACTIVATIONS
+from c2dropout.kernels.backends.cuda import fused, masking, strided
+from c2dropout.kernels.backends.jobs import ACTIVATIONS
 from tests.support import DTYPES
 
 BOTH = False, True
-_PLAIN = {"dtype": DTYPES, "general": BOTH, "shifted": BOTH, "shard": BOTH}
-_FUSED = {"narrow": DTYPES, "wide": DTYPES, "general": BOTH, "aligned": BOTH, "backward": BOTH, "shard": BOTH}
+_PLAIN = {"dtype": DTYPES, "indirect": BOTH, "shifted": BOTH, "shard": BOTH}
+_FUSED = {"narrow": DTYPES, "wide": DTYPES, "indirect": BOTH, "aligned": BOTH, "backward": BOTH, "shard": BOTH}
 OPTIONS = {
     "FlatVariant": {**_PLAIN, "mask": ("kRead", "kDraw", "kDrawAndSave"), "aligned": BOTH},
-    "MaskVariant": {"general": BOTH, "shard": BOTH},
+    "MaskVariant": {"indirect": BOTH, "shard": BOTH},
     "StridedVariant": {**_PLAIN, "mask": ("kRead", "kDraw")},
     "Geometry": {"walk": get_args(strided.Walk), "gathered": BOTH, "huge": BOTH},
-    "Form": {"huge": BOTH, "ragged": BOTH, "long": BOTH},
+    "ShardForm": {"huge": BOTH, "ragged": BOTH, "long": BOTH},
     "FusedVariant": {
         **_FUSED,
         "mask": ("kAll", "kRead", "kDraw"),
@@ -29,6 +29,7 @@ OPTIONS = {
         "keeps": BOTH,
     },
     "NormVariant": {**_FUSED, "mask": ("kAll", "kDraw"), "centred": BOTH, "team": (1, 4, 64, 512), "octets": (0, 1, 2)},
+    "SumVariant": {"dtype": DTYPES},
     "CellVariant": {"forward": BOTH},
     "ImageVariant": {"function": ("max_pool_gradient", "lrn", "lrn_gradient"), "huge": BOTH},
 }
@@ -36,7 +37,7 @@ OPTIONS = {
 
 def choices_in(variant, shard=False):
     """Each option of a variant and of its parts, as a line of text."""
-    if isinstance(variant, runs.ShardVariant):
+    if isinstance(variant, masking.ShardVariant):
         yield from choices_in(variant.whole, True)
         variant = variant.form
     for option, value in {**variant._asdict(), "shard": shard}.items():

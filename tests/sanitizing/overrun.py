@@ -8,9 +8,16 @@ import sys
 import torch
 
 from c2dropout import kernels
-from c2dropout.kernels.shards import WHOLE
+from c2dropout.kernels import plans
+from c2dropout.kernels.backends.jobs import DropoutJob
 
 SIZE = 1003
+
+
+def unchecked(plan, x, y, bits):
+    """A back end trusts its caller, and takes the size from the input."""
+    kernels.backend_for(plan.device).dropout(plan, DropoutJob(x._replace(size=SIZE), y, False, bits))
+    return ()
 
 
 def main(device, short):
@@ -22,9 +29,7 @@ def main(device, short):
             ("bits", (SIZE + 7) // 8, torch.uint8),
         ]
     )
-    # A back end trusts its caller, and takes the size from the input.
-    whole = x[:1].expand(SIZE)
-    kernels.backend_for(x.device).run(whole, y, kernels.rule_for(0.5), kernels.Key(1), bits, WHOLE)
+    plans.run(unchecked, (), (x, y, bits), kernels.rule_for(0.5), kernels.Key(1))
     y.cpu()
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from c2dropout.kernels import backend_for, packing
+from c2dropout.kernels import backend_for
+from c2dropout.kernels.mask import packing
 from tests.sanitizing.forms import choices_in
 
 
@@ -29,5 +30,5 @@ def no_padding(request, monkeypatch):
 
 def pytest_sessionfinish(session):
     if file := session.config.getoption("launched"):
-        variants = backend_for(torch.device("cuda", 0)).launcher._functions
+        variants = backend_for(torch.device("cuda", 0)).launcher.loaded
         file.write_text("\n".join({choice for variant in variants for choice in choices_in(variant)}))

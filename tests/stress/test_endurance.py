@@ -1,6 +1,5 @@
 """Nothing piles up from step to step. The endurance benchmark takes the same steps 100,000 times."""
 
-import collections
 import functools
 import gc
 import pkgutil
@@ -11,10 +10,10 @@ import pytest
 import torch
 
 import c2dropout
-from benchmarks.endurance import REPLAYED, Steps
+from benchmarks.endurance import Steps
 from c2dropout import core, workspace
 from c2dropout.core import collector
-from c2dropout.kernels import replay
+from c2dropout.kernels import plans
 from tests.rnn.stacks import Stack
 from tests.stress.support import dropout_net
 
@@ -28,6 +27,8 @@ ONE_FOR_EACH_DEVICE = {
     "load",
     "_nvrtc",
     "_headers",
+    *("headers", "_code", "constant", "layout_of"),  # One for each name in the headers.
+    *("_scratch", "_install"),
     "_is_amd_with_avx512",
 }
 
@@ -52,6 +53,7 @@ def left_after(step, *watched):
     for each in caches():
         if each.cache_info().maxsize is not None:
             each.cache_clear()
+    plans.runner.plans.clear()
     gc.collect()
     # Python's cache of attribute lookups keeps up to 4096 of the names that C code makes on each call.
     (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
@@ -66,25 +68,9 @@ def assert_leaves_nothing(step, *watched):
 
 @pytest.mark.parametrize("kind", [*FORMS, "DEFAULT", "CUDNN", "new"])
 def test_steps_leave_nothing_outside_the_limited_caches(device, kind):
-    steps = Steps(torch.device(device), 1)
+    steps = Steps(torch.device(device))
     step = {**steps.functions, **steps.nets, "new": lambda: steps.create("CUDNN")}[kind]
     assert_leaves_nothing(step, torch.Tensor)
-
-
-@pytest.mark.parametrize("kind", FORMS)
-def test_nor_do_recordings_and_replays(device, monkeypatch, kind):
-    steps, programs, record = Steps(torch.device(device), REPLAYED), collections.Counter(), replay._record
-
-    def counting(function, arguments, history):
-        result = record(function, arguments, history)
-        programs[history.program is not None] += 1
-        return result
-
-    monkeypatch.setattr(replay, "_record", counting)
-    step = steps.functions[kind]
-    # Not torch.Tensor: under a mode, torch 2.11's is_contiguous keeps a reference to the class, which costs no memory.
-    assert_leaves_nothing(lambda: [step() for _ in range(REPLAYED)])
-    assert programs[True] >= STEPS or kind == "plain"  # The binding takes those calls, and needs no recording.
 
 
 @pytest.fixture

@@ -1,24 +1,14 @@
-// functional.dropout with its default options, as functional/direct.py defines it, without the interpreter.
-// Between torch's operators a bytecode costs several times what it does in a loop, since it misses every cache.
-#include <deque>
-
-#include "shortcut.h"
+// The eager route of functional/eager.py, for every form. Between torch's operators a Python bytecode costs several
+// times what it does in a loop, since it misses every cache.
+#include "plans.h"
 
 namespace c2dropout {
 namespace {
 
-// A Key, without the checks of its constructor. It holds signed words.
-nb::object key_of(nb::handle type, nb::handle seed, int64_t offset) {
-  if (!PyType_Check(type.ptr())) throw nb::type_error("expected the type of a key");
-  nb::object key = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
-  nb::setattr(key, torch->_words, nb::make_tuple(seed, offset));
-  return key;
-}
-
-// Takes keys from CUDA generators, for functional/keys.py.
+// Takes keys from CUDA generators, for functional/offsets.py.
 class Reserver {
  public:
-  Reserver(nb::object key_type, nb::tuple waits, nb::callable among_threads)
+  Reserver(nb::type_object key_type, nb::tuple waits, nb::callable among_threads)
       : key_type_(key_type), waits_(waits), among_threads_(among_threads) {}
 
   nb::object operator()(nb::handle generator) const {
@@ -30,11 +20,14 @@ class Reserver {
     constexpr uint64_t kOffsetStep = 8;
     // Through a twin that shares its state: set_offset also tells cuDNN's RNNs that the generator was seeded again, and
     // each would then wait for the GPU to draw a new seed, which cannot be captured in a graph.
-    const nb::object set_offset = nb::getattr(call(generator, torch->graphsafe_get_state), torch->set_offset);
-    const uint64_t offset = nb::cast<uint64_t>(call(generator, torch->get_offset));
+    const nb::object set_offset = C2D_GET(C2D_CALL(generator, graphsafe_get_state), set_offset);
+    const uint64_t offset = nb::cast<uint64_t>(C2D_CALL(generator, get_offset));
     set_offset(offset + kOffsetStep);
-    const uint64_t seed = nb::cast<uint64_t>(call(generator, torch->initial_seed));
-    return key_of(key_type_, nb::int_(static_cast<int64_t>(seed)), static_cast<int64_t>(offset));
+    const uint64_t seed = nb::cast<uint64_t>(C2D_CALL(generator, initial_seed));
+    // Without the checks of Key's constructor. It holds signed words.
+    nb::object key = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(key_type_.ptr()), 0));
+    nb::setattr(key, C2D_NAME(_words), nb::make_tuple(static_cast<int64_t>(seed), static_cast<int64_t>(offset)));
+    return key;
   }
 
  private:
@@ -43,129 +36,124 @@ class Reserver {
     const auto frames = nb::cast<nb::dict>(current_frames_());
     for (const auto [thread, frame] : frames) {
       if (nb::cast<unsigned long>(thread) == PyThread_get_thread_ident()) continue;
-      if (!is_wait(nb::getattr(frame, f_code_))) return false;
+      const nb::object code = C2D_GET(frame, f_code);
+      bool waits = false;
+      for (nb::handle wait : waits_) waits |= wait.is(code);
+      if (!waits) return false;
     }
     return true;
   }
 
-  bool is_wait(nb::handle code) const {
-    for (nb::handle wait : waits_) {
-      if (wait.is(code)) return true;
-    }
-    return false;
-  }
-
-  nb::object key_type_;
+  nb::type_object key_type_;
   nb::tuple waits_;
   nb::callable among_threads_;
-  nb::object current_frames_ = nb::module_::import_("sys").attr("_current_frames"), f_code_ = interned("f_code");
+  nb::object current_frames_ = nb::module_::import_("sys").attr("_current_frames");
 };
 
-// The `forward` of a Function that gives gradients to results that are there already. It takes the context, the inputs,
-// and a tuple of the results, the tensors to save and the options, which the context keeps under that name.
-nb::object adopt(const nb::args& arguments) {
+// The `forward` of the node in eager.py.
+nb::object attach(const nb::args& arguments) {
   const auto made = arguments.size() < 3 ? nb::tuple() : nb::cast<nb::tuple>(arguments[arguments.size() - 1]);
   if (made.size() != 3) throw nb::type_error("expected a context, inputs, and results with what to keep of them");
   const nb::handle context = arguments[0], results = made[0], saved = made[1];
-  nb::setattr(context, torch->options, made[2]);
-  if (nb::len(saved)) nb::getattr(context, torch->save_for_backward)(*saved);
-  if (results.is(arguments[1])) nb::getattr(context, torch->mark_dirty)(results);
-  if (PyTuple_Check(results.ptr())) nb::getattr(context, torch->set_materialize_grads)(false);
+  nb::setattr(context, C2D_NAME(recipe), made[2]);
+  if (nb::len(saved)) checked(PyObject_Call(C2D_GET(context, save_for_backward).ptr(), saved.ptr(), nullptr));
+  if (results.is(arguments[1])) C2D_GET(context, mark_dirty)(results);
+  if (PyTuple_Check(results.ptr())) C2D_GET(context, set_materialize_grads)(false);
   return nb::borrow(results);
+}
+
+nb::tuple joined(nb::handle first, nb::handle second) {
+  return nb::borrow<nb::tuple>(checked(PySequence_Concat(first.ptr(), second.ptr())));
 }
 
 class Eager {
  public:
-  // _native.pyi lists the parts.
-  explicit Eager(const nb::kwargs& parts)
-      : observers_(parts["observers"]),
-        tools_for_(parts["tools_for"]),
-        rule_for_(parts["rule_for"]),
-        key_type_(parts["key_type"]),
-        draw_seed_(parts["draw_seed"]),
-        reserve_(nb::cast<Reserver>(parts["reserve"])),
-        is_capturing_(parts["is_capturing"]),
-        attach_(parts["attach"]),
-        any_backward_(parts["any_backward"]),
-        largest_to_redraw_(nb::cast<int64_t>(parts["largest_to_redraw"])) {}
+  Eager(Runner* runner, nb::callable is_watched, nb::callable next_key, const Reserver& reserve, nb::callable apply,
+        nb::callable watched_backward)
+      : owner_(nb::find(runner)),
+        runner_(*runner),
+        is_watched_(is_watched),
+        next_key_(next_key),
+        reserve_(reserve),
+        apply_(apply),
+        watched_backward_(watched_backward) {}
 
-  nb::object forward(nb::handle x, nb::handle p) {
-    const double ratio = PyFloat_CheckExact(p.ptr()) ? PyFloat_AS_DOUBLE(p.ptr()) : 0;
-    if (!(ratio > 0 && ratio <= 1) || is_observed(observers_)) return nb::none();
-    const std::optional<Span> source = run_of(x);
-    if (!source || source->type >= kBytesType) return nb::none();
-    const bool records = is_true(nb::getattr(x, torch->requires_grad)) && is_true(torch->is_grad_enabled());
-    const bool on_cpu = source->device < 0;
-    if (on_cpu ? records && source->size > largest_to_redraw_ : is_true(is_capturing_())) return nb::none();
-    const Tools& tools = tools_for(source->device);
-    if (!tools.shortcut) return nb::none();
+  nb::object forward(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle rule, nb::handle key,
+                     nb::handle generator) {
+    Frame frame;
+    if (is_true(is_watched_()) || !frame.add_tensors(tensors, is_true(torch->is_grad_enabled()))) return nb::none();
+    const Memory& input = frame.home();
+    if (!input.bytes) return nb::none();
 
-    const nb::object key = on_cpu ? key_of(key_type_, draw_seed_(), 0) : reserve_(tools.generator);
-    nb::object y = tools.shortcut->run(x, *source, rule_for(p), key, nb::none(), nb::none());
-    if (!records || y.is_none()) return y;
-    return attach_(x, nb::make_tuple(y, nb::tuple(), nb::make_tuple(p, key)));
+    // The key is drawn only once there is a plan, so that a call which is declined or refused draws nothing.
+    const bool draws = !rule.is_none() && key.is_none(), on_gpu = input.view.device_kind == dlpack::kCuda;
+    const int device = input.view.device_index;
+    // The default stream is never captured.
+    const bool captures = draws && on_gpu && current_stream(device) && is_true(C2D_CALL(cuda_, is_current_stream_capturing));
+    frame.values[kRuleSlot] = nb::borrow(rule);
+    nb::object& own_key = frame.values[kKeySlot] = rule.is_none() ? nb::none() : nb::borrow(key);
+    const nb::handle key_type = !draws ? own_key.type() : nb::handle(captures ? runner_.device_key_type : runner_.key_type);
+    const nb::object held = runner_.plan_for(planner, options, frame, key_type, nb::none());
+    if (held.is_none()) return held;
+    if (draws && on_gpu && !captures && generator.is_none()) {
+      own_key = reserve_(nb::object(C2D_GET(cuda_, default_generators)[device]));
+    } else if (draws) {
+      own_key = next_key_(tensors[0], generator);
+      if (!own_key.type().is(key_type)) throw nb::type_error("while a CUDA graph is captured, only its GPU has keys");
+    }
+
+    const Plan& plan = nb::cast<const Plan&>(held);
+    runner_.execute(plan, frame);
+    const nb::object results = plan.results.size() == 1 ? frame.values[plan.results[0]] : frame.pick(plan.results);
+    if (!frame.records()) return results;
+    const nb::tuple recipe = nb::make_tuple(plan.gradient, rule, own_key, !plan.saved.empty());
+    const nb::tuple made = nb::make_tuple(nb::make_tuple(results, frame.pick(plan.saved), recipe));
+    return checked(PyObject_Call(apply_.ptr(), joined(tensors, made).ptr(), nullptr));
   }
 
-  // The node of C2Dropout, which has just these two options after `forward`.
-  nb::object backward(nb::handle context, nb::handle grad) {
-    const auto options = nb::cast<nb::tuple>(nb::getattr(context, torch->options));
-    const bool usual = options.size() == 2 && !is_true(torch->is_grad_enabled()) && !is_observed(observers_);
-    const std::optional<Span> source = usual && PyFloat_CheckExact(options[0].ptr()) ? run_of(grad) : std::nullopt;
-    if (Shortcut* shortcut = source ? tools_for(source->device).shortcut : nullptr) {
-      const nb::object dx = shortcut->run(grad, *source, rule_for(options[0]), options[1], nb::none(), nb::none());
-      if (!dx.is_none()) return nb::make_tuple(dx, nb::none());
+  nb::object backward(nb::handle context, const nb::args& gradients) {
+    const auto recipe = nb::cast<nb::tuple>(C2D_GET(context, recipe));
+    if (recipe.size() != 4) throw nb::type_error("expected the context of a dropout");
+    const nb::handle gradient = recipe[0], rule = recipe[1], key = recipe[2];
+    const nb::tuple tensors = recipe[3].is(Py_True) ? joined(gradients, C2D_GET(context, saved_tensors)) : nb::borrow<nb::tuple>(gradients);
+    if (Frame frame; !is_true(torch->is_grad_enabled()) && !is_true(is_watched_()) && frame.add_tensors(tensors, false)) {
+      const nb::object planner = C2D_GET(gradient.type(), plan);
+      const nb::object held = runner_.plan_for(planner, nb::make_tuple(gradient), frame, key.type(), nb::none());
+      if (!held.is_none()) {
+        const Plan& plan = nb::cast<const Plan&>(held);
+        frame.values[kRuleSlot] = nb::borrow(rule), frame.values[kKeySlot] = nb::borrow(key);
+        runner_.execute(plan, frame);
+        return joined(frame.pick(plan.results), nb::make_tuple(nb::none()));
+      }
     }
-    return any_backward_(context, grad);
+    return watched_backward_(recipe, tensors);
   }
 
  private:
-  struct Tools {
-    nb::object owner, generator;
-    Shortcut* shortcut = nullptr;
-  };
-
-  const Tools& tools_for(int device) {
-    while (tools_.size() < size_t(device) + 2) tools_.emplace_back();
-    Tools& tools = tools_[device + 1];
-    if (!tools.owner) {
-      const nb::object both = tools_for_(device);
-      if (!tools.owner) tools = {both[0], both[1], both[0].is_none() ? nullptr : nb::cast<Shortcut*>(both[0])};
-    }
-    return tools;
-  }
-
-  Rule rule_for(nb::handle p) {
-    if (PyFloat_AS_DOUBLE(p.ptr()) != last_ratio_) {
-      last_rule_ = to_rule(nb::cast<RuleFields>(rule_for_(p)));
-      last_ratio_ = PyFloat_AS_DOUBLE(p.ptr());
-    }
-    return last_rule_;
-  }
-
-  nb::tuple observers_;
-  nb::object tools_for_, rule_for_, key_type_, draw_seed_;
+  nb::object owner_;
+  Runner& runner_;
+  nb::callable is_watched_, next_key_;
   Reserver reserve_;
-  nb::object is_capturing_, attach_, any_backward_;
-  int64_t largest_to_redraw_;
-  std::deque<Tools> tools_;  // By device, from the CPU's -1. Growing it moves none of them.
-  double last_ratio_ = -1;
-  Rule last_rule_{};
+  nb::callable apply_, watched_backward_;
+  nb::object cuda_ = torch->module.attr("cuda");
 };
 
 }  // namespace
 
 void bind_eager(nb::module_& module) {
+  using namespace nb::literals;
   const auto any = nb::arg().none();
   nb::class_<Reserver>(module, "Reserver")
-      .def(nb::init<nb::object, nb::tuple, nb::callable>())
+      .def(nb::init<nb::type_object, nb::tuple, nb::callable>(), "key_type"_a, "waits"_a, "among_threads"_a)
       .def("__call__", &Reserver::operator())
       .def("move_offset", &Reserver::move_offset);
-  module.def("adopt", &adopt);
+  module.def("attach", &attach);
   module.def("as_method", [](nb::callable function) { return checked(PyInstanceMethod_New(function.ptr())); });
   nb::class_<Eager>(module, "Eager")
-      .def(nb::init<const nb::kwargs&>())
-      .def("forward", &Eager::forward, any, any)
-      .def("backward", &Eager::backward, any, any);
+      .def(nb::init<Runner*, nb::callable, nb::callable, const Reserver&, nb::callable, nb::callable>(), "runner"_a,
+           "is_watched"_a, "next_key"_a, "reserve"_a, "apply"_a, "watched_backward"_a)
+      .def("forward", &Eager::forward, nb::arg(), nb::arg(), nb::arg(), any, any, any)
+      .def("backward", &Eager::backward);
 }
 
 }  // namespace c2dropout

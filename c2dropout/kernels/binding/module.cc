@@ -1,99 +1,13 @@
-// The Python binding. Only the back ends call what takes addresses, and only with tensors that have been checked.
+// The Python binding. _native.pyi describes it.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/string.h>
 
-#include <cstring>
-
-#include "dispatch.h"
-#include "driver.h"
-#include "shortcut.h"
+#include "plans.h"
 
 using namespace c2dropout;
+using namespace nb::literals;
 
 namespace {
-
-template <typename T = void>
-T* at(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
-}
-
-using Leaps = std::vector<std::pair<uint64_t, uint64_t>>;
-using Draws = std::tuple<bool, uint64_t, uint64_t, std::pair<uint64_t, Leaps>>;
-
-std::vector<Leap> to_leaps(const Draws& draws) {
-  std::vector<Leap> leaps;
-  for (const auto& [period, gap] : std::get<3>(draws).second) {
-    if (!period) throw nb::value_error("a run must have elements");
-    leaps.push_back({period, gap});
-  }
-  return leaps;
-}
-
-// A job that Python holds, with the leaps that it points to.
-struct HeldJob {
-  std::vector<Leap> leaps;
-  FusedJob job;
-};
-
-Job to_job(int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule, uintptr_t bits,
-           const Draws& draws, const std::vector<Leap>& leaps) {
-  const auto& [draw, seed, counter, runs] = draws;
-  Job job{DType{dtype}, at(x), at(y), size, to_rule(rule), at<uint8_t>(bits), draw, seed, counter, runs.first};
-  job.leaps = leaps.data(), job.leap_count = static_cast<int>(leaps.size());
-  return job;
-}
-
-template <typename... Arguments>
-void run_unlocked(const char* name, size_t isa, const Arguments&... arguments) {
-  const InstructionSet& chosen = instruction_sets().at(isa);
-  const Profiled profiled(name);
-  nb::gil_scoped_release unlocked;
-  run(chosen, arguments...);
-}
-
-void run_job(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
-             uintptr_t bits, const Draws& draws) {
-  run_unlocked(kDropoutName, isa, to_job(dtype, x, y, size, rule, bits, draws, to_leaps(draws)), threads);
-}
-
-void make_fused_job(HeldJob* held, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
-                    uintptr_t bits, const Draws& draws, int narrow, bool backward, int activation, uintptr_t second,
-                    uintptr_t bias, uintptr_t saved_bits, int64_t width) {
-  new (held) HeldJob{to_leaps(draws), {}};
-  const Job mask = to_job(dtype, x, y, size, rule, bits, draws, held->leaps);
-  held->job = {mask, DType{narrow}, backward, activation, at(second), at(bias), at<uint8_t>(saved_bits), width};
-}
-
-void run_fused(size_t isa, int threads, const HeldJob& held, uintptr_t sums, int64_t parts) {
-  run_unlocked("c2dropout_fused", isa, held.job, threads, at(sums), parts);
-}
-
-void run_norm(size_t isa, int threads, const HeldJob& dropout, const std::array<uintptr_t, 7>& addresses, int64_t width,
-              bool centred, double eps, uintptr_t sums, int64_t parts) {
-  const NormJob job =
-      std::apply([&](auto... each) { return NormJob{dropout.job, at(each)..., width, centred, eps}; }, addresses);
-  run_unlocked("c2dropout_norm", isa, job, threads, at(sums), parts);
-}
-
-void run_strided(size_t isa, int threads, int dtype, uintptr_t x, uintptr_t y, int64_t size, const RuleFields& rule,
-                 uintptr_t bits, int64_t bytes, const nb::bytes& axes) {
-  const int rank = static_cast<int>(axes.size() / sizeof(Axis)) - 2;
-  if (rank < 1 || rank > kMaxRank) throw nb::value_error("the layout has too many axes, or none");
-  StridedJob job{DType{dtype}, at(x), at(y), size, to_rule(rule), at<uint8_t>(bits), bytes, rank, {}, {}, {}};
-  std::memcpy(&job.along, axes.c_str(), sizeof(Axis));
-  std::memcpy(&job.across, axes.c_str() + sizeof(Axis), sizeof(Axis));
-  std::memcpy(job.steps, axes.c_str() + 2 * sizeof(Axis), rank * sizeof(Axis));
-  run_unlocked("c2dropout_strided", isa, job, threads);
-}
-
-void run_cell(size_t isa, int threads, const std::array<int64_t, 15>& fields) {
-  Cell cell;
-  static_assert(sizeof cell == sizeof fields);
-  std::memcpy(&cell, fields.data(), sizeof cell);
-  run_unlocked("c2dropout_lstm", isa, cell, threads);
-}
 
 nb::list instruction_set_names() {
   nb::list names;
@@ -101,33 +15,55 @@ nb::list instruction_set_names() {
   return names;
 }
 
+void check_plain(nb::handle tensor, const std::string& name) {
+  Memory memory;
+  if (const Flaw flaw = memory.inspect(tensor); flaw != Flaw::kNone) memory.refuse(tensor, flaw, name);
+}
+
+void check_storage(nb::handle tensor, const std::string& name) {
+  if (Memory memory; memory.inspect(tensor) == Flaw::kShortStorage) memory.refuse(tensor, Flaw::kShortStorage, name);
+}
+
+void advise_huge_pages_for(nb::handle tensor) {
+  Memory memory;
+  if (memory.locate(tensor) == Flaw::kNone && memory.view.device_kind == dlpack::kCpu) {
+    advise_huge_pages(memory.address, memory.bytes);
+  }
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
-  module.attr("PIECE_WIDTH") = kPieceWidth;
-  module.attr("PIECE_HEIGHT") = kPieceHeight;
+  torch = new Torch;
   module.attr("FEWEST_BYTES_TO_STREAM") = fewest_bytes_to_stream();
-  module.def("run", &run_job);
-  module.def("run_strided", &run_strided);
-  nb::class_<HeldJob>(module, "FusedJob").def("__init__", &make_fused_job);
-  module.def("run_fused", &run_fused);
-  module.def("run_norm", &run_norm);
-  module.def("run_cell", &run_cell);
   module.def("instruction_sets", &instruction_set_names);
   module.def("has_threads", &has_threads);
-  module.def("advise_huge_pages", &advise_huge_pages);
-  nb::class_<Context>(module, "Context")
-      .def(nb::init<const std::array<uintptr_t, 6>&, uintptr_t, int>())
-      .def("launch", [](const Context& context, const char* name, uintptr_t kernel, uint64_t blocks, unsigned threads,
-                        uintptr_t stream, const nb::bytes& argument) {
-        context.launch(name, kernel, blocks, threads, stream, argument.c_str());
-      });
-  module.def("use_profiler", [](nb::object owner, const char* flag, nb::object range) {
-    profiler = new Profiler{owner, interned(flag), range};
-  });
-  torch = new Torch;
-  bind_shortcuts(module);
+  module.def("advise_huge_pages", &advise_huge_pages_for, "tensor"_a);
+  module.def("current_stream", &current_stream, "device"_a);
+  module.def("is_plain", [](nb::handle tensor) { return Memory().inspect(tensor) == Flaw::kNone; }, "tensor"_a.none());
+  module.def("check_plain", &check_plain, "tensor"_a.none(), "name"_a);
+  module.def("check_storage", &check_storage, "tensor"_a, "name"_a);
+  module.def(
+      "use_profiler",
+      [](nb::object owner, nb::str flag, nb::callable range) { Kernel::profiler = new Kernel::Profiler{owner, flag, range}; },
+      "owner"_a, "flag"_a, "range"_a);
+
+  nb::class_<Kernel>(module, "Kernel");
+  nb::class_<CpuKernel, Kernel>(module, "CpuKernel")
+      .def(nb::init<const std::string&, const std::string&>(), "name"_a, "instruction_set"_a);
+  nb::class_<Driver>(module, "Driver")
+      .def(nb::init<nb::callable, uintptr_t, int>(), "address_of"_a, "context"_a, "device"_a);
+  nb::class_<CudaKernel, Kernel>(module, "CudaKernel")
+      .def(nb::init<const std::string&, const Driver&, uintptr_t, unsigned, size_t>(), "name"_a, "driver"_a, "handle"_a,
+           "threads"_a, "job_size"_a);
+
+  nb::class_<Plan>(module, "Plan");
+  nb::class_<Runner>(module, "Runner")
+      .def(nb::init<nb::callable, nb::callable, nb::type_object, nb::type_object, size_t>(), "make_plan"_a,
+           "operand_name"_a, "key_type"_a, "device_key_type"_a, "most_plans"_a)
+      .def_ro("plans", &Runner::plans)
+      .def("run", &Runner::run, "planner"_a, "options"_a, "tensors"_a, "rule"_a = nb::none(), "key"_a = nb::none(),
+           "backend"_a = nb::none(), "time_step"_a = 0);
   bind_eager(module);
-  bind_replay(module);
   nb::set_leak_warnings(false);  // The back ends last as long as the process.
 }

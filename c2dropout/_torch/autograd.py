@@ -1,0 +1,62 @@
+"""Autograd's inner workings."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils.module_tracker import ModuleTracker
+
+from c2dropout._torch.missing import private
+
+
+def is_in_backward() -> bool:
+    return ModuleTracker().is_bw
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which costs microseconds and takes over torch.func."""
+    return cast(Any, super(torch.autograd.Function, function)).apply  # type: ignore[no-any-return]
+
+
+@private("torch.autograd.Function._backward_cls", feature="backward passes", otherwise=lambda *_: None, slower=False)
+def call_in_backward(function: Any, method: Any) -> None:
+    """Has autograd's node call `method(ctx, *grads)` itself, and not through two Python calls that look for it."""
+    function._backward_cls.apply = method
+
+
+@private(
+    "torch.Tensor._base", "torch._C._autograd._get_creation_meta", feature="work in place", otherwise=lambda _: False
+)
+def autograd_allows_writing(tensor: Tensor) -> bool:
+    """Whether autograd can record a change in place. A Function finds that out only after it has made the change."""
+    base = tensor._base
+    if base is not None and cast(Any, torch._C._autograd)._get_creation_meta(tensor).name != "DEFAULT":
+        return False
+    return not tensor.requires_grad or not (tensor if base is None else base).is_leaf
+
+
+@private("torch.Tensor._version", feature="a ratio on a GPU", otherwise=lambda _: None)
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been written. None for an inference tensor, which does not count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+@private("torch.autograd.forward_ad._set_fwd_grad_enabled", feature="forward-mode AD")
+def with_forward_mode() -> contextlib.AbstractContextManager[object]:
+    """For a Function's `jvp`, which otherwise hides its work from the forward-mode levels outside it."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+@private("torch._C._AutoDispatchBelowAutograd", feature="dropout under tracers and torch.func")
+def below_autograd() -> Any:
+    """A context in which operators skip their autograd kernels."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+@private("torch._functorch.utils.enable_single_level_autograd_function", feature="dropout under tracers and torch.func")
+def as_autograd_kernel() -> contextlib.AbstractContextManager[object]:
+    """Lets `bare_apply` record for the current level of torch.func, as a built-in operator's derivative does."""
+    return torch._functorch.utils.enable_single_level_autograd_function()

@@ -1,0 +1,86 @@
+"""Who must see this thread's operations: tracers, transforms, dispatch modes and the profiler."""
+
+import sys
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from c2dropout._torch.missing import private
+
+_WATCHING = {"Python", "PreDispatch", "FuncTorchDynamicLayerFrontMode", "Tracer"}
+_ORDINARY = {"CPU", "CUDA", "BackendSelect", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA"}
+_ORDINARY |= {"AutocastCPU", "AutocastCUDA"}
+_is_watching: dict[int, bool] = {}
+_is_ordinary: dict[int, bool] = {}
+
+
+def _names_in(dispatch_keys: Any) -> set[str]:
+    return set(repr(dispatch_keys).partition("(")[2].rstrip(")").split(", "))
+
+
+@private(
+    "torch._C._dispatch_tls_local_include_set",
+    "torch.autograd.forward_ad._current_level",
+    feature="dropout that bypasses the dispatcher",
+    otherwise=lambda: True,
+)
+def is_watched() -> bool:
+    """Whether there is a tracer, a transform, a dispatch mode or a level of forward-mode AD."""
+    keys = torch._C._dispatch_tls_local_include_set()
+    if (number := keys.raw_repr()) not in _is_watching:
+        _is_watching[number] = not _WATCHING.isdisjoint(_names_in(keys))
+    return _is_watching[number] or forward_ad._current_level >= 0
+
+
+@private("torch.autograd.forward_ad._current_level", feature="fused dropout", otherwise=lambda: True)
+def has_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def goes_straight_to_kernel(dispatch_keys: Any) -> bool:
+    """Whether an operator's autograd kernel, called with these keys, has nothing to record and nobody below it."""
+    if (number := dispatch_keys.raw_repr()) not in _is_ordinary:
+        _is_ordinary[number] = _names_in(dispatch_keys) <= _ORDINARY
+    return _is_ordinary[number] and not torch.is_grad_enabled() and not has_forward_mode()
+
+
+@private("torch._C._are_functorch_transforms_active", feature="dropout under tracers and torch.func")
+def is_transforming() -> bool:
+    """Whether this runs inside a transform of torch.func."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether torch's compilers have put it in the place of a plain tensor."""
+    return type(tensor).__module__.startswith("torch._subclasses.")
+
+
+def is_recorded() -> bool:
+    """Whether make_fx, or a compiler or an exporter that is built on it, is recording."""
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")  # It is slow to import.
+    return hasattr(tracing, "get_proxy_mode") and tracing.get_proxy_mode() is not None  # type: ignore[union-attr]
+
+
+def is_in_flight(tensor: Tensor) -> bool:
+    """Whether it is the result of a collective. Any operator waits for it, and then gets a plain tensor."""
+    return type(tensor).__module__ == "torch.distributed._functional_collectives"
+
+
+@private(
+    "torch.autograd.profiler._is_profiler_enabled",
+    feature="the profiler",
+    otherwise=lambda: (types.SimpleNamespace(always=True), "always"),
+    slower=False,
+)
+def profiler_flag() -> tuple[object, str]:
+    """An object, and the name of its attribute that is true whenever a profile is being taken."""
+    _ = torch.autograd.profiler._is_profiler_enabled
+    return torch.autograd.profiler, "_is_profiler_enabled"
+
+
+@private("torch._C._profiler._RecordFunctionFast", feature="the profiler", otherwise=torch.profiler.record_function)
+def profiled_range(name: str) -> Any:
+    return torch._C._profiler._RecordFunctionFast(name)

@@ -1,0 +1,1 @@
+"""What stands in front of the two routes: DTensor, TorchScript, and the exporters that want torch's operators."""

@@ -1,0 +1,75 @@
+"""The eager route: when nothing is watching, a call goes straight to its plan, and one autograd node records it.
+
+    run(planner, options, tensors, rule, key, generator)
+
+gives the result, or None if the call must take the watched route instead. The planner is one of kernels/plans.py, and
+may decline by returning None. With a rule and no key, a key is drawn. For backward, the planner hands
+`plan.keep_for_backward` a `Gradient` and the operands to save.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from c2dropout import _torch
+from c2dropout.functional import keys
+from c2dropout.functional.offsets import reserve
+from c2dropout.kernels import _native, plans
+from c2dropout.kernels.mask.rules import Rule
+
+
+class Gradient(Protocol):
+    """A hashable value that describes one backward pass. Each method gives a gradient, or None, for every input."""
+
+    def plan(self, plan: plans.Plan, *gradients_and_saved: Any) -> Any:
+        """The planner for the eager route."""
+
+    def watched(self, p: float, key: Any, *gradients_and_saved: Any) -> Any:
+        """The same from our operators. `key` may be a tensor that holds one."""
+
+
+Recipe = tuple[Gradient, Rule | None, Any, bool]
+"""The gradient, the forward pass's rule and key, and whether it saved any tensor.
+
+A key belongs here even if it is a tensor: a checkpoint may take each route once, and it counts the saved tensors.
+"""
+
+
+@_torch.never_compiled_alone
+def _watched_backward(recipe: Recipe, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    gradient, rule, key, _ = recipe
+    return *gradient.watched(0.0 if rule is None else rule.ratio, key, *tensors), None
+
+
+class C2Dropout(torch.autograd.Function):
+    """Attaches a grad_fn to outputs that were already computed. Its last input is (outputs, saved, recipe).
+
+    A single output may be the first input. Of several, those that go unused get None as their gradient.
+    """
+
+    forward = staticmethod(_native.attach)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        """Compiled autograd traces this. Otherwise the binding is called in its place."""
+        return _watched_backward(ctx.recipe, (*gradients, *(ctx.saved_tensors if ctx.recipe[3] else ())))
+
+
+attach = _torch.bare_apply(C2Dropout)
+_eager = _native.Eager(plans.runner, _torch.is_watched, keys.next_key, reserve, attach, _watched_backward)
+_torch.call_in_backward(C2Dropout, _native.as_method(_eager.backward))
+run = _eager.forward
+
+
+def can_overwrite(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether `run` may write over `x`. If not, `copy_` does, or raises torch's own error and leaves `x` as it was."""
+    if _torch.is_watched() or not _native.is_plain(x):
+        return False
+    if x.is_inference() and not torch.is_inference_mode_enabled():  # Here `copy_` would write first.
+        raise RuntimeError("dropout cannot overwrite a tensor from inference mode outside that mode; clone it first")
+    return not records(x, *others) or _torch.autograd_allows_writing(x)
+
+
+def records(*operands: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in operands)

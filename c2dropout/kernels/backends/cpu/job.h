@@ -1,0 +1,137 @@
+// What the CPU kernels are asked to do. Callers have checked every pointer and size.
+#pragma once
+
+#include <cstdint>
+
+#include "../jobs.h"
+
+namespace c2dropout {
+
+// In the order of DTYPES in operands.py.
+enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
+constexpr int64_t kItemSizes[] = {2, 2, 4, 8};
+
+// Elements whose mask is drawn at once. Threads divide a tensor at multiples of this.
+constexpr int64_t kTile = 256;
+
+// Every axis has two elements or more, and there are fewer than 2^63 in all.
+constexpr int kMaxRank = 64;
+
+// As in shards.py.
+struct Gap {
+  uint64_t period, length;
+};
+
+// A rule over contiguous elements. y is x, or does not overlap it. If x is null, only the mask is drawn.
+struct Job {
+  Draw draw;
+  DType dtype;
+  const void* x;
+  void* y;
+  int64_t size;
+  bool shifted;
+  uint8_t* bits;
+  bool draws;    // If true the mask is drawn, and `bits` receives it unless null. If false it is read from `bits`.
+  bool streams;  // Whether to write y past the caches, which saves reading it first. It must start at a line.
+  // If not 0, the index starts again after so many bytes of the mask, and the counter grows by step_counter.
+  int64_t step_bytes;
+  uint64_t step_counter;
+  int64_t first;   // Which element of the mask x starts at.
+  uint64_t start;  // With the gaps, the mask's place in the stream.
+  int gap_count;
+  Gap gaps[kMaxRank];
+};
+
+// Does elements [begin, end) of a job, where begin is a multiple of kTile.
+using FlatKernel = void(const Job& job, int64_t begin, int64_t end);
+
+// As in layout.py: a size, and three strides in elements.
+struct Axis {
+  int64_t size, x, y, mask;
+};
+
+// A strided tensor is cut into pieces, at most so long in `along` and so high in `across`.
+constexpr int64_t kPieceWidth = 1024;
+constexpr int64_t kPieceHeight = 8;
+
+// A rule over any layout, with a mask that has been drawn already.
+struct StridedJob {
+  Draw draw;
+  DType dtype;
+  const void* x;
+  void* y;
+  int64_t size;
+  bool shifted;
+  const uint8_t* bits;
+  int64_t bytes;
+  int rank;
+  Axis along, across;
+  Axis steps[kMaxRank];  // From piece to piece: in `along`, in `across` if that is longer than 1, and in the rest.
+};
+
+// Does pieces [begin, end) of a job.
+using StridedKernel = void(const StridedJob& job, int64_t begin, int64_t end);
+
+// As in jobs.py. `mask` has the source as x and the target as y, and the type of all but the input and its gradient.
+// If it neither draws nor has bits, every element is kept.
+struct FusedJob {
+  Job mask;
+  DType narrow;
+  bool backward;
+  int activation;
+  const void* second;
+  const void* bias;
+  uint8_t* saved_bits;
+  int64_t width;
+  // If `parts` is not 0, the job is cut into so many, and each has a row of `sums` of its own.
+  void* sums;
+  int64_t parts;
+};
+
+// Does elements [begin, end), where begin is a multiple of kTile, and adds the results to `sums` by column unless null.
+using FusedKernel = void(const FusedJob& job, int64_t begin, int64_t end, void* sums);
+
+// As in jobs.py. `dropout` leads from the input to the sum, or from the residual's gradient to the input's.
+// Its sums are the norm's.
+struct NormJob {
+  FusedJob dropout;
+  const void* sum;
+  void* normalised;      // In the backward pass, its gradient.
+  const void* sum_grad;  // May be null, as may the bias.
+  void* residual_grad;
+  const void* weight;  // The parameters and the statistics have the type that arithmetic is done in.
+  const void* bias;
+  void* statistics;
+  int64_t width;
+  bool centred;
+  double eps;
+};
+
+// Does rows [begin, end). The backward pass adds to `sums`: the weight's gradient, and then the bias's.
+using NormKernel = void(const NormJob& job, int64_t begin, int64_t end, void* sums);
+
+struct TypedSumJob {
+  SumJob job;
+  DType dtype;  // Of the targets.
+};
+using SumKernel = void(const TypedSumJob& job);
+
+// Does one sequence of the batch.
+using CellKernel = void(const Cell<float>& cell, int64_t row);
+
+// Each instruction set has its own copy of the kernels, in a namespace of its name.
+#define C2D_DECLARE_KERNELS(isa) \
+  namespace isa {                \
+  FlatKernel flat;                 \
+  StridedKernel strided;         \
+  FusedKernel fused;             \
+  NormKernel norm;               \
+  SumKernel column_sums;         \
+  CellKernel cell;               \
+  }
+C2D_DECLARE_KERNELS(baseline)
+C2D_DECLARE_KERNELS(avx2)
+C2D_DECLARE_KERNELS(avx512)
+C2D_DECLARE_KERNELS(neon)
+
+}  // namespace c2dropout

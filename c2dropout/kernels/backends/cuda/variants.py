@@ -1,0 +1,131 @@
+"""The forms that the kernels are compiled in."""
+
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+
+from c2dropout.kernels.backends import structs
+from c2dropout.kernels.plans import Struct
+
+Mask = Literal["kRead", "kDraw", "kDrawAndSave", "kAll"]
+
+VECTOR_BYTES = 16
+THREADS = 128
+
+_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat", torch.float32: "float", torch.float64: "double"}
+_ROUNDS = {2: 2, 4: 1, 8: 1}  # By element size: on an H200, more rounds or larger blocks were slower.
+
+
+class Kernel(NamedTuple):
+    name: str
+    """As profilers show it."""
+    header: str
+    call: str
+    job: str
+    """The type of the argument."""
+    block_elements: int
+    threads: int
+    macros: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def layout(self) -> Struct:
+        return structs.layout_of("cuda", self.job, self.macros)
+
+    @property
+    def source(self) -> str:
+        lines = [f"#define {name} {value}" for name, value in self.macros]
+        lines += [f'#include "{self.header}"', f"static_assert(sizeof({self.job}) == {self.layout.size});"]
+        entry = f'extern "C" __global__ void __launch_bounds__({self.threads}) {self.name}(const {self.job} job)'
+        return "\n".join([*lines, f"{entry} {{ {self.call}(job); }}\n"])
+
+
+class Variant(Protocol):
+    """A hashable description of a kernel. Those of two kinds must never be equal."""
+
+    def kernel(self) -> Kernel: ...
+
+
+def _spelling(parameter: object) -> str:
+    if isinstance(parameter, torch.dtype):
+        return _TYPES[parameter]
+    return str(parameter).lower() if isinstance(parameter, bool) else str(parameter)
+
+
+def template(name: str, *parameters: object) -> str:
+    return f"{name}<{', '.join(map(_spelling, parameters))}>"
+
+
+def make_kernel(
+    name: tuple[object, ...], header: str, call: str, job: str, per_thread: int, threads: int = THREADS
+) -> Kernel:
+    """Each thread covers `per_thread` of a launch's size."""
+    return Kernel(
+        "_".join(["c2dropout", *map(_spelling, name)]).lower(), header, call, job, threads * per_thread, threads
+    )
+
+
+def divisor(number: int, huge: bool) -> dict[str, int]:
+    """What `quotient` in stream.cuh needs to divide by multiplying, as Granlund and Montgomery do, in 32 bits."""
+    shift = (number - 1).bit_length()
+    return {} if huge else dict(magic=(2**32 * (2**shift - number)) // number + 1, shift=shift)
+
+
+class FlatVariant(NamedTuple):
+    """Of dropout.cuh."""
+
+    dtype: torch.dtype
+    mask: Mask
+    aligned: bool
+    """Whether both tensors start at a multiple of VECTOR_BYTES."""
+    indirect: bool
+    """Whether the job has steps, or has its key on the device."""
+    shifted: bool
+
+    def kernel(self) -> Kernel:
+        rounds, width = _ROUNDS[self.dtype.itemsize], VECTOR_BYTES // self.dtype.itemsize if self.aligned else 1
+        call = template("dropout", self.dtype, width, rounds, f"Mask::{self.mask}", self.indirect, self.shifted)
+        return make_kernel((self.dtype, self.mask[1:]), "dropout.cuh", call, "Job", 8 * rounds)
+
+
+class MaskVariant(NamedTuple):
+    """Of the kernel in dropout.cuh that only draws."""
+
+    indirect: bool
+
+    def kernel(self) -> Kernel:
+        return make_kernel(("mask",), "dropout.cuh", template("draw_mask", 4, self.indirect), "Job", 32)
+
+
+class SumVariant(NamedTuple):
+    """Of sums.cuh. A block takes eight columns, which are one sector of memory."""
+
+    dtype: torch.dtype
+
+    def kernel(self) -> Kernel:
+        call = template("column_sums", self.dtype, 8, 256)
+        return make_kernel((self.dtype, "sums"), "sums.cuh", call, "SumJob", 1, 256)._replace(block_elements=8)
+
+
+class CellVariant(NamedTuple):
+    """Of lstm.cuh."""
+
+    dtype: torch.dtype
+    forward: bool
+
+    def kernel(self) -> Kernel:
+        name = self.dtype, "lstm", "forward" if self.forward else "backward"
+        return make_kernel(name, "lstm.cuh", template("lstm_cell", *self), template("Cell", self.dtype), 1)
+
+
+class ImageVariant(NamedTuple):
+    """Of images.cuh."""
+
+    function: str
+    dtype: torch.dtype
+    huge: bool
+    """Whether it needs 64-bit indices."""
+
+    def kernel(self) -> Kernel:
+        job = "Pool" if self.function == "max_pool_gradient" else "Response"
+        call = template(self.function, self.dtype, "u64" if self.huge else "u32")
+        return make_kernel((self.dtype, self.function), "images.cuh", call, job, 1, threads=256)

@@ -1,0 +1,97 @@
+"""What a back end is asked to plan. Every operand has been checked, and is not empty.
+
+If the plan has a key, the mask is drawn, from the stream's `runs`. If not, it is read from `bits`, and without those it
+keeps everything and scales nothing.
+"""
+
+from typing import NamedTuple, Protocol
+
+from c2dropout.kernels.mask.layout import Layout
+from c2dropout.kernels.mask.shards import WHOLE, Runs
+from c2dropout.kernels.plans import Operand, Plan
+
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+GATED = ACTIVATIONS[2:]
+"""Those whose derivative needs the input."""
+
+
+class DropoutJob(NamedTuple):
+    """target = source * factor, and then the rule's shift if `shifted`."""
+
+    source: Operand
+    target: Operand
+    shifted: bool
+    bits: Operand | None
+    """With a key, it receives the mask."""
+    runs: Runs = WHOLE
+    layout: Layout | None = None
+    """None if the tensors are one run in memory, in the order of the mask."""
+    step_bytes: int = 0
+    """If not 0, each time step has so many bytes of the mask, and its own key, `step_counter` blocks further on."""
+    step_counter: int = 0
+
+
+class FusedJob(NamedTuple):
+    """Forward, target = activation(source + bias) * factor + second. Backward, source * factor * slope(second + bias).
+
+    The operands are contiguous. The input and its gradient have one type, and the others have that type or float32.
+    Backward, ReLU is no activation, since its slope is in the mask.
+    """
+
+    backward: bool
+    source: Operand
+    target: Operand
+    activation: str | None = None
+    bias: Operand | None = None
+    second: Operand | None = None
+    ratio: Operand | None = None
+    """One float32 or float64 on a GPU, which replaces the rule's."""
+    bits: Operand | None = None
+    runs: Runs = WHOLE
+    saved_bits: Operand | None = None
+    """Receives the mask, less the elements that ReLU zeroes."""
+    saved_key: Operand | None = None
+    sums: Operand | None = None
+    """Receives the sums of the target's columns, before those were rounded."""
+
+    @property
+    def width(self) -> int:
+        columns = self.sums or self.bias
+        return columns.size if columns else 1
+
+
+class NormJob(NamedTuple):
+    """Forward, total = source * factor + extra, and target is that normalised. The operands are contiguous.
+
+    Backward, source is the gradient of the normalised result and extra that of the total. residual_grad receives
+    their joint effect on the total, and target that times the factor.
+    """
+
+    source: Operand
+    target: Operand
+    extra: Operand | None
+    total: Operand
+    statistics: Operand
+    """Three reals for each row, which only the back end that wrote them reads."""
+    weight: Operand
+    centred: bool
+    ratio: Operand | None
+    runs: Runs
+    bias: Operand | None = None
+    eps: float = 0.0
+    saved_key: Operand | None = None
+    residual_grad: Operand | None = None
+    """Not None just in the backward pass."""
+    sums: Operand | None = None
+    """Receives the weight's gradient and then the bias's, unless the latter goes to `bias_sums`, of the same type."""
+    bias_sums: Operand | None = None
+
+
+class Backend(Protocol):
+    """Adds to a plan the steps that do a job on one kind of device."""
+
+    name: str
+
+    def dropout(self, plan: Plan, job: DropoutJob) -> None: ...
+    def fused(self, plan: Plan, job: FusedJob) -> None: ...
+    def norm(self, plan: Plan, job: NormJob) -> None: ...

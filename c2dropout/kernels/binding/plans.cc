@@ -1,0 +1,210 @@
+#include "plans.h"
+
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+namespace c2dropout {
+namespace {
+
+constexpr size_t kLargestJob = 4096;  // CUDA's limit.
+constexpr uintptr_t kCacheLine = 64, kWidestVector = 16;
+
+template <typename T>
+void append(std::string& bytes, const T* values, size_t count = 1) {
+  bytes.append(reinterpret_cast<const char*>(values), count * sizeof(T));
+}
+
+nb::tuple tuple_of(const int64_t* values, int count) {
+  nb::list made;
+  for (int i = 0; i < count; ++i) made.append(values[i]);
+  return nb::tuple(made);
+}
+
+int slot_in(nb::handle value) {
+  const int slot = value.is_none() ? -1 : nb::cast<int>(value);
+  if (slot >= static_cast<int>(kMostSlots)) throw nb::value_error("the plan has too many tensors");
+  return slot;
+}
+
+std::vector<int> slots_in(nb::handle values) {
+  std::vector<int> slots;
+  for (nb::handle each : values) slots.push_back(slot_in(each));
+  return slots;
+}
+
+Plan::Step step_from(nb::handle given) {
+  Plan::Step step;
+  if (!nb::hasattr(given, C2D_NAME(kernel))) {
+    step.function = C2D_GET(given, function), step.arguments = slots_in(C2D_GET(given, arguments));
+    step.result = slot_in(C2D_GET(given, result)), step.result_bytes = nb::cast<int64_t>(C2D_GET(given, result_bytes));
+    return step;
+  }
+  step.kernel = nb::cast<const Kernel*>(step.function = C2D_GET(given, kernel));
+  const auto job = nb::cast<nb::bytes>(C2D_GET(given, job));
+  if (job.size() != step.kernel->job_size || job.size() > kLargestJob) {
+    throw nb::value_error("a job does not have the size of its kernel's: is the build older than the source?");
+  }
+  step.job.assign(job.c_str(), job.size());
+  step.blocks = nb::cast<uint64_t>(C2D_GET(given, blocks));
+  if (const nb::object at = C2D_GET(given, draw_at); !at.is_none()) step.draw_at = nb::cast<int>(at);
+  for (nb::handle each : C2D_GET(given, addresses)) {
+    const nb::object address = each[1];
+    step.addresses.push_back({nb::cast<size_t>(each[0]), slot_in(C2D_GET(address, slot)),
+                              nb::cast<int64_t>(C2D_GET(address, offset)), nb::cast<int64_t>(C2D_GET(address, stride))});
+  }
+  return step;
+}
+
+}  // namespace
+
+Plan::Plan(nb::handle plan)
+    : results(slots_in(C2D_GET(plan, results))),
+      saved(slots_in(C2D_GET(plan, saved))),
+      overwritten(slots_in(C2D_GET(plan, overwritten))),
+      time_steps(nb::cast<int64_t>(C2D_GET(plan, time_steps))),
+      gradient(C2D_GET(plan, gradient)) {
+  for (nb::handle step : C2D_GET(plan, steps)) steps.push_back(step_from(step));
+}
+
+bool Frame::add_tensors(const nb::tuple& tensors, bool with_gradients) {
+  if (count + tensors.size() > kMostSlots) throw nb::value_error("the call has too many tensors");
+  signature_.reserve(512);
+  for (nb::handle x : tensors) {
+    values[count] = nb::borrow(x);
+    signature_.push_back(x.is_none());
+    if (Memory& own = memory[count]; !x.is_none()) {
+      if ((flaw_ = own.locate(x)) != Flaw::kNone) return false;
+      append(signature_, &own.view.device_kind, 4);  // And the index, the rank and the type, which follow it.
+      append(signature_, own.view.shape, own.view.rank);
+      append(signature_, own.view.strides, own.view.rank);
+      if ((flaw_ = own.verify(x)) != Flaw::kNone) return false;
+      const bool negated = is_true(C2D_CALL(x, is_neg)), records = with_gradients && is_true(C2D_GET(x, requires_grad));
+      negated_ |= negated << count, requires_grad_ |= records << count;
+      signature_.push_back(own.address % kCacheLine | negated << 6 | records << 7);
+      for (size_t other = kFirstTensor; other < count; ++other) {
+        signature_.push_back(own.overlaps(memory[other]) ? 1 + (own.address == memory[other].address) : 0);
+      }
+    }
+    ++count;
+  }
+  return true;
+}
+
+nb::list Frame::operands() const {
+  nb::list all;
+  for (size_t slot = kFirstTensor; slot < count; ++slot) {
+    const nb::handle x = values[slot];
+    Memory own;
+    if (x.is_none() || own.locate(x) != Flaw::kNone) {
+      all.append(nb::none());
+      continue;
+    }
+    const nb::tuple shape = tuple_of(own.view.shape, own.view.rank), strides = tuple_of(own.view.strides, own.view.rank);
+    nb::dict fields, overlaps;
+    for (size_t other = kFirstTensor; other < count; ++other) {
+      if (other != slot && own.overlaps(memory[other])) overlaps[nb::int_(other)] = own.address == memory[other].address;
+    }
+    fields[C2D_NAME(slot)] = slot, fields[C2D_NAME(shape)] = shape, fields[C2D_NAME(strides)] = strides;
+    fields[C2D_NAME(dtype)] = C2D_GET(x, dtype), fields[C2D_NAME(device)] = C2D_GET(x, device);
+    fields[C2D_NAME(size)] = own.size, fields[C2D_NAME(contiguous)] = own.contiguous;
+    fields[C2D_NAME(misalignment)] = own.address % kCacheLine, fields[C2D_NAME(overlaps)] = overlaps;
+    fields[C2D_NAME(negated)] = bool(negated_ >> slot & 1);
+    fields[C2D_NAME(requires_grad)] = bool(requires_grad_ >> slot & 1);
+    all.append(fields);
+  }
+  return all;
+}
+
+nb::tuple Frame::pick(const std::vector<int>& slots) const {
+  const nb::object made = checked(PyTuple_New(slots.size()));
+  for (size_t i = 0; i < slots.size(); ++i) {
+    PyTuple_SET_ITEM(made.ptr(), i, Py_NewRef(slots[i] < 0 || !values[slots[i]] ? Py_None : values[slots[i]].ptr()));
+  }
+  return nb::borrow<nb::tuple>(made);
+}
+
+nb::object Runner::plan_for(nb::handle planner, nb::handle options, const Frame& frame, nb::handle type_of_key,
+                            nb::handle backend) {
+  const nb::bytes signature(frame.signature().data(), frame.signature().size());
+  const nb::object request =
+      checked(PyTuple_Pack(5, signature.ptr(), planner.ptr(), options.ptr(), type_of_key.ptr(), backend.ptr()));
+  if (PyObject* known = PyDict_GetItemWithError(plans.ptr(), request.ptr())) return nb::borrow(known);
+  if (PyErr_Occurred()) throw nb::python_error();
+
+  const nb::object made = make_plan_(planner, options, frame.operands(), type_of_key, backend);
+  const nb::object plan = made.is_none() ? made : nb::cast(Plan(made));
+  if (plans.size() >= most_plans_) nb::del(plans[nb::borrow((*plans.begin()).first)]);  // The oldest.
+  plans[request] = plan;
+  return plan;
+}
+
+Draw Runner::draw_for(const Frame& frame) const {
+  Draw draw{};
+  draw.scale = 1;
+  if (const nb::handle rule = frame.values[kRuleSlot]; !rule.is_none()) {
+    draw.threshold = nb::cast<u64>(C2D_GET(rule, threshold)), draw.scale = nb::cast<double>(C2D_GET(rule, scale));
+    draw.kept_shift = nb::cast<double>(C2D_GET(rule, kept_shift));
+    draw.dropped_shift = nb::cast<double>(C2D_GET(rule, dropped_shift));
+  }
+  draw.scale32 = draw.scale, draw.kept_shift32 = draw.kept_shift, draw.dropped_shift32 = draw.dropped_shift;
+
+  const nb::handle key = frame.values[kKeySlot];
+  if (key.type().is(device_key_type)) {
+    const nb::object base = C2D_GET(key, base);
+    Memory both;
+    if (const Flaw flaw = both.inspect(base); flaw != Flaw::kNone) both.refuse(base, flaw, "the key");
+    if (both.size != 2 || both.bytes != 16 || both.view.type_code || !both.is_beside(frame.home())) {
+      throw nb::value_error("a key in a tensor must be two contiguous int64s on the input's device");
+    }
+    draw.key = reinterpret_cast<const u64*>(both.address), draw.counter = nb::cast<u64>(C2D_GET(key, offset)) / 4;
+  } else if (!key.is_none()) {
+    const auto words = nb::cast<nb::tuple>(C2D_GET(key, _words));
+    const bool is_folded = words.size() == 2;
+    draw.seed = is_folded ? nb::cast<int64_t>(words[0]) : nb::cast<u64>(C2D_GET(key, seed));
+    draw.counter = is_folded ? static_cast<u64>(nb::cast<int64_t>(words[1])) / 4 : 0;
+  }
+  return draw;
+}
+
+void Runner::execute(const Plan& plan, Frame& frame, int64_t time_step) const {
+  if (time_step < 0 || time_step >= plan.time_steps) throw nb::index_error("the sequence has no such time step");
+  for (const Plan::Step& step : plan.steps) {
+    if (step.kernel) {
+      alignas(8) char job[kLargestJob];
+      std::memcpy(job, step.job.data(), step.job.size());
+      for (const auto& [position, slot, offset, stride] : step.addresses) {
+        const uintptr_t address = (slot < 0 ? 0 : frame.memory[slot].address) + offset + time_step * stride;
+        std::memcpy(job + position, &address, sizeof address);
+      }
+      if (step.draw_at >= 0) new (job + step.draw_at) Draw(draw_for(frame));
+      step.kernel->launch(job, step.blocks);
+      continue;
+    }
+    const nb::object result = checked(PyObject_Call(step.function.ptr(), frame.pick(step.arguments).ptr(), nullptr));
+    if (step.result < 0) continue;
+    // A torch function mode could have answered with anything.
+    Memory& made = frame.memory[step.result];
+    if (made.locate(result) != Flaw::kNone || made.bytes != step.result_bytes || (made.size && !made.address) ||
+        made.address % kWidestVector || !made.is_beside(frame.home())) {
+      throw nb::type_error("dropout asked torch for a new, plain tensor, and was given something else");
+    }
+    if (made.view.device_kind == dlpack::kCpu) advise_huge_pages(made.address, made.bytes);
+    frame.values[step.result] = result;
+  }
+  // Autograd cannot see a write through a pointer.
+  if (!plan.overwritten.empty()) torch->increment_version(frame.pick(plan.overwritten));
+}
+
+nb::tuple Runner::run(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle rule, nb::handle key,
+                      nb::handle backend, int64_t time_step) {
+  Frame frame;
+  if (!frame.add_tensors(tensors, false)) frame.refuse(operand_name_(planner, options, frame.count - kFirstTensor));
+  frame.values[kRuleSlot] = nb::borrow(rule), frame.values[kKeySlot] = nb::borrow(key);
+  const nb::object held = plan_for(planner, options, frame, key.type(), backend);
+  const Plan& plan = nb::cast<const Plan&>(held);
+  execute(plan, frame, time_step);
+  return frame.pick(plan.results);
+}
+
+}  // namespace c2dropout

@@ -1,0 +1,204 @@
+"""The one way into the kernels.
+
+A planner is a pure function, `planner(*options, plan, *operands)`. Its options are hashable values, and its operands
+describe the call's tensors. It checks them, writes into `plan` what to allocate and to launch, and returns the operands
+that are the call's results. `run` calls it once for each combination of options and layouts, and the binding takes the
+plan's steps at every call. A plan holds no tensor, address, ratio or key, so nothing in it can go stale.
+"""
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from c2dropout import _torch
+from c2dropout.kernels import _native
+from c2dropout.kernels.mask.key import DeviceKey, Key
+
+MOST_PLANS = 2048
+"""Beyond so many, the oldest plan is dropped."""
+
+
+class Operand(NamedTuple):
+    """All that a plan knows of a tensor."""
+
+    slot: int
+    """Where a run keeps the tensor."""
+    name: str
+    """For messages. It comes from the planner's parameter."""
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    size: int
+    contiguous: bool
+    misalignment: int = 0
+    """The address modulo 64. A tensor that the plan makes starts at a multiple of 16, at least."""
+    overlaps: Mapping[int, bool] = {}
+    """The slots whose memory it spans too, and whether each starts at the same address."""
+    negated: bool = False
+    requires_grad: bool = False
+    """Whether autograd records it. Only the eager route looks."""
+
+
+class Address(NamedTuple):
+    """A pointer or a count in a job: the address in `slot` if there is one, + offset + time step * stride."""
+
+    slot: int | None
+    offset: int = 0
+    stride: int = 0
+
+
+RULE, KEY = Address(0), Address(1)
+"""These give a `call` the run's rule and its key."""
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[int | None, ...]
+    result: int | None = None
+    result_bytes: int = 0
+
+
+class Launch(NamedTuple):
+    kernel: _native.Kernel
+    blocks: int
+    job: bytes
+    addresses: Sequence[tuple[int, Address]]
+    """Each with its position in the job."""
+    draw_at: int | None
+    """The position of the job's `Draw`, if it has one."""
+
+
+def _slots(operands: Iterable[Operand | Address | None]) -> tuple[int | None, ...]:
+    return tuple([None if each is None else each.slot for each in operands])
+
+
+class Plan:
+    """The steps of a call, in order."""
+
+    def __init__(self, first: Operand, slots: int, key_type: type, backend: Any) -> None:
+        self.device, self.key_type, self.backend = first.device, key_type, backend
+        """`backend` is None unless the caller has chosen one."""
+        self.steps: list[Call | Launch] = []
+        self.results: tuple[int | None, ...] = ()
+        self.overwritten: list[int] = []
+        self.time_steps = 1
+        """A run names one of so many, and its addresses move accordingly."""
+        self.gradient: Any = None
+        self.saved: tuple[int | None, ...] = ()
+        self._first, self._given, self._slots = first, slots, slots
+
+    @property
+    def draws(self) -> bool:
+        """Whether the call has a key."""
+        return self.key_type is not type(None)
+
+    def forget_key(self) -> None:
+        """For a backward pass that has the forward pass's key, but also its bits."""
+        self.key_type = type(None)
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False) -> Operand:
+        """Allocates a contiguous tensor."""
+        shape, first = tuple(shape), self._first
+        if first.contiguous and (shape, dtype, zeroed) == (first.shape, first.dtype, False):
+            return self.new_like(first)
+        strides = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        allocate = operator.methodcaller("new_zeros" if zeroed else "new_empty", shape, dtype=dtype)
+        return self._made(allocate, first, dtype, shape, strides, True)
+
+    def new_like(self, like: Operand) -> Operand:
+        """Allocates as torch.empty_like does: with the same strides if they leave no gaps."""
+        if like.contiguous or not like.size or _is_dense(like):
+            return self._made(torch.empty_like, like, like.dtype, like.shape, like.strides, like.contiguous)
+        dense = torch.empty_like(torch.empty_strided(like.shape, like.strides, device="meta"))
+        allocate = operator.methodcaller("new_empty_strided", like.shape, dense.stride())
+        return self._made(allocate, like, like.dtype, like.shape, dense.stride(), dense.is_contiguous())
+
+    def _made(self, allocate: Callable[..., Any], beside: Operand, dtype: torch.dtype, *layout: Any) -> Operand:
+        shape, strides, contiguous = layout
+        made = Operand(self._slots, "a result", dtype, self.device, shape, strides, math.prod(shape), contiguous)
+        self.steps.append(Call(allocate, (beside.slot,), made.slot, made.size * dtype.itemsize))
+        self._slots += 1
+        return made
+
+    def call(self, function: Callable[..., object], *arguments: Operand | Address | None) -> None:
+        """Calls a Python function on the tensors. It must not let autograd record anything."""
+        self.steps.append(Call(function, _slots(arguments)))
+
+    def launch(self, kernel: _native.Kernel, blocks: int, layout: "Struct", fields: Mapping[str, Any]) -> None:
+        """The fields are numbers, operands, addresses, and mappings or lists for inner structs. The rest are zero."""
+        job, addresses = bytearray(layout.size), list[tuple[int, Address]]()
+        _fill(job, addresses, 0, layout, fields)
+        self.steps.append(Launch(kernel, blocks, bytes(job), addresses, layout.draw_at))
+
+    def overwrites(self, operand: Operand) -> None:
+        """Tells autograd of a write to one of the caller's tensors."""
+        if operand.slot < self._given:
+            self.overwritten.append(operand.slot)
+
+    def keep_for_backward(self, gradient: Any, *saved: Operand | None) -> None:
+        """For the eager route, which functional/eager.py describes."""
+        self.gradient, self.saved = gradient, _slots(saved) if any(saved) else ()
+
+
+def _is_dense(operand: Operand) -> bool:
+    span = 1
+    for stride, size in sorted(zip(operand.strides, operand.shape, strict=True)):
+        if size > 1 and stride != span:
+            return False
+        span *= size
+    return True
+
+
+class Struct(NamedTuple):
+    """The layout of a job, as backends/structs.py reads it from the header."""
+
+    size: int
+    alignment: int
+    fields: Mapping[str, tuple[int, "struct.Struct | Struct"]]
+    draw_at: int | None
+
+
+def _fill(job: bytearray, addresses: list[Any], start: int, layout: Struct, fields: Mapping[str, Any]) -> None:
+    for name, value in fields.items():
+        offset, kind = layout.fields[name]
+        if value is None:
+            continue
+        if type(value) is Operand or type(value) is Address:
+            addresses.append((start + offset, Address(value.slot) if type(value) is Operand else value))
+        elif isinstance(kind, Struct):
+            for index, part in enumerate(value if type(value) is list else [value]):
+                _fill(job, addresses, start + offset + index * kind.size, kind, part)
+        else:
+            kind.pack_into(job, start + offset, value)
+
+
+def _operand_name(planner: Callable[..., Any], options: tuple[Any, ...], position: int) -> str:
+    return "the " + planner.__code__.co_varnames[len(options) + 1 + position].replace("_", " ")
+
+
+@_torch.never_compiled_alone
+def _make_plan(
+    planner: Callable[..., Any], options: tuple[Any, ...], described: list[Any], key_type: type, backend: Any
+) -> Plan | None:
+    operands = [
+        each and Operand(name=_operand_name(planner, options, position), **each)
+        for position, each in enumerate(described)
+    ]
+    if not any(operands):
+        raise TypeError(f"{_operand_name(planner, options, 0)} must be a torch.Tensor, got None")
+    plan = Plan(next(filter(None, operands)), 2 + len(operands), key_type, backend)
+    if (results := planner(*options, plan, *operands)) is None:
+        return None
+    plan.results = _slots(results)
+    return plan
+
+
+_native.use_profiler(*_torch.profiler_flag(), _torch.profiled_range)
+runner = _native.Runner(_make_plan, _operand_name, Key, DeviceKey, MOST_PLANS)
+run = runner.run
+"""run(planner, options, tensors, rule=None, key=None, backend=None, time_step=0) gives the tuple of results."""
