@@ -78,7 +78,6 @@ COMMON = {
 def test_common_layouts(subject, restore_threads, monkeypatch, dtype, name, launches):
     shape, order, axes = COMMON[name]
     torch.set_num_threads(2 + launches)
-    monkeypatch.setattr(strided, "plan_for", strided.plan_for.__wrapped__)
     monkeypatch.setattr(strided, "_WORTH_TWO_LAUNCHES", 0 if launches == 2 else 2**62)
     check(subject, View(shape, order, (1,) * len(shape), 0, 0).random(dtype, subject.device), 0.4, Key(8, 16), axes)
 

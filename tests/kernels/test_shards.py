@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from c2dropout import kernels
 from c2dropout.kernels import Key
-from c2dropout.kernels.backends.cuda import runs as cuda_runs
-from c2dropout.kernels.backends.cuda import strided
+from c2dropout.kernels.backends.cuda import masking, strided
 from c2dropout.kernels.mask.shards import runs_for
 from tests.kernels.calls import Masking, bits_for, fused_backward, fused_forward, norm_backward, norm_forward
 from tests.spec import mask_stream
@@ -52,8 +51,7 @@ PARTS = {
 def index_width(request, subject, monkeypatch):
     if request.param == 0 and subject.backend.name != "nvrtc":
         pytest.skip("only the CUDA kernels have two widths of index")
-    monkeypatch.setattr(cuda_runs, "_SMALL", request.param)
-    monkeypatch.setattr("c2dropout.kernels.backends.cuda.launcher.form_for", cuda_runs.form_for.__wrapped__)
+    monkeypatch.setattr(masking, "_SMALL", request.param)
 
 
 @pytest.mark.sanitize
@@ -69,7 +67,6 @@ def test_each_kind_of_run(subject, index_width, restore_threads, name):
 @pytest.mark.parametrize("name", ["whole blocks", "three cuts"])
 def test_a_shared_mask_that_is_drawn_first(subject, monkeypatch, name):
     monkeypatch.setattr(strided, "_WORTH_TWO_LAUNCHES", 0)
-    monkeypatch.setattr(strided, "plan_for", strided.plan_for.__wrapped__)
     shape, whole, start = PARTS[name]
     check(subject, subject.random((40, *shape)), (50, *whole), (3, *start), 0.3, Key(5, 8), (0,))
 

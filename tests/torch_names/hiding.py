@@ -92,7 +92,7 @@ def features():
         "work in place": lambda: functional.dropout((x * 1)[1:], inplace=True),
         "a ratio on a GPU": lambda: _torch.version_of(x),
         "forward-mode AD": lambda: torch.func.jvp(functional.dropout, (x,), (x,)),
-        "torch.compile": lambda: torch.compile(lambda x: functional.dropout(x), backend="aot_eager")(x),
+        "torch.compile": lambda: torch.compile(lambda x: functional.dropout(x) * 2, backend="aot_eager")(x),
         "LSTMs": lambda: _torch.packed_linear(torch.ones(4, 4), 2),
         "wide LSTMs": lambda: _torch.onednn_linear(torch.ones(4, 4), torch.ones(4, 4)),
         "accelerate()": c2dropout.accelerate,
