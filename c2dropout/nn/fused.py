@@ -21,11 +21,18 @@ _Setting = tuple[float | Tensor, bool, bool]
 """The `p`, `training` and `always` of a call."""
 
 
+def _is_traced_by_fx() -> bool:
+    """For a call with no proxy among its operands. While torch.fx traces, it wraps the call of every module."""
+    if torch.compiler.is_compiling():
+        return False
+    return hasattr(torch.nn.Module.__call__, "__wrapped__") and not torch_private.is_tracing()
+
+
 class _Fused(torch_private.RenamingModule):
     """Holds the child `dropout`, which supplies the ratio and the mode, so that code which looks for dropout finds it.
 
-    The child is not called as long as the kernel can do its work. If it has hooks or is replaced by a module of
-    another kind, or if torch.fx is tracing, it is called between the other steps.
+    The child is not called as long as the kernel can do its work. If it has hooks or a `forward` of its own, or is
+    replaced by a module of another kind, or if torch.fx is tracing, it is called between the other steps.
     """
 
     RENAMED = (("p", "dropout.p"),)  # A ratio that is a buffer.
@@ -90,7 +97,7 @@ class _Fused(torch_private.RenamingModule):
     def _setting_of_child(self) -> _Setting | None:
         child = torch_private.child_of(self, "dropout")
         kind = type(child)
-        if not torch_private.has_forward_hooks(child):
+        if not torch_private.has_forward_hooks(child) and "forward" not in child.__dict__:
             if kind is Dropout and not child.axes:
                 return child.p, child.training, child.always
             if kind is torch.nn.Dropout:
@@ -106,7 +113,8 @@ class _Fused(torch_private.RenamingModule):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return (self.p, self.dropout.training, self.always) if self.fuses else None
         else:
-            return None if isinstance(input, Proxy) or isinstance(residual, Proxy) else self._setting_of_child()
+            is_traced = isinstance(input, Proxy) or isinstance(residual, Proxy) or _is_traced_by_fx()
+            return None if is_traced else self._setting_of_child()
 
 
 class FusedDropout(_Fused):

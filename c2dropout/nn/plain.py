@@ -48,11 +48,21 @@ class _Base(torch.nn.Module, metaclass=_Namesake):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         torch_private.make_fx_leaf(self)  # Release 0.1.0 pickled modules without the mark.
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "p" and isinstance(value, (int, float)) and "p" in dict(self.named_buffers(recurse=False)):
+            value = torch.full_like(self.p, read_ratio(value, f"{type(self).__name__}: p"))  # A buffer takes no number.
+        elif name == "training" and "_is_quantized" in vars(self):
+            value = False
+        super().__setattr__(name, value)
+
     def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        # The last step of quantization's `convert`. It leaves the mode alone, and switches off dropout by exact type.
+        # The last step of quantization's `convert`. It leaves the mode alone, and replaces dropout, by exact type, with
+        # a module that never drops. One with no qconfig, as in dynamic quantization, is not replaced.
         if name == "qconfig":
+            if getattr(self, name, None) is not None:
+                self._is_quantized = True
             self.eval()
+        super().__delattr__(name)
 
     def __prepare_scriptable__(self) -> "_Base":
         constants = [name for name in type(self).__constants__ if name != "p"]  # type: ignore[attr-defined]

@@ -58,6 +58,16 @@ def _listed(model: ModelHelper, infos: Sequence[ParameterInfo], parameters: Blob
     return [info for info in infos if in_any_replica(info.name) in wanted]
 
 
+def _check_lars(optimizer: Optimizer, infos: Sequence[ParameterInfo]) -> None:
+    """As in Caffe2, `lars` passes over sparse gradients. It is refused where that leaves it nothing to scale."""
+    own = [info for info in infos if info.optimizer in (None, optimizer)]
+    if getattr(optimizer, "lars", None) is not None and own and all(isinstance(i.grad, GradientSlice) for i in own):
+        raise ValueError(
+            f'lars applies only to dense gradients, but those of "{own[0]}" and all else that it would update are '
+            "sparse. Leave lars out"
+        )
+
+
 def add_updates(
     model: ModelHelper,
     optimizer: _Optimizer,
@@ -69,6 +79,7 @@ def add_updates(
     model.Validate()
     everything = model.GetOptimizationParamInfo()
     trained = everything if parameters is None else _listed(model, everything, parameters)
+    _check_lars(optimizer, trained)
     infos = updated_here(model, trained)
     devices = devices_of(model, infos)
 

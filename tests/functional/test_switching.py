@@ -56,6 +56,22 @@ def test_an_fx_graph_follows_its_mode(name, traced_in_training, always):
             assert drops(each) == (training or always)
 
 
+@each_fused
+@pytest.mark.parametrize("traced_in_training", [False, True])
+def test_fx_keeps_a_fused_dropout_of_a_buffer(name, traced_in_training):
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.table = LAYERS[name](0.3), nn.Buffer(X.clone())
+
+        def forward(self, x):
+            return x + (self.layer(self.table, None)[0] if name == "norm" else self.layer(self.table.clone()))
+
+    graph = torch.fx.symbolic_trace(Table().train(traced_in_training))
+    assert_close(graph.eval()(X), Table().eval()(X))
+    assert drops(graph.train())
+
+
 def test_fx_keeps_a_dropout_of_a_constant_and_runs_its_hook_once():
     class Masked(nn.Module):
         def __init__(self):
@@ -83,6 +99,18 @@ def test_the_loop_that_sets_p_to_zero(name, form):
         if isinstance(module, torch.nn.modules.dropout._DropoutNd):
             module.p = 0
     assert_close((scripted(run) if is_copy else run)(X), expected)
+
+
+@each_layer
+def test_a_ratio_that_is_a_buffer_takes_a_number(name):
+    model = Model(name, nn.Buffer(torch.tensor(0.5)))
+    keys = list(model.state_dict())
+    for p in (0, 0.25):
+        for module in model.modules():
+            if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+                module.p = p
+        assert_close(seeded(model, X), seeded(Model(name, p), X))
+    assert list(model.state_dict()) == keys
 
 
 @each_layer
@@ -149,6 +177,16 @@ def test_a_child_that_the_kernel_cannot_stand_for_is_called(name, change):
 
 
 @each_fused
+def test_a_child_whose_forward_is_replaced_is_called(name):
+    model = Model(name)
+    model.layer.dropout.forward = lambda input: input
+    warn_once.cache_clear()
+    with pytest.warns(PerformanceWarning, match="must call its dropout"):
+        assert_close(model(X), Model(name).eval()(X))
+    assert_close(traced(model)(X), Model(name).eval()(X))
+
+
+@each_fused
 def test_p_and_always_are_the_childs(name):
     model = Model(name)
     layer, keys = model.layer, list(model.state_dict())
@@ -210,7 +248,17 @@ def test_fx_quantization_switches_dropout_off(name):
     prepared = quantize_fx.prepare_qat_fx(model, quantization.get_default_qat_qconfig_mapping(), (X,))
     prepared(X)
     assert drops(prepared.apply(quantization.disable_observer))
-    assert not drops(quantize_fx.convert_fx(prepared))
+    assert not drops(converted := quantize_fx.convert_fx(prepared))
+    assert not drops(converted.eval().train())
+    assert not drops(copy.deepcopy(converted).train())
+
+
+@quantizes
+@each_layer
+def test_dynamic_quantization_leaves_dropout_to_the_mode(name):
+    model = quantization.quantize_dynamic(Model(name))
+    assert not drops(model)
+    assert drops(model.train())
 
 
 @quantizes
@@ -226,7 +274,8 @@ def test_eager_quantization_switches_dropout_off():
     model.qconfig = quantization.get_default_qat_qconfig()
     prepared = quantization.prepare_qat(model)
     assert drops(prepared)
-    assert not drops(quantization.convert(prepared))
+    assert not drops(converted := quantization.convert(prepared))
+    assert not drops(converted.train())
 
 
 CALLS = {
