@@ -28,6 +28,6 @@ def on_ranks(count: int, measure: Callable[[], _Result]) -> _Result:
     """Calls `measure` on every rank, and returns the first one's result."""
     results = multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        multiprocessing.start_processes(_join, (count, Path(folder, "store").as_uri(), measure, results), count)  # type: ignore[attr-defined]
+        multiprocessing.start_processes(_join, (count, Path(folder, "store").as_uri(), measure, results), count)  # type: ignore[attr-defined, no-untyped-call]
     first: _Result = results.get()
     return first

@@ -41,6 +41,11 @@ class Mode:
         self.can_drop = can_drop(op.definition)
         if not self.is_test and len(op.outputs) < 2:
             raise ValueError(f'training needs a second output for the mask, such as "_{op.outputs[0].name}_mask"')
+        if self.can_drop and "noise_shape" in op.args:
+            raise ValueError("does not take noise_shape; list the axes along which the mask is shared as axes")
+        for name in ("train", "training", "is_train", "is_training"):
+            if name in op.args and "is_test" in op.args and op.args.bool(name) == op.args.bool("is_test"):
+                raise ValueError(f"does not take {name}, which here contradicts is_test; give only is_test")
         if self.can_drop and not setting_blobs(op.definition):
             refuse_other_names_for_ratio(op.args)
         # Where a gradient reads the mask, settle_modes has given the definition a mode.

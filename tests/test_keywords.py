@@ -62,7 +62,7 @@ def test_a_slip_in_any_argument_of_any_operator_is_found(slip):
     [
         ("ReduceSum", {"axis": 1}, "axes"),
         ("ReduceSum", {"axes": [1], "keepdim": 0}, "keepdims"),
-        ("ReduceFrontSum", {"num_reduce_dims": 2}, "num_reduce_dim"),
+        ("ReduceFrontSum", {"num_reduced_dim": 2}, "num_reduce_dim"),
         ("Softmax", {"dim": 3}, "axis"),
         ("MaxPool", {"kernel": 2, "padding": 1}, "pad"),
         ("LayerNorm", {"eps": 0.1}, "epsilon"),

@@ -172,3 +172,15 @@ def test_lars_is_refused_where_no_gradient_is_dense(builder):
         getattr(optimizer, builder)(embedding(False), 0.1, lars=0.5)
     getattr(optimizer, builder)(model := embedding(True), 0.1, lars=0.5)
     assert [op.input[0] for op in model.net.Proto().op if op.type == "Lars"] == ["fc_w", "fc_b"]
+
+
+@pytest.mark.parametrize("rows", [[0] * 9, [2, 0, 2, 1, 2], [[1, 1], [0, 1]]], ids=str)
+def test_the_limit_on_the_norm_holds_when_sparse_rows_repeat(device, rows):
+    model = model_helper.ModelHelper(name="embedding")
+    table = model.create_param("table", [3, 2], Initializer("ConstantFill"))
+    model.AddGradientOperators([model.net.Gather([table, "rows"], "embedded").SumElements()])
+    optimizer.build_sgd(model, 1.0, max_gradient_norm=0.5)
+    workspace.FeedBlob("rows", np.array(rows, np.int32))
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.RunNetOnce(model.net)
+    assert np.linalg.norm(workspace.FetchBlob("table")) == pytest.approx(0.5)

@@ -38,7 +38,7 @@ def install_and_train(requirement, folder):
     run_python("-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", site, requirement)
     check = (
         "import sys\n"
-        "paths = [module.__file__ for name, module in sys.modules.items() if name.startswith('c2dropout')]\n"
+        "paths = [m.__file__ for m in sys.modules.values() if getattr(m, '__name__', '').startswith('c2dropout')]\n"
         f"assert all(path.startswith({str(site)!r}) for path in paths), paths\n"
     )
     code = "".join(python_blocks(ROOT / "README.md")) + check

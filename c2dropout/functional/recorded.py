@@ -38,13 +38,11 @@ def dropout(
         return x
     if not (training or always) and (is_traced_by_jit() or torch.onnx.is_in_onnx_export()):
         return x
-    if not (axes or alpha or always or isinstance(p, Tensor)):
-        return torch.nn.functional.dropout(x, p, training, inplace)
     if axes or alpha or isinstance(p, Tensor):
         y = noise.apply(x, _noise(_ones_from(x, axes), p, training, always), p, alpha)
-    else:
-        y = _always(x, p)
-    return x.copy_(y) if inplace and (training or always) else y
+    else:  # Not in place: ONNX's exporter loses that one.
+        y = _always(x, p) if always else torch.nn.functional.dropout(x, p, training)
+    return x.copy_(y) if inplace else y
 
 
 def _ones_from(x: Tensor, axes: Axes) -> Tensor:

@@ -73,7 +73,7 @@ def test_a_blob_is_serialized_only_if_it_could_be_read_again(monkeypatch):
     monkeypatch.setattr(proto, "LARGEST_FILE", len(workspace.SerializeBlob("x")))
     workspace.DeserializeBlob("y", workspace.SerializeBlob("x"))
     workspace.FeedBlob("x", np.ones(101, np.float32))
-    with pytest.raises(ValueError, match=r'blob "x", in one chunk, needs more than \d+ bytes'):
+    with pytest.raises(ValueError, match=r'blob "x" cannot be saved: one chunk needs more than \d+ bytes'):
         workspace.SerializeBlob("x")
 
 

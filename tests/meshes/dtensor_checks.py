@@ -139,7 +139,9 @@ def check_results_of_collectives_that_are_still_in_flight(device):
     mesh, whole = meshes(device)[0], operands(device)
 
     def gathered(tensor):
-        return spread(tensor, mesh, [Shard(0)]).redistribute(mesh, [Replicate()], async_op=True)
+        result = spread(tensor, mesh, [Shard(0)]).redistribute(mesh, [Replicate()], async_op=True)
+        dist.barrier()  # The result is still in flight. Several gathers at once make gloo corrupt the heap.
+        return result
 
     for function, place in itertools.product(FORMS.values(), [gathered, lambda each: gathered(each).to_local()]):
         torch.testing.assert_close(outcome(function, [*map(place, whole)]), outcome(function, whole))

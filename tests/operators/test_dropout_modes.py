@@ -225,3 +225,15 @@ def test_a_fused_gradient_refuses_other_settings_than_its_masks(arguments):
     assert np.array_equal(workspace.FetchBlob("dx"), y)
     with pytest.raises(core.OperatorError, match="must be those of the FusedDropout"):
         workspace.RunOperatorOnce(core.CreateOperator("FusedDropoutGrad", ["in0", "out1"], "dx", **arguments))
+
+
+@pytest.mark.parametrize("kind", ["Dropout", "AlphaDropout", "FusedDropout"])
+@pytest.mark.parametrize(
+    "arguments",
+    [dict(is_test=0, training=0), dict(is_test=1, train=True), dict(is_test=0, noise_shape=[1, 4])],
+    ids=str,
+)
+def test_another_librarys_word_for_the_mode_or_the_shape_is_refused(kind, arguments):
+    workspace.FeedBlob("x", np.ones((3, 4), np.float32))
+    with pytest.raises(RuntimeError, match=f"does not take {list(arguments)[1]}"):
+        workspace.RunOperatorOnce(core.CreateOperator(kind, "x", ["y", "mask"], **arguments))

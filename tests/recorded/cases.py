@@ -336,8 +336,9 @@ def training(name, **settings):
         workspace.RunNetOnce(model.param_init_net)
         for param in model.params:
             workspace.FeedBlob(param, values(*workspace.FetchBlob(param).shape))
-        workspace.FeedBlob("rows", ints(4, 1, 4, 0, 4, 1))
-        workspace.FeedBlob("label", ints(0, 1, 2, 3, 0, 1))
+        clips = "max_gradient_norm" in settings  # Caffe2's norm is wrong for rows that repeat.
+        workspace.FeedBlob("rows", ints(4, 1, 3, 0) if clips else ints(4, 1, 4, 0, 4, 1))
+        workspace.FeedBlob("label", ints(0, 1, 2, 3) if clips else ints(0, 1, 2, 3, 0, 1))
         if settings.get("allow_lr_injection"):
             workspace.FeedBlob("lr_injection", np.array([0.5], np.float32), core.DeviceOption(caffe2_pb2.CPU))
         workspace.CreateNet(model.net)

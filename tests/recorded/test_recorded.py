@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,9 @@ def test_structure(suite, name):
 
 @each(layers=cases.layer_cases.STRUCTURES, rnn=[f"structure/{name}" for name in cases.rnn_cases.LISTED])
 def test_listings(suite, name):
-    assert SUITES[suite][name]() == RECORDED[suite][name]
+    """A net's name ends in a number that depends on how many of that name the process has made."""
+    actual, recorded = (json.dumps(each, sort_keys=True) for each in (SUITES[suite][name](), RECORDED[suite][name]))
+    assert re.sub(r"layers_\d+_", "layers_", actual) == re.sub(r"layers_\d+_", "layers_", recorded)
 
 
 @each(

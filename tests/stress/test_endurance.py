@@ -29,6 +29,8 @@ ONE_FOR_EACH_DEVICE = {
     "_nvrtc",
     "_headers",
     "_is_amd_with_avx512",
+    "_install",
+    "_scratch",
 }
 
 
