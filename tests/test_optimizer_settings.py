@@ -158,3 +158,29 @@ def test_a_slip_in_a_sub_policy_is_refused():
     np.testing.assert_allclose(run_operator("LearningRate", [COUNT], **arguments), 0.1, rtol=1e-5)
     with pytest.raises(OperatorError, match="no policy has an argument scale; did you mean lr_scale"):
         run_operator("LearningRate", [COUNT], sub_policy_0_scale=2.0, **arguments)
+
+
+@pytest.mark.parametrize("builder", ["build_sgd", "build_multi_precision_sgd", "build_adagrad"])
+def test_lars_is_refused_where_no_gradient_is_dense(builder):
+    def embedding(with_layer):
+        model = model_helper.ModelHelper()
+        rows = model.net.Gather([model.create_param("table", [3, 2], Initializer("XavierFill")), "ids"], "rows")
+        model.AddGradientOperators([model.net.SumElements(brew.fc(model, rows, "fc", 2, 1) if with_layer else rows)])
+        return model
+
+    with pytest.raises(ValueError, match='lars applies only to dense gradients, but those of "table"'):
+        getattr(optimizer, builder)(embedding(False), 0.1, lars=0.5)
+    getattr(optimizer, builder)(model := embedding(True), 0.1, lars=0.5)
+    assert [op.input[0] for op in model.net.Proto().op if op.type == "Lars"] == ["fc_w", "fc_b"]
+
+
+@pytest.mark.parametrize("rows", [[0] * 9, [2, 0, 2, 1, 2], [[1, 1], [0, 1]]], ids=str)
+def test_the_limit_on_the_norm_holds_when_sparse_rows_repeat(device, rows):
+    model = model_helper.ModelHelper(name="embedding")
+    table = model.create_param("table", [3, 2], Initializer("ConstantFill"))
+    model.AddGradientOperators([model.net.Gather([table, "rows"], "embedded").SumElements()])
+    optimizer.build_sgd(model, 1.0, max_gradient_norm=0.5)
+    workspace.FeedBlob("rows", np.array(rows, np.int32))
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.RunNetOnce(model.net)
+    assert np.linalg.norm(workspace.FetchBlob("table")) == pytest.approx(0.5)

@@ -55,7 +55,7 @@ def ratio(p: Any, name: str) -> float:
 
 
 def check_options(name: str, training: Any, generator: Any, key: AnyKey | None, save: Save) -> None:
-    if not isinstance(training, bool):
+    if not isinstance(training, int) or training not in (0, 1):
         raise TypeError(f"{name}: training must be a bool, got {type(training).__name__}")
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"{name}: generator must be a torch.Generator, got {type(generator).__name__}")

@@ -28,8 +28,9 @@ ONE_FOR_EACH_DEVICE = {
     "_nvrtc",
     "_headers",
     *("headers", "_code", "constant", "layout_of"),  # One for each name in the headers.
-    *("_scratch", "_install"),
     "_is_amd_with_avx512",
+    "_install",
+    "_scratch",
 }
 
 
