@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from c2dropout import _torch, kernels
+from c2dropout.functional import eager
 from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.functional.routing import route
 from c2dropout.kernels import _native
@@ -34,7 +35,7 @@ _OPERATORS = [stem + ending for stem in _FORMS for ending in ("", "_")]
 
 def _takes(x: Tensor) -> bool:
     # A dispatch mode that only watches still gets our masks: a checkpoint may be recomputed outside it.
-    if _torch.is_watched() and (_torch.is_transforming() or _torch.is_recorded()):
+    if eager.is_watched() and (_torch.is_transforming() or _torch.is_recorded()):
         return False
     fits = x.dtype in DTYPES and ((_native.is_plain(x) and not x.is_neg()) or _torch.is_in_flight(x))
     return fits and (x.is_cpu or (x.is_cuda and not isinstance(kernels.backend_for(x.device), PortableBackend)))

@@ -1,7 +1,9 @@
 """Who must see this thread's operations: tracers, transforms, dispatch modes and the profiler."""
 
+import functools
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,29 +12,28 @@ from torch.autograd import forward_ad
 
 from c2dropout._torch.missing import private
 
-_WATCHING = {"Python", "PreDispatch", "FuncTorchDynamicLayerFrontMode", "Tracer"}
 _ORDINARY = {"CPU", "CUDA", "BackendSelect", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA"}
 _ORDINARY |= {"AutocastCPU", "AutocastCUDA"}
-_is_watching: dict[int, bool] = {}
 _is_ordinary: dict[int, bool] = {}
 
 
-def _names_in(dispatch_keys: Any) -> set[str]:
-    return set(repr(dispatch_keys).partition("(")[2].rstrip(")").split(", "))
-
-
 @private(
-    "torch._C._dispatch_tls_local_include_set",
+    "torch._C._len_torch_dispatch_stack",
+    "torch._C._are_functorch_transforms_active",
+    "torch._C._is_tracing",
     "torch.autograd.forward_ad._current_level",
     feature="dropout that bypasses the dispatcher",
-    otherwise=lambda: True,
+    otherwise=lambda: ((lambda: True, False),),
 )
-def is_watched() -> bool:
-    """Whether there is a tracer, a transform, a dispatch mode or a level of forward-mode AD."""
-    keys = torch._C._dispatch_tls_local_include_set()
-    if (number := keys.raw_repr()) not in _is_watching:
-        _is_watching[number] = not _WATCHING.isdisjoint(_names_in(keys))
-    return _is_watching[number] or forward_ad._current_level >= 0
+def signs_of_watchers() -> tuple[tuple[Callable[[], object], object], ...]:
+    """Built-in functions, each with what it returns unless a mode, a transform, a tracer or forward-mode AD is on.
+
+    Tracing before dispatch shows in none of them. It always has a function mode, and `is_recorded` knows of it.
+    """
+    level = functools.partial(getattr, forward_ad, "_current_level")
+    _ = forward_ad._current_level
+    flags = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+    return (torch._C._len_torch_dispatch_stack, 0), *((each, False) for each in flags), (level, -1)
 
 
 @private("torch.autograd.forward_ad._current_level", feature="fused dropout", otherwise=lambda: True)
@@ -43,7 +44,7 @@ def has_forward_mode() -> bool:
 def goes_straight_to_kernel(dispatch_keys: Any) -> bool:
     """Whether an operator's autograd kernel, called with these keys, has nothing to record and nobody below it."""
     if (number := dispatch_keys.raw_repr()) not in _is_ordinary:
-        _is_ordinary[number] = _names_in(dispatch_keys) <= _ORDINARY
+        _is_ordinary[number] = _ORDINARY.issuperset(repr(dispatch_keys).partition("(")[2].rstrip(")").split(", "))
     return _is_ordinary[number] and not torch.is_grad_enabled() and not has_forward_mode()
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from c2dropout import _torch
 from c2dropout.functional import keys
-from c2dropout.functional.offsets import reserve
+from c2dropout.functional.generators import source
 from c2dropout.kernels import _native, plans
 from c2dropout.kernels.mask.rules import Rule
 
@@ -57,14 +57,16 @@ class C2Dropout(torch.autograd.Function):
 
 
 attach = _torch.bare_apply(C2Dropout)
-_eager = _native.Eager(plans.runner, _torch.is_watched, keys.next_key, reserve, attach, _watched_backward)
+_eager = _native.Eager(
+    plans.runner, _torch.signs_of_watchers, _torch.is_recorded, keys.next_key, source, attach, _watched_backward
+)
 _torch.call_in_backward(C2Dropout, _native.as_method(_eager.backward))
-run = _eager.forward
+run, is_watched = _eager.forward, _eager.is_watched
 
 
 def can_overwrite(x: Tensor, *others: Tensor | None) -> bool:
     """Whether `run` may write over `x`. If not, `copy_` does, or raises torch's own error and leaves `x` as it was."""
-    if _torch.is_watched() or not _native.is_plain(x):
+    if is_watched() or not _native.is_plain(x):
         return False
     if x.is_inference() and not torch.is_inference_mode_enabled():  # Here `copy_` would write first.
         raise RuntimeError("dropout cannot overwrite a tensor from inference mode outside that mode; clone it first")

@@ -1,27 +1,12 @@
 """Draws keys from torch's generators, and keeps them in tensors."""
 
-import array
-import threading
-
 import torch
 from torch import Tensor
 
 from c2dropout import _torch
-from c2dropout.functional.offsets import reserve
-from c2dropout.kernels.mask.key import AnyKey, DeviceKey, Key, from_words, save_key, to_words
+from c2dropout.functional.generators import source
+from c2dropout.kernels.mask.key import AnyKey, DeviceKey, from_words, save_key, to_words
 from c2dropout.kernels.operands import describe
-
-
-class _Scratch(threading.local):
-    """Where a thread draws its seeds. A new tensor for each would cost more than the draw."""
-
-    def __init__(self) -> None:
-        self.values = array.array("q", [0])
-        with torch.inference_mode(False):
-            self.tensor = torch.frombuffer(self.values, dtype=torch.int64)
-
-
-_scratch = _Scratch()
 
 
 @_torch.never_compiled_alone
@@ -32,12 +17,11 @@ def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     elif x.is_cuda:
         generator = torch.cuda.default_generators[x.get_device()]
     if generator is None or generator.device.type == "cpu":
-        _scratch.tensor.random_(generator=generator)
-        return Key(_scratch.values[0])
+        return source.from_cpu(generator)
     if torch.cuda.is_current_stream_capturing():
         # The offset is not known until each replay, and only torch's own kernels are told it.
         return DeviceKey(torch.randint(2**63 - 1, (2,), generator=generator, dtype=torch.int64, device=x.device))
-    return reserve(generator)
+    return source.from_gpu(generator)
 
 
 def check_generator(generator: torch.Generator, x: Tensor) -> None:

@@ -31,7 +31,7 @@ class Source(NamedTuple):
     def eagerly(self, planner: Any, options: tuple[Any, ...], *tensors: Any) -> Any:
         """As eager.run. The planner also gets the shard, and the ratio if the kernel is to read that."""
         _, p, generator, key, _, shard = self
-        if is_dynamo_compiling() or (type(p) is not float and (_torch.is_watched() or not _native.is_plain(p))):
+        if is_dynamo_compiling() or (type(p) is not float and (eager.is_watched() or not _native.is_plain(p))):
             return None
         rule, ratio = masking.rule_and_ratio(tensors[0], p)
         return eager.run(planner, (*options, shard), (*tensors, ratio), rule, key, generator)

@@ -60,23 +60,30 @@ class Runner:
         time_step: int = 0,
     ) -> Any: ...
 
-class Reserver:
+class KeySource:
     def __init__(
-        self, key_type: type[Key], waits: tuple[CodeType, ...], among_threads: Callable[[Generator], Key]
+        self,
+        key_type: type[Key],
+        scratch: object,
+        waits: tuple[CodeType, ...],
+        among_threads: Callable[[Generator], Key],
     ) -> None: ...
-    def __call__(self, generator: Generator, /) -> Key: ...
+    def from_cpu(self, generator: Generator | None, /) -> Key: ...
+    def from_gpu(self, generator: Generator, /) -> Key: ...
     def move_offset(self, generator: Generator, /) -> Key: ...
 
 class Eager:
     def __init__(
         self,
         runner: Runner,
-        is_watched: Callable[[], bool],
+        signs_of_watchers: Callable[[], tuple[tuple[Callable[[], object], object], ...]],
+        is_recorded: Callable[[], bool],
         next_key: Callable[[Tensor, Generator | None], AnyKey],
-        reserve: Reserver,
+        keys: KeySource,
         apply: Callable[..., Any],
         watched_backward: Callable[..., Any],
     ) -> None: ...
+    def is_watched(self) -> bool: ...
     def forward(
         self,
         planner: Callable[..., Any],

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from c2dropout import _torch as private
+from c2dropout.functional import eager
 from tests.support import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -44,7 +45,7 @@ def within(context):
 )
 def test_who_is_watching(run, unobserved, transforming, recorded, fake):
     def look(x):
-        looked.append((not private.is_watched(), private.is_transforming(), private.is_recorded(), private.is_fake(x)))
+        looked.append((not eager.is_watched(), private.is_transforming(), private.is_recorded(), private.is_fake(x)))
         return x + 1
 
     looked = []

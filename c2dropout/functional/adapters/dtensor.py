@@ -14,7 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from c2dropout import _torch
 from c2dropout._warnings import warn_once
-from c2dropout.functional import keys
+from c2dropout.functional import eager, keys
 from c2dropout.functional.ops import registration
 from c2dropout.functional.ops.dropout import DRAW_KEY
 from c2dropout.kernels.mask.key import AnyKey, DeviceKey
@@ -183,4 +183,4 @@ def common_key(x: Any, p: float | Tensor, generator: torch.Generator | None) -> 
         both = both.clone()  # A selective checkpoint may have kept it.
         for dimension in range(mesh.ndim):
             dist.broadcast(both, group=mesh.get_group(dimension), group_src=0)
-    return DeviceKey(both) if x.is_meta or _torch.is_watched() else keys.from_tensor(both)
+    return DeviceKey(both) if x.is_meta or eager.is_watched() else keys.from_tensor(both)

@@ -27,7 +27,7 @@ def is_recording() -> bool:
 
 def takes(x: Tensor, generator: object, key: object, shard: Shard) -> bool:
     """Whether the call is being recorded, and asks for no mask that only this package can draw."""
-    return key is None and generator is None and not shard and is_recording() and not unsupported(x)
+    return key is None and generator is None and len(shard) == 0 and is_recording() and not unsupported(x)
 
 
 def is_traced_for_quantization(value: object) -> bool:

@@ -5,13 +5,23 @@
 namespace c2dropout {
 namespace {
 
-// Takes keys from CUDA generators, for functional/offsets.py.
-class Reserver {
+// Takes keys from generators, for functional/generators.py.
+class KeySource {
  public:
-  Reserver(nb::type_object key_type, nb::tuple waits, nb::callable among_threads)
-      : key_type_(key_type), waits_(waits), among_threads_(among_threads) {}
+  KeySource(nb::type_object key_type, nb::object scratch, nb::tuple waits, nb::callable among_threads)
+      : key_type_(key_type), scratch_(scratch), waits_(waits), among_threads_(among_threads) {}
 
-  nb::object operator()(nb::handle generator) const {
+  // The CPU's generator gives a seed.
+  nb::object from_cpu(nb::handle generator) const {
+    const nb::object scratch = C2D_GET(scratch_, tensor);
+    generator.is_none() ? C2D_CALL(scratch, random_) : scratch.attr("random_")(nb::arg("generator") = generator);
+    Memory drawn;
+    if (drawn.locate(scratch) != Flaw::kNone || drawn.bytes != 8) throw nb::type_error("expected one int64");
+    return key_of(*reinterpret_cast<const int64_t*>(drawn.address), 0);
+  }
+
+  // A GPU's gives its seed and its offset, which it then moves on by one step.
+  nb::object from_gpu(nb::handle generator) const {
     return is_alone() ? move_offset(generator) : among_threads_(generator);
   }
 
@@ -23,14 +33,17 @@ class Reserver {
     const nb::object set_offset = C2D_GET(C2D_CALL(generator, graphsafe_get_state), set_offset);
     const uint64_t offset = nb::cast<uint64_t>(C2D_CALL(generator, get_offset));
     set_offset(offset + kOffsetStep);
-    const uint64_t seed = nb::cast<uint64_t>(C2D_CALL(generator, initial_seed));
-    // Without the checks of Key's constructor. It holds signed words.
-    nb::object key = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(key_type_.ptr()), 0));
-    nb::setattr(key, C2D_NAME(_words), nb::make_tuple(static_cast<int64_t>(seed), static_cast<int64_t>(offset)));
-    return key;
+    return key_of(nb::cast<uint64_t>(C2D_CALL(generator, initial_seed)), offset);
   }
 
  private:
+  // Without the checks of Key's constructor. It holds signed words.
+  nb::object key_of(int64_t seed, int64_t offset) const {
+    nb::object key = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(key_type_.ptr()), 0));
+    nb::setattr(key, C2D_NAME(_words), nb::make_tuple(seed, offset));
+    return key;
+  }
+
   // Whether every other thread is in one of the waits. Any other may be inside an operator, which runs without the GIL.
   bool is_alone() const {
     const auto frames = nb::cast<nb::dict>(current_frames_());
@@ -45,6 +58,7 @@ class Reserver {
   }
 
   nb::type_object key_type_;
+  nb::object scratch_;
   nb::tuple waits_;
   nb::callable among_threads_;
   nb::object current_frames_ = nb::module_::import_("sys").attr("_current_frames");
@@ -68,20 +82,29 @@ nb::tuple joined(nb::handle first, nb::handle second) {
 
 class Eager {
  public:
-  Eager(Runner* runner, nb::callable is_watched, nb::callable next_key, const Reserver& reserve, nb::callable apply,
+  Eager(Runner* runner, nb::callable signs_of_watchers, nb::callable is_recorded, nb::callable next_key, const KeySource& keys, nb::callable apply,
         nb::callable watched_backward)
       : owner_(nb::find(runner)),
         runner_(*runner),
-        is_watched_(is_watched),
+        signs_of_watchers_(signs_of_watchers),
+        is_recorded_(is_recorded),
         next_key_(next_key),
-        reserve_(reserve),
+        keys_(keys),
         apply_(apply),
         watched_backward_(watched_backward) {}
+
+  bool is_watched() {
+    if (!signs_) signs_ = signs_of_watchers_();
+    for (nb::handle sign : nb::borrow<nb::tuple>(signs_)) {
+      if (!checked(PyObject_CallNoArgs(PyTuple_GetItem(sign.ptr(), 0))).is(PyTuple_GetItem(sign.ptr(), 1))) return true;
+    }
+    return is_true(has_torch_function_(nb::none())) && is_true(is_recorded_());
+  }
 
   nb::object forward(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle rule, nb::handle key,
                      nb::handle generator) {
     Frame frame;
-    if (is_true(is_watched_()) || !frame.add_tensors(tensors, is_true(torch->is_grad_enabled()))) return nb::none();
+    if (is_watched() || !frame.add_tensors(tensors, is_true(torch->is_grad_enabled()))) return nb::none();
     const Memory& input = frame.home();
     if (!input.bytes) return nb::none();
 
@@ -95,8 +118,8 @@ class Eager {
     const nb::handle key_type = !draws ? own_key.type() : nb::handle(captures ? runner_.device_key_type : runner_.key_type);
     const nb::object held = runner_.plan_for(planner, options, frame, key_type, nb::none());
     if (held.is_none()) return held;
-    if (draws && on_gpu && !captures && generator.is_none()) {
-      own_key = reserve_(nb::object(C2D_GET(cuda_, default_generators)[device]));
+    if (draws && generator.is_none() && !captures) {
+      own_key = on_gpu ? keys_.from_gpu(nb::object(C2D_GET(cuda_, default_generators)[device])) : keys_.from_cpu(generator);
     } else if (draws) {
       own_key = next_key_(tensors[0], generator);
       if (!own_key.type().is(key_type)) throw nb::type_error("while a CUDA graph is captured, only its GPU has keys");
@@ -116,7 +139,7 @@ class Eager {
     if (recipe.size() != 4) throw nb::type_error("expected the context of a dropout");
     const nb::handle gradient = recipe[0], rule = recipe[1], key = recipe[2];
     const nb::tuple tensors = recipe[3].is(Py_True) ? joined(gradients, C2D_GET(context, saved_tensors)) : nb::borrow<nb::tuple>(gradients);
-    if (Frame frame; !is_true(torch->is_grad_enabled()) && !is_true(is_watched_()) && frame.add_tensors(tensors, false)) {
+    if (Frame frame; !is_true(torch->is_grad_enabled()) && !is_watched() && frame.add_tensors(tensors, false)) {
       const nb::object planner = C2D_GET(gradient.type(), plan);
       const nb::object held = runner_.plan_for(planner, nb::make_tuple(gradient), frame, key.type(), nb::none());
       if (!held.is_none()) {
@@ -132,10 +155,11 @@ class Eager {
  private:
   nb::object owner_;
   Runner& runner_;
-  nb::callable is_watched_, next_key_;
-  Reserver reserve_;
+  nb::callable signs_of_watchers_, is_recorded_, next_key_;
+  KeySource keys_;
   nb::callable apply_, watched_backward_;
-  nb::object cuda_ = torch->module.attr("cuda");
+  nb::object signs_, cuda_ = torch->module.attr("cuda");
+  nb::object has_torch_function_ = torch->module.attr("overrides").attr("has_torch_function_unary");
 };
 
 }  // namespace
@@ -143,15 +167,17 @@ class Eager {
 void bind_eager(nb::module_& module) {
   using namespace nb::literals;
   const auto any = nb::arg().none();
-  nb::class_<Reserver>(module, "Reserver")
-      .def(nb::init<nb::type_object, nb::tuple, nb::callable>(), "key_type"_a, "waits"_a, "among_threads"_a)
-      .def("__call__", &Reserver::operator())
-      .def("move_offset", &Reserver::move_offset);
+  nb::class_<KeySource>(module, "KeySource")
+      .def(nb::init<nb::type_object, nb::object, nb::tuple, nb::callable>(), "key_type"_a, "scratch"_a, "waits"_a, "among_threads"_a)
+      .def("from_cpu", &KeySource::from_cpu, any)
+      .def("from_gpu", &KeySource::from_gpu)
+      .def("move_offset", &KeySource::move_offset);
   module.def("attach", &attach);
   module.def("as_method", [](nb::callable function) { return checked(PyInstanceMethod_New(function.ptr())); });
   nb::class_<Eager>(module, "Eager")
-      .def(nb::init<Runner*, nb::callable, nb::callable, const Reserver&, nb::callable, nb::callable>(), "runner"_a,
-           "is_watched"_a, "next_key"_a, "reserve"_a, "apply"_a, "watched_backward"_a)
+      .def(nb::init<Runner*, nb::callable, nb::callable, nb::callable, const KeySource&, nb::callable, nb::callable>(), "runner"_a,
+           "signs_of_watchers"_a, "is_recorded"_a, "next_key"_a, "keys"_a, "apply"_a, "watched_backward"_a)
+      .def("is_watched", &Eager::is_watched)
       .def("forward", &Eager::forward, nb::arg(), nb::arg(), nb::arg(), any, any, any)
       .def("backward", &Eager::backward);
 }

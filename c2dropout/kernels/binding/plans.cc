@@ -30,6 +30,7 @@ int slot_in(nb::handle value) {
 std::vector<int> slots_in(nb::handle values) {
   std::vector<int> slots;
   for (nb::handle each : values) slots.push_back(slot_in(each));
+  if (slots.size() > kMostSlots) throw nb::value_error("the plan has too many tensors");
   return slots;
 }
 
@@ -119,7 +120,7 @@ nb::list Frame::operands() const {
 nb::tuple Frame::pick(const std::vector<int>& slots) const {
   const nb::object made = checked(PyTuple_New(slots.size()));
   for (size_t i = 0; i < slots.size(); ++i) {
-    PyTuple_SET_ITEM(made.ptr(), i, Py_NewRef(slots[i] < 0 || !values[slots[i]] ? Py_None : values[slots[i]].ptr()));
+    PyTuple_SET_ITEM(made.ptr(), i, Py_NewRef(at(slots[i])));
   }
   return nb::borrow<nb::tuple>(made);
 }
@@ -181,7 +182,9 @@ void Runner::execute(const Plan& plan, Frame& frame, int64_t time_step) const {
       step.kernel->launch(job, step.blocks);
       continue;
     }
-    const nb::object result = checked(PyObject_Call(step.function.ptr(), frame.pick(step.arguments).ptr(), nullptr));
+    PyObject* arguments[kMostSlots];
+    std::transform(step.arguments.begin(), step.arguments.end(), arguments, [&](int slot) { return frame.at(slot); });
+    const nb::object result = checked(PyObject_Vectorcall(step.function.ptr(), arguments, step.arguments.size(), nullptr));
     if (step.result < 0) continue;
     // A torch function mode could have answered with anything.
     Memory& made = frame.memory[step.result];

@@ -52,7 +52,7 @@ class Frame {
   const std::string& signature() const { return signature_; }
   // The same, as the arguments of each `Operand`.
   nb::list operands() const;
-  // The values in these slots.
+  PyObject* at(int slot) const { return slot < 0 || !values[slot] ? Py_None : values[slot].ptr(); }
   nb::tuple pick(const std::vector<int>& slots) const;
   // The first tensor that is not None, on whose device the plan runs.
   const Memory& home() const {

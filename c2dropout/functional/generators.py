@@ -1,7 +1,8 @@
-"""Takes keys from CUDA generators, without ever moving one backwards.
+"""Takes keys from torch's generators, without ever moving one backwards.
 
-Python can only read a generator's offset and then write it. If another thread's random kernel came in between, the
-write would undo its advance, and torch's numbers would repeat. Only torch's own kernels advance it in one step.
+Python can only read a CUDA generator's offset and then write it. If another thread's random kernel came in
+between, the write would undo its advance, and torch's numbers would repeat. Only torch's own kernels advance it in one
+step.
 """
 
 import functools
@@ -43,11 +44,18 @@ def _reserve_among_threads(generator: torch.Generator) -> Key:
             if "graph capture" not in str(error):
                 raise
             # While another thread captures a graph, torch refuses its random kernels, so none can come in between.
-            return reserve.move_offset(generator)
+            return source.move_offset(generator)
         key, after = Key(generator.initial_seed(), before), generator.get_offset()
     # If another thread has drawn meanwhile, the numbers at that offset may be its own. Nobody has a folded key's.
     return key if after == before + stream.OFFSET_STEP else key.fold_in(next(_clashes))
 
 
-reserve = _native.Reserver(Key, tuple(each.__code__ for each in _WAITS), _reserve_among_threads)
-"""reserve(generator) is the key with its seed and offset, and moves that offset on by one step."""
+class _Seed(threading.local):
+    """Where a thread draws its seeds on the CPU. A new tensor for each would cost more than the draw."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.tensor = torch.frombuffer(bytearray(8), dtype=torch.int64)
+
+
+source = _native.KeySource(Key, _Seed(), tuple(each.__code__ for each in _WAITS), _reserve_among_threads)
