@@ -157,3 +157,17 @@ def scatter_weighted_sum(op: Operator) -> Run:
             out.index_add_(0, rows, term)
 
     return run
+
+
+@register_operator("_SparseSumSqr", inputs=2, outputs=1)
+def sparse_sum_sqr(op: Operator) -> Run:
+    """The squared norm of a sparse gradient, from its values and indices. The slices of a row that repeats add up."""
+
+    def run(values: Tensor, indices: Tensor) -> None:
+        rows = indices.to(values.device).flatten().contiguous()
+        slices = widened(values).reshape(len(rows), values.numel() // max(len(rows), 1))
+        # Unlike Unique, this does not wait for the GPU.
+        places = torch.searchsorted(rows.sort().values, rows)
+        op.outputs[0].set(torch.zeros_like(slices).index_add_(0, places, slices).square().sum().to(values.dtype))
+
+    return run

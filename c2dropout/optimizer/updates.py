@@ -168,9 +168,10 @@ def _clipping_factor(
                     values = _values(info)
                     if float32_copy(info) is not None:  # In float16, a norm above 256 would overflow when squared.
                         values = net.HalfToFloat(values, f"grad_{position}_fp32")
-                    if isinstance(info.grad, GradientSlice):  # The slices of a row that repeats add up.
-                        values = net.DeduplicateGradientSlices(GradientSlice(info.grad.indices, values)).values
-                    net.SumSqrElements(values, name)
+                    if isinstance(info.grad, GradientSlice):
+                        net.extend_ops([core.CreateOperator("_SparseSumSqr", [values, info.grad.indices], name)])
+                    else:
+                        net.SumSqrElements(values, name)
                 if home is HOST:
                     name = net.EnsureCPUOutput(name)
                 elif is_shared:
