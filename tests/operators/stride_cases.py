@@ -184,3 +184,10 @@ def one_process_of_a_parallel_model():
 @case
 def one_process_of_a_blockwise_model():
     train_one_process(data_parallel_model.Parallelize_CPU_BMUF, param_update_builder_fun=sgd)
+
+
+@case
+def the_norm_of_a_sparse_gradient():
+    workspace.FeedBlob("x", X)
+    workspace.FeedBlob("rows", np.array([2, 0, 2]))
+    run("_SparseSumSqr", ["x", "rows"], "norm")
