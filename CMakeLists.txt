@@ -29,7 +29,7 @@ target_link_libraries(kernels PUBLIC ${CMAKE_DL_LIBS})
 function(add_instruction_set name)
   add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/strided.cc ${cpu}/fused.cc ${cpu}/norm.cc ${cpu}/lstm.cc)
   target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ISA=${name})
-  target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off ${ARGN})
+  target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off -fno-math-errno ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${name}>)
 endfunction()
 

@@ -1,7 +1,7 @@
 """Checks of the arguments that every function here shares."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from c2dropout.kernels.mask.shards import Shard, check_shard
 from c2dropout.kernels.operands import DTYPES
 
 Save = Literal["auto", "bits", "key"]
+SAVES = get_args(Save)
 ShardPlace = tuple[Sequence[int], Sequence[int]]
 """The shape of a whole tensor, and where in it the input starts."""
 _LARGEST_TO_REDRAW = 8192
@@ -63,7 +64,7 @@ def check_options(name: str, training: Any, generator: Any, key: AnyKey | None, 
         raise TypeError(f"{name}: key must be a c2dropout.Key, got {type(key).__name__}")
     if key is not None and generator is not None:
         raise ValueError(f"{name}: a mask comes from a key or from a generator, but both were given")
-    if save not in ("auto", "bits", "key"):
+    if save not in SAVES:
         raise ValueError(f'{name}: save must be "auto", "bits" or "key", got {save!r}')
 
 

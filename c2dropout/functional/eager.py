@@ -1,10 +1,12 @@
 """The eager route: when nothing is watching, a call goes straight to its plan, and one autograd node records it.
 
-    run(planner, options, tensors, rule, key, generator)
+    run(planner, options, tensors, p, key, generator)
 
-gives the result, or None if the call must take the watched route instead. The planner is one of kernels/plans.py, and
-may decline by returning None. With a rule and no key, a key is drawn. For backward, the planner hands
-`plan.keep_for_backward` a `Gradient` and the operands to save.
+gives the result, or else None: the call is being watched, or an argument is not of the usual kind. So a function may
+try it first, and check and convert its arguments only if that fails. The planner is one of kernels/plans.py, and may
+decline by returning None. For backward, it hands `plan.keep_for_backward` a `Gradient` and the operands to save.
+
+`p` is a float, or None if the kernel reads it from a tensor. Unless it is 0, a key is drawn where none is given.
 """
 
 from typing import Any, Protocol
@@ -16,7 +18,7 @@ from c2dropout import _torch
 from c2dropout.functional import keys
 from c2dropout.functional.generators import source
 from c2dropout.kernels import _native, plans
-from c2dropout.kernels.mask.rules import Rule
+from c2dropout.kernels.mask.rules import Rule, rule_for
 
 
 class Gradient(Protocol):
@@ -29,7 +31,7 @@ class Gradient(Protocol):
         """The same from our operators. `key` may be a tensor that holds one."""
 
 
-Recipe = tuple[Gradient, Rule | None, Any, bool]
+Recipe = tuple[Gradient, Rule, Any, bool]
 """The gradient, the forward pass's rule and key, and whether it saved any tensor.
 
 A key belongs here even if it is a tensor: a checkpoint may take each route once, and it counts the saved tensors.
@@ -39,7 +41,7 @@ A key belongs here even if it is a tensor: a checkpoint may take each route once
 @_torch.never_compiled_alone
 def _watched_backward(recipe: Recipe, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     gradient, rule, key, _ = recipe
-    return *gradient.watched(0.0 if rule is None else rule.ratio, key, *tensors), None
+    return *gradient.watched(rule.ratio, key, *tensors), None
 
 
 class C2Dropout(torch.autograd.Function):
@@ -58,7 +60,14 @@ class C2Dropout(torch.autograd.Function):
 
 attach = _torch.bare_apply(C2Dropout)
 _eager = _native.Eager(
-    plans.runner, _torch.signs_of_watchers, _torch.is_recorded, keys.next_key, source, attach, _watched_backward
+    plans.runner,
+    _torch.signs_of_watchers,
+    _torch.is_recorded,
+    rule_for,
+    keys.next_key,
+    source,
+    attach,
+    _watched_backward,
 )
 _torch.call_in_backward(C2Dropout, _native.as_method(_eager.backward))
 run, is_watched = _eager.forward, _eager.is_watched

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from c2dropout.functional import eager
 from c2dropout.functional.adapters import recorded, scripted
 from c2dropout.functional.arguments import Save, ShardPlace, flat_shard, hand_over, ratio
-from c2dropout.functional.routing import route
+from c2dropout.functional.routing import plan_eagerly, route
 from c2dropout.kernels import Key
 from c2dropout.kernels.mask.layout import Axes, canonical_axes
 
@@ -43,6 +45,10 @@ def dropout(
     If `training` is false or `p` is 0, it returns `input` itself and draws nothing. With `always` it drops in either
     mode, and also after an exported model has been moved to eval mode.
     """
+    if training is True and axes is _NO_AXES and shard is None and not inplace and not is_dynamo_compiling():
+        y: Tensor | None = eager.run(plan_eagerly, (axes, False, False, save, ()), (input,), p, key, generator)
+        if y is not None:
+            return y
     if not isinstance(input, Tensor):
         options = dict(axes=axes, always=always, generator=generator, key=key, save=save, shard=shard)
         if options == _USUAL and recorded.is_traced_for_quantization(input):
@@ -98,6 +104,10 @@ def dropout2d(
     save: Save = "auto",
 ) -> Tensor:
     """As `dropout`, for whole channels of an (N, C, H, W) input. Any other rank is read as (N, C, ...), and warns."""
+    if training is True and not inplace and type(input) is Tensor and input.ndim == 4 and not is_dynamo_compiling():
+        y: Tensor | None = eager.run(plan_eagerly, ((2, 3), False, False, save, ()), (input,), p, key, generator)
+        if y is not None:
+            return y
     if not isinstance(input, Tensor):
         return hand_over(dropout2d, input, p, training, inplace, always=always, generator=generator, key=key, save=save)
     axes = _after(2, input, "dropout2d", training or always, p)

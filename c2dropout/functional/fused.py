@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
 from c2dropout.functional import arguments, eager
@@ -14,7 +15,7 @@ from c2dropout.functional.ops import fused as ops
 from c2dropout.functional.ops import registration
 from c2dropout.functional.source import Source, checked_source
 from c2dropout.kernels import Key, activations, fused, operands
-from c2dropout.kernels.backends.jobs import GATED
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, GATED
 from c2dropout.kernels.mask.shards import Shard, runs_for
 from c2dropout.kernels.plans import Operand, Plan
 
@@ -44,6 +45,11 @@ def fused_dropout(
     ReLU always saves one bit per element, and nothing else. The other activations save the input, so they refuse
     `inplace` when a gradient is needed.
     """
+    y: Tensor | None
+    if training is True and shard is None and not inplace and not is_dynamo_compiling():
+        y = eager.run(_plan, (activation, False, save, ()), (input, bias, residual, None), p, key, generator)
+        if y is not None:
+            return y
     if not isinstance(input, Tensor) or is_proxy(bias) or is_proxy(residual):
         options = dict(bias=bias, activation=activation, residual=residual, generator=generator, key=key, save=save)
         return hand_over(fused_dropout, input, p, training, inplace, **options, shard=shard, always=always)  # type: ignore[no-any-return]
@@ -55,10 +61,8 @@ def fused_dropout(
     if inplace and activation in GATED and eager.records(input, bias):
         raise ValueError(f"fused_dropout: the gradient of {activation} needs the input, so it cannot work in place")
 
-    overwrites = (
-        bool(inplace) and not torch.compiler.is_dynamo_compiling() and eager.can_overwrite(input, bias, residual)
-    )
-    y: Tensor | None = source.eagerly(_plan, (activation, overwrites, save), input, bias, residual)
+    overwrites = bool(inplace) and not is_dynamo_compiling() and eager.can_overwrite(input, bias, residual)
+    y = source.eagerly(_plan, (activation, overwrites, save), input, bias, residual)
     if y is None:
         source.check_tensors(input, bias=bias, residual=residual)
         if source.is_recorded(input):
@@ -87,6 +91,8 @@ def _plan(
 ) -> Any:
     fits = (not bias or fused.fits_last_axes(bias, x)) and (not residual or residual.shape == x.shape)
     if not (fits and x.contiguous and operands.are_floats(plan, x, bias, residual)):
+        return None
+    if activation not in ACTIVATIONS or save not in arguments.SAVES or not (activation or bias or residual or p):
         return None
     reaches_input = x.requires_grad or (bias and bias.requires_grad)
     keeps_bits = reaches_input and (activation == "relu" or (plan.draws and arguments.saves_bits(save, x)))

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
+from c2dropout.functional import eager
 from c2dropout.functional.adapters import dtensor, recorded, scripted
 from c2dropout.functional.arguments import ShardPlace, hand_over, is_proxy, is_traced_by_jit
 from c2dropout.functional.ops import norm as ops
@@ -40,6 +42,11 @@ def dropout_add_norm(
 
     By default `eps` is that of torch.nn.LayerNorm or RMSNorm.
     """
+    results: tuple[Tensor, Tensor] | None
+    if training is True and shard is None and not is_dynamo_compiling():
+        results = eager.run(_plan, (norm, eps, ()), (input, residual, weight, bias, None), p, key, generator)
+        if results is not None:
+            return results
     if not isinstance(input, Tensor) or is_proxy(residual) or is_proxy(weight):
         options = dict(norm=norm, eps=eps, always=always, generator=generator, key=key, shard=shard)
         return hand_over(dropout_add_norm, input, residual, weight, bias, p, training, **options)  # type: ignore[no-any-return]
@@ -49,7 +56,7 @@ def dropout_add_norm(
     check_options(norm, eps, "dropout_add_norm")
     eps = float(eps)
     if (results := source.eagerly(_plan, (norm, eps), input, residual, weight, bias)) is not None:
-        return results  # type: ignore[no-any-return]
+        return results
     source.check_tensors(input, residual=residual, weight=weight, bias=bias)
     if not is_traced_by_jit():  # It would warn of each size that is compared.
         check_shapes(input, residual, weight, bias)
@@ -66,10 +73,11 @@ def _check_rows(x: Any, weight: Any, shard: Shard) -> None:
 
 
 def _plan(
-    norm: str, eps: float, shard: Shard, plan: Plan, x: Operand, residual: Any, weight: Any, bias: Any, p: Any
+    norm: str, eps: float | None, shard: Shard, plan: Plan, x: Operand, residual: Any, weight: Any, bias: Any, p: Any
 ) -> Any:
     if weight is None or not operands.are_floats(plan, x, residual, weight, bias):
         return None
+    eps = scripted.default_eps(norm, x, residual) if eps is None else eps  # type: ignore[arg-type]
     y, total, statistics = plan_forward(norm, eps, runs_for(x.shape, shard), plan, x, residual, weight, bias, p)
     _check_rows(x, weight, shard)
     plan.keep_for_backward(ops.gradient_for(norm, eps, shard, x, residual, weight, bias), total, statistics, weight, p)

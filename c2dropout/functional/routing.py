@@ -18,14 +18,16 @@ from c2dropout.kernels import operands
 from c2dropout.kernels.dropout import plan_dropout
 from c2dropout.kernels.mask.key import AnyKey
 from c2dropout.kernels.mask.layout import Axes, mask_size
-from c2dropout.kernels.mask.rules import rule_for
 from c2dropout.kernels.mask.shards import Shard, has_elements, runs_for
 from c2dropout.kernels.plans import Operand, Plan
 
 
-def _plan(axes: Axes, alpha: bool, inplace: bool, save: Save, shard: Shard, plan: Plan, input: Operand) -> Any:
-    if input.dtype not in operands.DTYPES or (inplace and (input.negated or operands.is_expanded(input))):
+def plan_eagerly(axes: Axes, alpha: bool, inplace: bool, save: Save, shard: Shard, plan: Plan, input: Operand) -> Any:
+    if input.dtype not in operands.DTYPES or save not in arguments.SAVES or not plan.draws:
         return None
+    if inplace and (input.negated or operands.is_expanded(input)):
+        return None
+    plan.form = "alpha" if alpha else "plain"
     keeps_bits = input.requires_grad and arguments.saves_bits(save, input, axes)
     bits = operands.new_bits(plan, mask_size(input.shape, axes)) if keeps_bits else None
     plan.keep_for_backward(ops.DropoutGradient(axes, alpha, shard), bits)
@@ -48,6 +50,7 @@ def route(
     always: bool = False,
 ) -> Tensor:
     """`name` is the caller's, which is also that of its counterpart in torch.nn.functional."""
+    y: Tensor | None
     if type(training) is not bool or generator is not None or key is not None or save != "auto":
         arguments.check_options(name, training, generator, key, save)
     if type(p) is not float or not 0 <= p <= 1:
@@ -66,9 +69,9 @@ def route(
         return recorded.dropout(x, p, False, False, inplace, axes, alpha) if is_kept else x
 
     if not is_dynamo_compiling() and (not inplace or eager.can_overwrite(x)):
-        rule = rule_for(p, "alpha" if alpha else "plain")
-        if (y := eager.run(_plan, (axes, alpha, bool(inplace), save, shard), (x,), rule, key, generator)) is not None:
-            return y  # type: ignore[no-any-return]
+        y = eager.run(plan_eagerly, (axes, alpha, bool(inplace), save, shard), (x,), p, key, generator)
+        if y is not None:
+            return y
     has_fixed_sizes = not (is_dynamo_compiling() or _torch.is_fake(x) or arguments.is_traced_by_jit())
     if has_fixed_sizes and not x.numel() and not has_elements(x.shape, shard):
         return x

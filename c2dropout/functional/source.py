@@ -33,8 +33,8 @@ class Source(NamedTuple):
         _, p, generator, key, _, shard = self
         if is_dynamo_compiling() or (type(p) is not float and (eager.is_watched() or not _native.is_plain(p))):
             return None
-        rule, ratio = masking.rule_and_ratio(tensors[0], p)
-        return eager.run(planner, (*options, shard), (*tensors, ratio), rule, key, generator)
+        number, ratio = masking.number_or_tensor(tensors[0], p)
+        return eager.run(planner, (*options, shard), (*tensors, ratio), number, key, generator)
 
     def operator_arguments(self, x: Tensor) -> tuple[Any, ...]:
         return masking.arguments(self.p, self.key, self.generator, x, self.shard)
@@ -83,9 +83,7 @@ def checked_source(
     name: str, x: Tensor, p: Any, training: bool, always: bool, generator: Any, key: Any, save: Save, shard: Any
 ) -> tuple[float | Tensor, Source]:
     """The ratio whatever the mode, and the source. A tensor's value is checked when a kernel needs it."""
-    if type(p) is not float or not 0 <= p <= 1:
-        p = p if arguments.is_ratio_tensor(p, name) and p.is_floating_point() else arguments.ratio(p, name)
-    if type(training) is not bool or generator is not None or key is not None or save != "auto":
-        arguments.check_options(name, training, generator, key, save)
-    place = () if shard is None else arguments.flat_shard(name, x, shard)
+    p = p if arguments.is_ratio_tensor(p, name) and p.is_floating_point() else arguments.ratio(p, name)
+    arguments.check_options(name, training, generator, key, save)
+    place = arguments.flat_shard(name, x, shard)
     return p, Source(name, p if training or always else 0.0, generator, key, save, place)

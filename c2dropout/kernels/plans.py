@@ -66,6 +66,7 @@ class Call(NamedTuple):
 class Launch(NamedTuple):
     kernel: _native.Kernel
     blocks: int
+    """On the CPU, elements."""
     job: bytes
     addresses: Sequence[tuple[int, Address]]
     """Each with its position in the job."""
@@ -80,22 +81,30 @@ def _slots(operands: Iterable[Operand | Address | None]) -> tuple[int | None, ..
 class Plan:
     """The steps of a call, in order."""
 
-    def __init__(self, first: Operand, slots: int, key_type: type, backend: Any) -> None:
-        self.device, self.key_type, self.backend = first.device, key_type, backend
+    def __init__(self, operands: Sequence[Operand | None], key_type: type, backend: Any) -> None:
+        self._known = [each for each in operands if each]
+        self._given = self._slots = 2 + len(operands)
+        self.device, self.key_type, self.backend = self._known[0].device, key_type, backend
         """`backend` is None unless the caller has chosen one."""
         self.steps: list[Call | Launch] = []
         self.results: tuple[int | None, ...] = ()
         self.overwritten: list[int] = []
         self.time_steps = 1
         """A run names one of so many, and its addresses move accordingly."""
+        self.form = "plain"
+        """Of the rule that the eager route gives a run."""
         self.gradient: Any = None
         self.saved: tuple[int | None, ...] = ()
-        self._first, self._given, self._slots = first, slots, slots
 
     @property
     def draws(self) -> bool:
         """Whether the call has a key."""
         return self.key_type is not type(None)
+
+    @property
+    def elements(self) -> int:
+        """Those of the largest tensor."""
+        return max(each.size for each in self._known)
 
     def forget_key(self) -> None:
         """For a backward pass that has the forward pass's key, but also its bits."""
@@ -103,12 +112,13 @@ class Plan:
 
     def new(self, shape: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False) -> Operand:
         """Allocates a contiguous tensor."""
-        shape, first = tuple(shape), self._first
-        if first.contiguous and (shape, dtype, zeroed) == (first.shape, first.dtype, False):
-            return self.new_like(first)
+        shape, here = tuple(shape), [each for each in self._known if each.device == self.device]
+        for each in () if zeroed else here:
+            if each.contiguous and each.dtype is dtype and each.shape == shape:
+                return self.new_like(each)  # Which takes torch the least time.
         strides = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
         allocate = operator.methodcaller("new_zeros" if zeroed else "new_empty", shape, dtype=dtype)
-        return self._made(allocate, first, dtype, shape, strides, True)
+        return self._made(allocate, here[0], dtype, shape, strides, True)
 
     def new_like(self, like: Operand) -> Operand:
         """Allocates as torch.empty_like does: with the same strides if they leave no gaps."""
@@ -191,7 +201,7 @@ def _make_plan(
     ]
     if not any(operands):
         raise TypeError(f"{_operand_name(planner, options, 0)} must be a torch.Tensor, got None")
-    plan = Plan(next(filter(None, operands)), 2 + len(operands), key_type, backend)
+    plan = Plan(operands, key_type, backend)
     if (results := planner(*options, plan, *operands)) is None:
         return None
     plan.results = _slots(results)

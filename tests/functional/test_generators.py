@@ -12,7 +12,7 @@ import torch
 
 from c2dropout import core
 from c2dropout import functional as F
-from c2dropout.functional import offsets
+from c2dropout.functional import generators
 from c2dropout.kernels import Key, _native
 from tests.stress.support import in_new_interpreter, together
 from tests.support import option_for, run_operator
@@ -20,7 +20,7 @@ from tests.support import option_for, run_operator
 
 def test_the_offset_is_moved_through_a_twin():
     generator = mock.Mock(**{"get_offset.return_value": 12, "initial_seed.return_value": 2**64 - 1})
-    assert offsets.reserve.move_offset(generator) == Key(2**64 - 1, 12)
+    assert generators.source.move_offset(generator) == Key(2**64 - 1, 12)
     assert generator.graphsafe_get_state().set_offset.call_args_list == [mock.call(20)]
     assert not generator.set_offset.called
 

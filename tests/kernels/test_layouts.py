@@ -98,4 +98,4 @@ def test_axes_that_run_on_are_walked_as_one():
     channels_last = layout.layout_for((2, 3, 4, 5), (60, 1, 15, 3), (60, 1, 15, 3), ())
     assert (channels_last.along, channels_last.across) == ((3, 1, 1, 20), (20, 3, 3, 1))
     assert channels_last.outer == ((2, 60, 60, 60),)
-    assert layout.layout_for((4, 1, 5), (5, 9, 1), (5, 5, 1), (1,)).flat
+    assert layout.layout_for((4, 1, 5), (5, 9, 1), (5, 5, 1), (1,)) is None

@@ -134,7 +134,7 @@ def test_activations_are_accurate_over_the_whole_range(where):
 def test_a_tape_that_does_not_fit_reaches_no_kernel():
     state = torch.zeros(3, 2, 4)
     for gates, c, lengths in [(torch.zeros(2, 2, 15), state, None), (torch.zeros(2, 2, 16), state[:, :1], None)]:
-        with pytest.raises(ValueError, match="expected contiguous"):
+        with pytest.raises(ValueError, match="must be contiguous"):
             lstm.forward(lstm.Tape(gates, state, c, lengths, 0, False), None)
     with pytest.raises(ValueError, match="the lengths must be"):
         lstm.forward(lstm.Tape(torch.zeros(2, 2, 16), state, state, torch.zeros(1).long(), 0, False), None)

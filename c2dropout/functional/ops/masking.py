@@ -39,18 +39,18 @@ def read_ratio(ratio: float | Tensor, name: str = "p") -> float:
     return check_ratio(ratio.item(), name)
 
 
-def rule_and_ratio(x: Tensor, p: float | Tensor) -> tuple[Rule | None, Tensor | None]:
-    """No rule if nothing is dropped. A ratio on the GPU of `x` is left for the kernel to read, so it always draws."""
-    if isinstance(p, Tensor):
-        captures = x.is_cuda and torch.cuda.is_current_stream_capturing()
-        if p.is_cuda and p.device == x.device:
-            if not captures:
-                _check_once(p)
-            return rule_for(0.0), p
-        if captures:
-            raise RuntimeError(f"p is on {p.device}, so a CUDA graph would never see it change; keep it on {x.device}")
-        p = read_ratio(p)
-    return rule_for(p) if p else None, None
+def number_or_tensor(x: Tensor, p: float | Tensor) -> tuple[float | None, Tensor | None]:
+    """A ratio on the GPU of `x` is left for the kernel to read, so it takes a key even if it is 0."""
+    if not isinstance(p, Tensor):
+        return p, None
+    captures = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    if p.is_cuda and p.device == x.device:
+        if not captures:
+            _check_once(p)
+        return None, p
+    if captures:
+        raise RuntimeError(f"p is on {p.device}, so a CUDA graph would never see it change; keep it on {x.device}")
+    return read_ratio(p), None
 
 
 def _check_once(ratio: Tensor) -> None:
@@ -71,19 +71,19 @@ def draw(
     token: Tensor | None,
     generator: torch.Generator | None = None,
     shard: Shard = (),
-) -> tuple[Rule | None, Tensor | None, AnyKey | None, Shard]:
+) -> tuple[Rule, Tensor | None, AnyKey | None, Shard]:
     """The rule, the kernel's ratio, the key and the shard, from the arguments of SCHEMA."""
-    rule, ratio = rule_and_ratio(x, p if ratio is None else ratio)
-    draws = rule is not None and has_elements(x.shape, shard)
+    number, ratio = number_or_tensor(x, p if ratio is None else ratio)
+    rule, draws = rule_for(number or 0.0), number != 0 and has_elements(x.shape, shard)
     return rule, ratio, keys.from_arguments(x, words, token, generator) if draws else None, tuple(shard)
 
 
 def recall(grad: Tensor, saved: Tensor, p: float, ratio: Tensor | None) -> tuple[Any, ...]:
     """The rule, the kernel's ratio, the key and the bits, from what a forward operator has saved."""
-    rule, ratio = rule_and_ratio(grad, p if ratio is None else ratio)
+    number, ratio = number_or_tensor(grad, p if ratio is None else ratio)
     if saved.dtype is torch.uint8:
-        return rule, ratio, None, saved
-    return rule, ratio, rule and keys.from_tensor(saved), None
+        return rule_for(number or 0.0), ratio, None, saved
+    return rule_for(number or 0.0), ratio, None if number == 0 else keys.from_tensor(saved), None
 
 
 def as_tensor(saved: Tensor | AnyKey | None, device: torch.device) -> Tensor:

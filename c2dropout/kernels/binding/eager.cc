@@ -1,5 +1,8 @@
 // The eager route of functional/eager.py, for every form. Between torch's operators a Python bytecode costs several
 // times what it does in a loop, since it misses every cache.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
 #include "plans.h"
 
 namespace c2dropout {
@@ -46,22 +49,29 @@ class KeySource {
 
   // Whether every other thread is in one of the waits. Any other may be inside an operator, which runs without the GIL.
   bool is_alone() const {
-    const auto frames = nb::cast<nb::dict>(current_frames_());
-    for (const auto [thread, frame] : frames) {
-      if (nb::cast<unsigned long>(thread) == PyThread_get_thread_ident()) continue;
-      const nb::object code = C2D_GET(frame, f_code);
-      bool waits = false;
-      for (nb::handle wait : waits_) waits |= wait.is(code);
+    PyThreadState* const own = PyThreadState_Get();
+    bool has_seen_own = false;
+    for (auto* each = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); each; each = PyThreadState_Next(each)) {
+      // A thread joins this list without the GIL. Until a call that takes the list's lock has passed, it may be unready.
+      if (const uint64_t id = PyThreadState_GetID(each); id == 0 || id > newest_ready_) {
+        nb::module_::import_("sys").attr("_current_frames")();
+        newest_ready_ = std::max(newest_ready_, id);
+        return is_alone();
+      }
+      has_seen_own |= each == own;
+      const nb::object frame = nb::steal(each == own ? nullptr : reinterpret_cast<PyObject*>(PyThreadState_GetFrame(each)));
+      bool waits = !frame;
+      for (size_t i = 0; i < waits_.size() && !waits; ++i) waits = waits_[i].is(C2D_GET(frame, f_code));
       if (!waits) return false;
     }
-    return true;
+    return has_seen_own;
   }
 
   nb::type_object key_type_;
   nb::object scratch_;
   nb::tuple waits_;
   nb::callable among_threads_;
-  nb::object current_frames_ = nb::module_::import_("sys").attr("_current_frames");
+  mutable uint64_t newest_ready_ = 0;
 };
 
 // The `forward` of the node in eager.py.
@@ -82,39 +92,46 @@ nb::tuple joined(nb::handle first, nb::handle second) {
 
 class Eager {
  public:
-  Eager(Runner* runner, nb::callable signs_of_watchers, nb::callable is_recorded, nb::callable next_key, const KeySource& keys, nb::callable apply,
+  Eager(Runner* runner, nb::callable signs_of_watchers, nb::callable is_recorded, nb::callable rule_for, nb::callable next_key, const KeySource& keys, nb::callable apply,
         nb::callable watched_backward)
       : owner_(nb::find(runner)),
         runner_(*runner),
         signs_of_watchers_(signs_of_watchers),
         is_recorded_(is_recorded),
+        rule_for_(rule_for),
         next_key_(next_key),
         keys_(keys),
         apply_(apply),
         watched_backward_(watched_backward) {}
 
   bool is_watched() {
-    if (!signs_) signs_ = signs_of_watchers_();
-    for (nb::handle sign : nb::borrow<nb::tuple>(signs_)) {
-      if (!checked(PyObject_CallNoArgs(PyTuple_GetItem(sign.ptr(), 0))).is(PyTuple_GetItem(sign.ptr(), 1))) return true;
+    if (signs_.empty()) {
+      auto found = nb::cast<decltype(signs_)>(signs_of_watchers_());
+      if (signs_.empty()) signs_ = std::move(found);  // Another thread may have been quicker.
+    }
+    for (const auto& [sign, usual] : signs_) {
+      if (!checked(PyObject_Vectorcall(sign.ptr(), nullptr, 0, nullptr)).is(usual)) return true;
     }
     return is_true(has_torch_function_(nb::none())) && is_true(is_recorded_());
   }
 
-  nb::object forward(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle rule, nb::handle key,
+  nb::object forward(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle p, nb::handle key,
                      nb::handle generator) {
+    const double ratio = p.is_none() ? 1 : PyFloat_CheckExact(p.ptr()) ? PyFloat_AS_DOUBLE(p.ptr()) : -1;
+    const bool is_key = key.type().is(runner_.key_type) || key.type().is(runner_.device_key_type);
+    const bool has_source = generator.is_none() ? is_key || key.is_none() : key.is_none() && generator.type().is(generator_type_);
+    if (!(ratio >= 0 && ratio <= 1) || !has_source || is_watched()) return nb::none();
     Frame frame;
-    if (is_watched() || !frame.add_tensors(tensors, is_true(torch->is_grad_enabled()))) return nb::none();
+    if (!frame.add_tensors(tensors, is_true(torch->is_grad_enabled())) || tensors[0].is_none()) return nb::none();
     const Memory& input = frame.home();
     if (!input.bytes) return nb::none();
 
     // The key is drawn only once there is a plan, so that a call which is declined or refused draws nothing.
-    const bool draws = !rule.is_none() && key.is_none(), on_gpu = input.view.device_kind == dlpack::kCuda;
+    const bool draws = ratio > 0 && !is_key, on_gpu = input.view.device_kind == dlpack::kCuda;
     const int device = input.view.device_index;
     // The default stream is never captured.
     const bool captures = draws && on_gpu && current_stream(device) && is_true(C2D_CALL(cuda_, is_current_stream_capturing));
-    frame.values[kRuleSlot] = nb::borrow(rule);
-    nb::object& own_key = frame.values[kKeySlot] = rule.is_none() ? nb::none() : nb::borrow(key);
+    nb::object& own_key = frame.values[kKeySlot] = ratio > 0 ? nb::borrow(key) : nb::none();
     const nb::handle key_type = !draws ? own_key.type() : nb::handle(captures ? runner_.device_key_type : runner_.key_type);
     const nb::object held = runner_.plan_for(planner, options, frame, key_type, nb::none());
     if (held.is_none()) return held;
@@ -126,6 +143,7 @@ class Eager {
     }
 
     const Plan& plan = nb::cast<const Plan&>(held);
+    const nb::object rule = frame.values[kRuleSlot] = rule_of(p.is_none() ? 0 : ratio, plan.form);
     runner_.execute(plan, frame);
     const nb::object results = plan.results.size() == 1 ? frame.values[plan.results[0]] : frame.pick(plan.results);
     if (!frame.records()) return results;
@@ -153,12 +171,22 @@ class Eager {
   }
 
  private:
+  nb::object rule_of(double ratio, const nb::object& form) {
+    if (ratio == last_ratio_ && form.is(last_form_)) return last_rule_;
+    const nb::object rule = rule_for_(ratio, form);
+    last_ratio_ = ratio, last_form_ = form;
+    return last_rule_ = rule;
+  }
+
+  double last_ratio_ = -1;
+  nb::object last_form_, last_rule_;
   nb::object owner_;
   Runner& runner_;
-  nb::callable signs_of_watchers_, is_recorded_, next_key_;
+  nb::callable signs_of_watchers_, is_recorded_, rule_for_, next_key_;
   KeySource keys_;
   nb::callable apply_, watched_backward_;
-  nb::object signs_, cuda_ = torch->module.attr("cuda");
+  std::vector<std::pair<nb::object, nb::object>> signs_;
+  nb::object cuda_ = torch->module.attr("cuda"), generator_type_ = torch->module.attr("Generator");
   nb::object has_torch_function_ = torch->module.attr("overrides").attr("has_torch_function_unary");
 };
 
@@ -175,8 +203,8 @@ void bind_eager(nb::module_& module) {
   module.def("attach", &attach);
   module.def("as_method", [](nb::callable function) { return checked(PyInstanceMethod_New(function.ptr())); });
   nb::class_<Eager>(module, "Eager")
-      .def(nb::init<Runner*, nb::callable, nb::callable, nb::callable, const KeySource&, nb::callable, nb::callable>(), "runner"_a,
-           "signs_of_watchers"_a, "is_recorded"_a, "next_key"_a, "keys"_a, "apply"_a, "watched_backward"_a)
+      .def(nb::init<Runner*, nb::callable, nb::callable, nb::callable, nb::callable, const KeySource&, nb::callable, nb::callable>(), "runner"_a,
+           "signs_of_watchers"_a, "is_recorded"_a, "rule_for"_a, "next_key"_a, "keys"_a, "apply"_a, "watched_backward"_a)
       .def("is_watched", &Eager::is_watched)
       .def("forward", &Eager::forward, nb::arg(), nb::arg(), nb::arg(), any, any, any)
       .def("backward", &Eager::backward);

@@ -15,7 +15,7 @@ class Kernel {
   virtual ~Kernel() = default;
 
   // Torch's profiler sees by itself only what goes through the dispatcher.
-  void launch(const void* job, uint64_t blocks) const {
+  void launch(void* job, uint64_t blocks) const {
     if (!is_profiling()) return start(job, blocks);
     const nb::object range = profiler->range(name_);
     range.attr("__enter__")();
@@ -38,7 +38,7 @@ class Kernel {
 
  private:
   static bool is_profiling() { return profiler && is_true(nb::getattr(profiler->owner, profiler->flag)); }
-  virtual void start(const void* job, uint64_t blocks) const = 0;
+  virtual void start(void* job, uint64_t blocks) const = 0;
 
   nb::str name_;
 };
@@ -59,7 +59,8 @@ class CpuKernel : public Kernel {
     throw std::invalid_argument("this build has no " + name);
   }
 
-  void start(const void* job, uint64_t) const override {
+  void start(void* job, uint64_t elements) const override {
+    if (elements < kThreadedSize) return entry_.run(isa_, job, 1);
     const int threads = nb::cast<int>(torch->get_num_threads());
     nb::gil_scoped_release unlocked;
     entry_.run(isa_, job, threads);
@@ -92,7 +93,7 @@ struct Driver {
   uintptr_t context;
   int device;
   int (*launch)(uintptr_t kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned shared_bytes,
-                uintptr_t stream, const void** arguments, void* extra);
+                uintptr_t stream, void** arguments, void* extra);
   int (*error_name)(int, const char**);
   int (*get_context)(uintptr_t*), (*get_device)(int*), (*push)(uintptr_t), (*pop)(uintptr_t*);
 };
@@ -105,7 +106,7 @@ class CudaKernel : public Kernel {
       : Kernel(name, job_size), driver_(driver), handle_(handle), threads_(threads) {}
 
  private:
-  void start(const void* job, uint64_t blocks) const override {
+  void start(void* job, uint64_t blocks) const override {
     if (blocks >> 31) throw std::length_error("the tensor is too large for one CUDA launch");
     const uintptr_t stream = current_stream(driver_.device);
     nb::gil_scoped_release unlocked;  // A launch waits when the stream's queue is full.

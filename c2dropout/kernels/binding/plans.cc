@@ -10,11 +10,6 @@ namespace {
 constexpr size_t kLargestJob = 4096;  // CUDA's limit.
 constexpr uintptr_t kCacheLine = 64, kWidestVector = 16;
 
-template <typename T>
-void append(std::string& bytes, const T* values, size_t count = 1) {
-  bytes.append(reinterpret_cast<const char*>(values), count * sizeof(T));
-}
-
 nb::tuple tuple_of(const int64_t* values, int count) {
   nb::list made;
   for (int i = 0; i < count; ++i) made.append(values[i]);
@@ -47,6 +42,7 @@ Plan::Step step_from(nb::handle given) {
     throw nb::value_error("a job does not have the size of its kernel's: is the build older than the source?");
   }
   step.job.assign(job.c_str(), job.size());
+  step.job.erase(step.job.find_last_not_of('\0') + 1);  // Zeros are quicker to write than to fetch.
   step.blocks = nb::cast<uint64_t>(C2D_GET(given, blocks));
   if (const nb::object at = C2D_GET(given, draw_at); !at.is_none()) step.draw_at = nb::cast<int>(at);
   for (nb::handle each : C2D_GET(given, addresses)) {
@@ -64,28 +60,32 @@ Plan::Plan(nb::handle plan)
       saved(slots_in(C2D_GET(plan, saved))),
       overwritten(slots_in(C2D_GET(plan, overwritten))),
       time_steps(nb::cast<int64_t>(C2D_GET(plan, time_steps))),
+      form(C2D_GET(plan, form)),
       gradient(C2D_GET(plan, gradient)) {
   for (nb::handle step : C2D_GET(plan, steps)) steps.push_back(step_from(step));
 }
 
 bool Frame::add_tensors(const nb::tuple& tensors, bool with_gradients) {
   if (count + tensors.size() > kMostSlots) throw nb::value_error("the call has too many tensors");
-  signature_.reserve(512);
+  signature_.reserve(64);
   for (nb::handle x : tensors) {
     values[count] = nb::borrow(x);
-    signature_.push_back(x.is_none());
-    if (Memory& own = memory[count]; !x.is_none()) {
+    if (Memory& own = memory[count]; x.is_none()) {
+      signature_.push_back(-1);
+    } else {
       if ((flaw_ = own.locate(x)) != Flaw::kNone) return false;
-      append(signature_, &own.view.device_kind, 4);  // And the index, the rank and the type, which follow it.
-      append(signature_, own.view.shape, own.view.rank);
-      append(signature_, own.view.strides, own.view.rank);
+      const dlpack::View& view = own.view;
+      signature_.push_back(int64_t{view.rank} << 32 | view.type_code << 24 | view.type_bits << 16 | view.type_lanes);
+      signature_.push_back(int64_t{view.device_kind} << 32 | static_cast<uint32_t>(view.device_index));
+      for (int axis = 0; axis < view.rank; ++axis) signature_.push_back(view.shape[axis]), signature_.push_back(view.strides[axis]);
       if ((flaw_ = own.verify(x)) != Flaw::kNone) return false;
       const bool negated = is_true(C2D_CALL(x, is_neg)), records = with_gradients && is_true(C2D_GET(x, requires_grad));
       negated_ |= negated << count, requires_grad_ |= records << count;
-      signature_.push_back(own.address % kCacheLine | negated << 6 | records << 7);
+      int64_t traits = own.address % kCacheLine << 2 | negated << 1 | records;
       for (size_t other = kFirstTensor; other < count; ++other) {
-        signature_.push_back(own.overlaps(memory[other]) ? 1 + (own.address == memory[other].address) : 0);
+        traits = traits << 2 | (own.overlaps(memory[other]) ? 1 + (own.address == memory[other].address) : 0);
       }
+      signature_.push_back(traits);
     }
     ++count;
   }
@@ -127,11 +127,11 @@ nb::tuple Frame::pick(const std::vector<int>& slots) const {
 
 nb::object Runner::plan_for(nb::handle planner, nb::handle options, const Frame& frame, nb::handle type_of_key,
                             nb::handle backend) {
-  const nb::bytes signature(frame.signature().data(), frame.signature().size());
+  const nb::bytes signature(frame.signature().data(), frame.signature().size() * sizeof(int64_t));
   const nb::object request =
       checked(PyTuple_Pack(5, signature.ptr(), planner.ptr(), options.ptr(), type_of_key.ptr(), backend.ptr()));
   if (PyObject* known = PyDict_GetItemWithError(plans.ptr(), request.ptr())) return nb::borrow(known);
-  if (PyErr_Occurred()) throw nb::python_error();
+  if (PyErr_Occurred()) return PyErr_Clear(), nb::none();  // The options cannot be hashed, so they are not valid.
 
   const nb::object made = make_plan_(planner, options, frame.operands(), type_of_key, backend);
   const nb::object plan = made.is_none() ? made : nb::cast(Plan(made));
@@ -140,15 +140,19 @@ nb::object Runner::plan_for(nb::handle planner, nb::handle options, const Frame&
   return plan;
 }
 
-Draw Runner::draw_for(const Frame& frame) const {
-  Draw draw{};
-  draw.scale = 1;
-  if (const nb::handle rule = frame.values[kRuleSlot]; !rule.is_none()) {
-    draw.threshold = nb::cast<u64>(C2D_GET(rule, threshold)), draw.scale = nb::cast<double>(C2D_GET(rule, scale));
-    draw.kept_shift = nb::cast<double>(C2D_GET(rule, kept_shift));
-    draw.dropped_shift = nb::cast<double>(C2D_GET(rule, dropped_shift));
+Draw Runner::draw_for(const Frame& frame) {
+  if (const nb::object& rule = frame.values[kRuleSlot]; !rule.is(last_rule_)) {
+    Draw made{};
+    made.scale = 1;
+    if (!rule.is_none()) {
+      made.threshold = nb::cast<u64>(C2D_GET(rule, threshold)), made.scale = nb::cast<double>(C2D_GET(rule, scale));
+      made.kept_shift = nb::cast<double>(C2D_GET(rule, kept_shift));
+      made.dropped_shift = nb::cast<double>(C2D_GET(rule, dropped_shift));
+    }
+    made.scale32 = made.scale, made.kept_shift32 = made.kept_shift, made.dropped_shift32 = made.dropped_shift;
+    last_draw_ = made, last_rule_ = rule;
   }
-  draw.scale32 = draw.scale, draw.kept_shift32 = draw.kept_shift, draw.dropped_shift32 = draw.dropped_shift;
+  Draw draw = last_draw_;
 
   const nb::handle key = frame.values[kKeySlot];
   if (key.type().is(device_key_type)) {
@@ -168,12 +172,13 @@ Draw Runner::draw_for(const Frame& frame) const {
   return draw;
 }
 
-void Runner::execute(const Plan& plan, Frame& frame, int64_t time_step) const {
+void Runner::execute(const Plan& plan, Frame& frame, int64_t time_step) {
   if (time_step < 0 || time_step >= plan.time_steps) throw nb::index_error("the sequence has no such time step");
   for (const Plan::Step& step : plan.steps) {
     if (step.kernel) {
       alignas(8) char job[kLargestJob];
       std::memcpy(job, step.job.data(), step.job.size());
+      std::memset(job + step.job.size(), 0, step.kernel->job_size - step.job.size());
       for (const auto& [position, slot, offset, stride] : step.addresses) {
         const uintptr_t address = (slot < 0 ? 0 : frame.memory[slot].address) + offset + time_step * stride;
         std::memcpy(job + position, &address, sizeof address);
@@ -205,6 +210,7 @@ nb::tuple Runner::run(nb::handle planner, nb::tuple options, nb::tuple tensors, 
   if (!frame.add_tensors(tensors, false)) frame.refuse(operand_name_(planner, options, frame.count - kFirstTensor));
   frame.values[kRuleSlot] = nb::borrow(rule), frame.values[kKeySlot] = nb::borrow(key);
   const nb::object held = plan_for(planner, options, frame, key.type(), backend);
+  if (held.is_none()) throw nb::type_error("a kernel cannot take these options");
   const Plan& plan = nb::cast<const Plan&>(held);
   execute(plan, frame, time_step);
   return frame.pick(plan.results);

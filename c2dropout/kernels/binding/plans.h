@@ -8,7 +8,7 @@
 
 namespace c2dropout {
 
-constexpr size_t kMostSlots = 24;
+constexpr size_t kMostSlots = 20;
 // The rule and the key have the first two slots. The call's tensors follow, and then those that the plan makes.
 constexpr size_t kRuleSlot = 0, kKeySlot = 1, kFirstTensor = 2;
 
@@ -38,7 +38,7 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<int> results, saved, overwritten;  // Slots, with -1 for None.
   int64_t time_steps;
-  nb::object gradient;
+  nb::object form, gradient;
 };
 
 // The values of one call.
@@ -49,7 +49,7 @@ class Frame {
   [[noreturn]] void refuse(nb::handle name) const { memory[count].refuse(values[count], flaw_, nb::str(name).c_str()); }
 
   // All that a plan may depend on, of the tensors.
-  const std::string& signature() const { return signature_; }
+  const std::vector<int64_t>& signature() const { return signature_; }
   // The same, as the arguments of each `Operand`.
   nb::list operands() const;
   PyObject* at(int slot) const { return slot < 0 || !values[slot] ? Py_None : values[slot].ptr(); }
@@ -65,7 +65,7 @@ class Frame {
   size_t count = kFirstTensor;
 
  private:
-  std::string signature_;
+  std::vector<int64_t> signature_;
   uint32_t negated_ = 0, requires_grad_ = 0;  // A bit for each slot.
   Flaw flaw_ = Flaw::kNone;
 };
@@ -84,7 +84,7 @@ class Runner {
   nb::object plan_for(nb::handle planner, nb::handle options, const Frame& frame, nb::handle key_type,
                       nb::handle backend);
   // The frame has its rule and its key by now.
-  void execute(const Plan& plan, Frame& frame, int64_t time_step = 0) const;
+  void execute(const Plan& plan, Frame& frame, int64_t time_step = 0);
   nb::tuple run(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle rule, nb::handle key,
                 nb::handle backend, int64_t time_step);
 
@@ -92,10 +92,12 @@ class Runner {
   nb::dict plans;
 
  private:
-  Draw draw_for(const Frame& frame) const;
+  Draw draw_for(const Frame& frame);
 
   nb::callable make_plan_, operand_name_;
   size_t most_plans_;
+  nb::object last_rule_;
+  Draw last_draw_{};  // Of that rule, with no key.
 };
 
 void bind_eager(nb::module_& module);

@@ -36,25 +36,24 @@ class CpuBackend:
         self._kernels = {name: _native.CpuKernel(name, instruction_set) for name in JOBS}
 
     def launch(self, plan: Plan, kernel: str, fields: Mapping[str, Any]) -> None:
-        plan.launch(self._kernels[kernel], 1, structs.layout_of("cpu", JOBS[kernel]), fields)
+        plan.launch(self._kernels[kernel], plan.elements, structs.layout_of("cpu", JOBS[kernel]), fields)
 
     def dropout(self, plan: Plan, job: DropoutJob) -> None:
         source, target, shifted, bits, runs, layout = job[:6]
-        fields = dict(dtype=DTYPES.index(source.dtype), x=source, y=target, size=source.size, shifted=shifted)
+        fields: dict[str, Any] = dict(dtype=DTYPES.index(source.dtype), x=source, y=target, size=source.size)
         if layout is None:
             # A new tensor never streams, since the system has just cleared each page.
             exists = target.slot in plan.overwritten and target.slot != source.slot and not target.overlaps
             large = target.size * target.dtype.itemsize >= self._stream_from
             fields |= dict(streams=exists and large and not target.misalignment and not job.step_bytes)
-            fields |= dict(step_bytes=job.step_bytes, step_counter=job.step_counter)
+            fields |= dict(shifted=shifted, step_bytes=job.step_bytes, step_counter=job.step_counter)
             return self.launch(plan, "plain", fields | _mask(plan, bits, runs))
-        # The whole mask is drawn first. It is a small part of the memory traffic, and drawing is the larger cost.
-        bits = bits or plan.new([packed_size(layout.mask_size)], torch.uint8)
-        if plan.draws:
-            self.launch(plan, "plain", dict(size=layout.mask_size) | _mask(plan, bits, runs))
+        if (size := packed_size(layout.mask_size)) > structs.constant("cpu", "kSmallMask"):
+            bits = bits or plan.new([size], torch.uint8)
+        mask = dict(size=layout.mask_size, shifted=shifted) | _mask(plan, bits, runs)
         steps = layout.pieces(structs.constant("cpu", "kPieceWidth"), structs.constant("cpu", "kPieceHeight"))
         along, across, *axes = (axis._asdict() for axis in (layout.along, layout.across, *steps))
-        fields |= dict(bits=bits, bytes=bits.size, rank=len(axes), along=along, across=across, steps=axes)
+        fields |= dict(mask=mask, bytes=size, rank=len(axes), along=along, across=across, steps=axes)
         return self.launch(plan, "strided", fields)
 
     def fused(self, plan: Plan, job: FusedJob) -> None:

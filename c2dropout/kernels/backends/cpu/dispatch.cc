@@ -15,10 +15,6 @@
 namespace c2dropout {
 namespace {
 
-// With fewer elements than this, a second thread costs more to wake than it saves. It must not be below the size at
-// which torch starts threads: they hang in a forked child whose parent has used them.
-constexpr int64_t kThreadedSize = 32769;
-
 // A function of torch's OpenMP runtime, or null. The order of the search is the dynamic linker's.
 template <typename Function>
 Function* openmp_function(const char* name) {
@@ -90,7 +86,10 @@ void run(const InstructionSet& isa, Job& job, int threads) {
   }
 }
 
-void run(const InstructionSet& isa, const StridedJob& job, int threads) {
+void run(const InstructionSet& isa, StridedJob& job, int threads) {
+  uint8_t small[kSmallMask];
+  if (!job.mask.bits) job.mask.bits = small;
+  if (job.mask.draws) run(isa, job.mask, threads);
   int64_t pieces = 1;
   for (int i = 0; i < job.rank; ++i) pieces *= job.steps[i].size;
   share_out(pieces, 1, job.size, threads, [&](int64_t begin, int64_t end) { isa.strided(job, begin, end); });
@@ -116,11 +115,8 @@ void run(const InstructionSet& isa, const Cell<float>& cell, int threads) {
 
 template <typename AnyJob>
 Entry entry(const char* name) {
-  return {name, sizeof(AnyJob), [](const InstructionSet& isa, const void* bytes, int threads) {
-            AnyJob job;
-            std::memcpy(&job, bytes, sizeof job);
-            run(isa, job, threads);
-          }};
+  return {name, sizeof(AnyJob),
+          [](const InstructionSet& isa, void* job, int threads) { run(isa, *static_cast<AnyJob*>(job), threads); }};
 }
 
 }  // namespace

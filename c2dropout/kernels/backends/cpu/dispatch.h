@@ -21,17 +21,21 @@ struct InstructionSet {
 // Those that this processor can run, slowest first.
 const std::vector<InstructionSet>& instruction_sets();
 
-// A kernel by its name. `run` takes the bytes of its job.
+// A kernel by its name. `run` may change the job.
 struct Entry {
   const char* name;
   size_t job_size;
-  void (*run)(const InstructionSet& isa, const void* job, int threads);
+  void (*run)(const InstructionSet& isa, void* job, int threads);
 };
 
 const std::vector<Entry>& entries();
 
 // Whether the process has an OpenMP runtime. Torch must be loaded before this is called, or any kernel is run.
 bool has_threads();
+
+// With fewer elements than this, a second thread costs more to wake than it saves. It must not be below the size at
+// which torch starts threads: they hang in a forked child whose parent has used them.
+constexpr int64_t kThreadedSize = 32769;
 
 // The size from which an existing output is best written past the caches, on this processor.
 uint64_t fewest_bytes_to_stream();

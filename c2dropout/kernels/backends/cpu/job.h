@@ -54,15 +54,17 @@ struct Axis {
 constexpr int64_t kPieceWidth = 1024;
 constexpr int64_t kPieceHeight = 8;
 
-// A rule over any layout, with a mask that has been drawn already.
+// The bytes of a mask that needs no memory from the caller.
+constexpr int64_t kSmallMask = 4096;
+
+// A rule over any layout. The whole mask is drawn first, if at all: drawing is the larger cost, and the mask is a small
+// part of the memory traffic.
 struct StridedJob {
-  Draw draw;
+  Job mask;  // It has no elements to apply the rule to. Its bits may be null if it draws a small mask.
   DType dtype;
   const void* x;
   void* y;
   int64_t size;
-  bool shifted;
-  const uint8_t* bits;
   int64_t bytes;
   int rank;
   Axis along, across;

@@ -77,7 +77,7 @@ void only_save(const Job& job, int64_t begin, int64_t end, Masks masks) {
 void C2D_ISA::flat(const Job& job, int64_t begin, int64_t end) {
   const auto work = [&](const auto& masks) {
     if (!job.x) return only_save(job, begin, end, masks);
-    with_masker(job, [&](const auto& masker) { apply(job, begin, end, masker, masks); });
+    with_masker(job.dtype, job, [&](const auto& masker) { apply(job, begin, end, masker, masks); });
   };
   with_masks(job, begin, end, work, Prefetcher(job, begin));
 }

@@ -47,10 +47,10 @@ C2D_INLINE void with_element(DType dtype, const Work& work) {
   }
 }
 
-// Calls work(masker) with the Scaler or Shifter for a job.
-template <typename AnyJob, typename Work>
-C2D_INLINE void with_masker(const AnyJob& job, const Work& work) {
-  with_element(job.dtype, [&](auto element) {
+// Calls work(masker) with the Scaler or Shifter for a job's rule.
+template <typename Work>
+C2D_INLINE void with_masker(DType dtype, const Job& job, const Work& work) {
+  with_element(dtype, [&](auto element) {
     using T = decltype(element);
     job.shifted ? work(Shifter<T>(job.draw)) : work(Scaler<T>(job.draw));
   });

@@ -13,9 +13,9 @@ C2D_INLINE uint32_t window(const StridedJob& job, uint64_t index) {
   const int64_t byte = index / 8;
   uint32_t word = 0;
   if (__builtin_expect(byte + 4 <= job.bytes, 1)) {
-    std::memcpy(&word, job.bits + byte, 4);
+    std::memcpy(&word, job.mask.bits + byte, 4);
   } else {
-    for (int i = 0; byte + i < job.bytes; ++i) word |= uint32_t{job.bits[byte + i]} << 8 * i;
+    for (int i = 0; byte + i < job.bytes; ++i) word |= uint32_t{job.mask.bits[byte + i]} << 8 * i;
   }
   return word >> index % 8;
 }
@@ -60,6 +60,25 @@ C2D_INLINE void do_row(const Masker& masker, const Axis& along, const T* x, T* y
   }
 }
 
+// So many rows, `inner` apart. bits(index, i) is as above, for the row whose mask starts at `index`.
+template <typename Masker, typename T, typename Bits>
+C2D_INLINE void do_rows(const Masker& masker, const Axis& along, const Axis& inner, const T* x, T* y, int64_t width,
+                        int64_t count, int64_t index, const Bits& bits) {
+  if (width >= 16 || along.x != 1 || along.y != 1 || inner.x != width || inner.y != width) {
+    for (; count--; x += inner.x, y += inner.y, index += inner.mask) {
+      do_row(masker, along, x, y, width, [&](int64_t i) { return bits(index, i); });
+    }
+    return;
+  }
+  // Short rows that follow on are joined, to fill the vectors.
+  uint32_t joined = 0, held = 0;
+  for (; count--; index += inner.mask) {
+    joined |= (bits(index, 0) & ((1u << width) - 1)) << held;
+    if ((held += width) >= 16) masker.sixteen(x, y, joined), x += 16, y += 16, joined >>= 16, held -= 16;
+  }
+  do_row(masker, along, x, y, held, [=](int64_t) { return joined; });
+}
+
 // Where a piece starts. It counts through the steps as an odometer does.
 class Cursor {
  public:
@@ -81,6 +100,8 @@ class Cursor {
     }
   }
 
+  C2D_INLINE void skip(int axis, int64_t count) { counts[axis] += count, move(axis, count); }
+
  private:
   C2D_INLINE void move(int axis, int64_t count) {
     const Axis& step = job_.steps[axis];
@@ -96,15 +117,22 @@ void apply(const StridedJob& job, int64_t begin, int64_t end, const Masker maske
   const Axis along = job.along, across = job.across;
   RowMask rows[kPieceHeight] = {};
   Cursor at(job, begin);
+  // Where a row is one piece, those of the next axis are taken in a loop of their own, since rows may be short.
+  const bool has_inner = job.rank > 1 && job.steps[0].size == 1 && along.mask <= 1;
+  const Axis inner = has_inner ? job.steps[1] : Axis{1, 0, 0, 0};
   for (int64_t piece = begin; piece < end; ++piece, at.advance()) {
     const T* x = static_cast<const T*>(job.x) + at.x;
     T* y = static_cast<T*>(job.y) + at.y;
-    const int64_t width = at_most(along.size - at.counts[0] * kPieceWidth, kPieceWidth), index = at.mask;
+    const int64_t width = at_most(along.size - at.counts[0] * kPieceWidth, kPieceWidth);
+    const int64_t count = has_inner ? at_most(inner.size - at.counts[1], end - piece) : 1;
+    const int64_t index = at.mask;
+    if (has_inner) at.skip(1, count - 1), piece += count - 1;
     if (along.mask == 0) {
-      const uint16_t shared = -(window(job, index) & 1);
-      do_row(masker, along, x, y, width, [=](int64_t) { return shared; });
+      do_rows(masker, along, inner, x, y, width, count, index,
+              [bits = job.mask.bits](int64_t row, int64_t) { return uint16_t(-(bits[row >> 3] >> (row & 7) & 1)); });
     } else if (along.mask == 1) {
-      do_row(masker, along, x, y, width, [&](int64_t i) { return uint16_t(window(job, index + i)); });
+      do_rows(masker, along, inner, x, y, width, count, index,
+              [&](int64_t row, int64_t i) { return uint16_t(window(job, row + i)); });
     } else {
       gather_columns(job, index, width, rows);
       const int64_t height = at_most(across.size - at.counts[1] * kPieceHeight, kPieceHeight);
@@ -119,7 +147,7 @@ void apply(const StridedJob& job, int64_t begin, int64_t end, const Masker maske
 }  // namespace
 
 void C2D_ISA::strided(const StridedJob& job, int64_t begin, int64_t end) {
-  with_masker(job, [&](const auto& masker) { apply(job, begin, end, masker); });
+  with_masker(job.dtype, job.mask, [&](const auto& masker) { apply(job, begin, end, masker); });
 }
 
 }  // namespace c2dropout
