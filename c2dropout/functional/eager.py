@@ -64,7 +64,7 @@ _eager = _native.Eager(
     _torch.signs_of_watchers,
     _torch.is_recorded,
     rule_for,
-    keys.next_key,
+    keys.next_checked_key,
     source,
     attach,
     _watched_backward,

@@ -46,7 +46,8 @@ def fused_dropout(
     `inplace` when a gradient is needed.
     """
     y: Tensor | None
-    if training is True and shard is None and not inplace and not is_dynamo_compiling():
+    has_parts = activation is not None or bias is not None or residual is not None
+    if has_parts and training is True and shard is None and not inplace and not is_dynamo_compiling():
         y = eager.run(_plan, (activation, False, save, ()), (input, bias, residual, None), p, key, generator)
         if y is not None:
             return y
@@ -54,9 +55,8 @@ def fused_dropout(
         options = dict(bias=bias, activation=activation, residual=residual, generator=generator, key=key, save=save)
         return hand_over(fused_dropout, input, p, training, inplace, **options, shard=shard, always=always)  # type: ignore[no-any-return]
     p, source = checked_source("fused_dropout", input, p, training, always, generator, key, save, shard)
-    if activation is not None:
-        fused.check_activation(activation, "fused_dropout: activation")
-    elif bias is None and residual is None and not isinstance(p, Tensor):
+    fused.check_activation(activation, "fused_dropout: activation")
+    if not has_parts and not isinstance(p, Tensor):
         return dropout(input, p, training, inplace, always=always, generator=generator, key=key, save=save, shard=shard)
     if inplace and activation in GATED and eager.records(input, bias):
         raise ValueError(f"fused_dropout: the gradient of {activation} needs the input, so it cannot work in place")
@@ -92,7 +92,7 @@ def _plan(
     fits = (not bias or fused.fits_last_axes(bias, x)) and (not residual or residual.shape == x.shape)
     if not (fits and x.contiguous and operands.are_floats(plan, x, bias, residual)):
         return None
-    if activation not in ACTIVATIONS or save not in arguments.SAVES or not (activation or bias or residual or p):
+    if activation not in ACTIVATIONS or save not in arguments.SAVES:
         return None
     reaches_input = x.requires_grad or (bias and bias.requires_grad)
     keeps_bits = reaches_input and (activation == "relu" or (plan.draws and arguments.saves_bits(save, x)))

@@ -12,9 +12,7 @@ from c2dropout.kernels.operands import describe
 @_torch.never_compiled_alone
 def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     """Takes one key from `generator`, or else from the default generator for the device of `x`."""
-    if generator is not None:
-        check_generator(generator, x)
-    elif x.is_cuda:
+    if generator is None and x.is_cuda:
         generator = torch.cuda.default_generators[x.get_device()]
     if generator is None or generator.device.type == "cpu":
         return source.from_cpu(generator)
@@ -24,7 +22,16 @@ def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
     return source.from_gpu(generator)
 
 
-def check_generator(generator: torch.Generator, x: Tensor) -> None:
+@_torch.never_compiled_alone
+def next_checked_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
+    check_generator(generator, x)
+    return next_key(x, generator)
+
+
+def check_generator(generator: torch.Generator | None, x: Tensor) -> None:
+    """An operator cannot do this, since the dispatcher hands it another object for the same generator."""
+    if generator is None or torch.compiler.is_dynamo_compiling():
+        return
     kind = generator.device.type
     if kind not in ("cpu", "cuda"):
         raise ValueError(f"generator must be a CPU or CUDA generator, got one for {generator.device}")

@@ -89,6 +89,7 @@ def route(
         key = dtensor.common_key(x, p, generator) if key is None else key
         y = split.joined(route(name, part, p, True, False, axes, alpha, None, key, save, split.shard()), x)
     elif (kind := arguments.unsupported(x)) is None:
+        keys.check_generator(generator, x)
         words, token = ([], registration.fresh_token(x.device)) if key is None else keys.as_arguments(key)
         save_bits = arguments.operator_saves_bits(save, x, axes)
         y = ops.FORWARD(x, p, list(axes), alpha, save_bits, words, token, generator, list(shard))[0]

@@ -291,7 +291,7 @@ def test_the_mode_is_a_bool_and_the_ratio_has_no_gradient(call):
     for _ in range(2):  # The second time finds a plan.
         call(X, 0.5, True)
         call(X, 0.5, False)
-    for mode in (None, 0, 1, "False", torch.tensor(True)):
+    for mode in (None, 2, 0.5, "False", torch.tensor(True)):
         with pytest.raises(TypeError, match="training must be a bool"):
             call(X, 0.5, mode)
     with pytest.raises(ValueError, match=r"p\.detach"):

@@ -175,6 +175,7 @@ def common_key(x: Any, p: float | Tensor, generator: torch.Generator | None) -> 
     mesh, is_traced = x.device_mesh, is_dynamo_compiling() or _torch.is_recorded() or _torch.is_fake(x.to_local())
     if not x.numel() or ((not isinstance(p, Tensor) or (p.is_cpu and not is_traced)) and p == 0):
         return None
+    keys.check_generator(generator, x)
     both = DRAW_KEY(registration.fresh_token(x.device), generator)
     if is_traced:  # The compiler keeps the order of a DTensor's own collectives alike on all ranks.
         rows = [torch.distributed.tensor.Shard(0)] * mesh.ndim

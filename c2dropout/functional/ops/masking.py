@@ -26,6 +26,7 @@ def arguments(p: float | Tensor, key: AnyKey | None, generator: Any, x: Tensor, 
     number, ratio = (0.0, p) if isinstance(p, Tensor) else (p, None)
     if key is not None:
         return number, ratio, *keys.as_arguments(key), generator, list(shard)
+    keys.check_generator(generator, x)
     token = registration.fresh_token(x.device) if ratio is not None or number > 0 else None
     return number, ratio, [], token, generator, list(shard)
 
