@@ -51,7 +51,7 @@ def _override(name: str, only_dtensors: bool = False) -> Callable[..., Tensor]:
         return route(name, x, p, True, name.endswith("_"), axes, alpha, None, None, "auto")
 
     @_torch.never_compiled_alone
-    def kernel(dispatch_keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
+    def kernel(dispatch_keys: Any, x: Any, p: float, train: bool) -> Tensor:
         local = type(x) is Tensor or type(x) is torch.nn.Parameter or _torch.is_in_flight(x)
         drops = train and 0 < p < 1
         if drops and local and not only_dtensors and x.numel() >= (smallest_on_cuda if x.is_cuda else smallest_on_cpu):

@@ -13,7 +13,7 @@ from c2dropout._torch.missing import private
 
 
 def is_in_backward() -> bool:
-    return ModuleTracker().is_bw
+    return bool(ModuleTracker().is_bw)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Operators that have no public function, and the dispatcher's caches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -29,9 +29,9 @@ def onednn_is_on() -> bool:
 
 
 @private("torch.ops.mkldnn._linear_pointwise", feature="wide LSTMs", otherwise=torch.nn.functional.linear)
-def onednn_linear(x: Tensor, weight: Tensor) -> Any:
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T for float32 matrices on the CPU, through oneDNN. Torch's own products go through MKL."""
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], ""))
 
 
 @private("torch._ops.OpOverload._dispatch_cache", feature="accelerate()")

@@ -82,7 +82,7 @@ def flat_shard(name: str, x: Tensor, shard: Any) -> Shard:
         for each in (*parts[0], *parts[1])
     ]
     check_shard(x.shape, flat, f"{name}: shard")  # type: ignore[arg-type]
-    return tuple(flat)  # type: ignore[return-value]
+    return tuple(flat)  # type: ignore[arg-type]
 
 
 def saves_bits(save: Save, x: Any, axes: Axes = ()) -> bool:

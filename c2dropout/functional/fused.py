@@ -45,10 +45,11 @@ def fused_dropout(
     ReLU always saves one bit per element, and nothing else. The other activations save the input, so they refuse
     `inplace` when a gradient is needed.
     """
-    y: Tensor | None
     has_parts = activation is not None or bias is not None or residual is not None
     if has_parts and training is True and shard is None and not inplace and not is_dynamo_compiling():
-        y = eager.run(_plan, (activation, False, save, ()), (input, bias, residual, None), p, key, generator)
+        y: Tensor | None = eager.run(
+            _plan, (activation, False, save, ()), (input, bias, residual, None), p, key, generator
+        )
         if y is not None:
             return y
     if not isinstance(input, Tensor) or is_proxy(bias) or is_proxy(residual):

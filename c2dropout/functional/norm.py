@@ -19,6 +19,9 @@ from c2dropout.kernels.norm import check_options, check_shapes, plan_forward
 from c2dropout.kernels.plans import Operand, Plan
 
 
+_Pair = tuple[Tensor, Tensor]
+
+
 @scripted.twin(scripted.dropout_add_norm)
 def dropout_add_norm(
     input: Tensor,
@@ -42,9 +45,10 @@ def dropout_add_norm(
 
     By default `eps` is that of torch.nn.LayerNorm or RMSNorm.
     """
-    results: tuple[Tensor, Tensor] | None
     if training is True and shard is None and not is_dynamo_compiling():
-        results = eager.run(_plan, (norm, eps, ()), (input, residual, weight, bias, None), p, key, generator)
+        results: _Pair | None = eager.run(
+            _plan, (norm, eps, ()), (input, residual, weight, bias, None), p, key, generator
+        )
         if results is not None:
             return results
     if not isinstance(input, Tensor) or is_proxy(residual) or is_proxy(weight):
@@ -56,7 +60,7 @@ def dropout_add_norm(
     check_options(norm, eps, "dropout_add_norm")
     eps = float(eps)
     if (results := source.eagerly(_plan, (norm, eps), input, residual, weight, bias)) is not None:
-        return results
+        return results  # type: ignore[no-any-return]
     source.check_tensors(input, residual=residual, weight=weight, bias=bias)
     if not is_traced_by_jit():  # It would warn of each size that is compared.
         check_shapes(input, residual, weight, bias)
@@ -92,7 +96,7 @@ def _add_and_norm(
 
 
 @_torch.never_compiled_alone
-def _normed(x: Tensor, residual: Any, weight: Tensor, bias: Any, norm: str, eps: float, source: Source) -> Any:
+def _normed(x: Tensor, residual: Any, weight: Tensor, bias: Any, norm: str, eps: float, source: Source) -> _Pair:
     if any(map(dtensor.is_dtensor, (x, residual, weight, bias))):
         if dtensor.is_elsewhere(x):
             return source.dropout(x), x
@@ -100,7 +104,9 @@ def _normed(x: Tensor, residual: Any, weight: Tensor, bias: Any, norm: str, eps:
         roles = {"input": x, "residual": residual, "weight": weight, "bias": bias}
         wholes = [split.matched(source.name, role, each) for role, each in roles.items()]
         parts: Any = [split.local(each) for each in wholes]
-        y, total = source.eagerly(_plan, (norm, eps), *parts) or _normed(*parts, norm, eps, source)
+        y, total = source.eagerly(_plan, (norm, eps), *parts) or _normed(
+            parts[0], parts[1], parts[2], parts[3], norm, eps, source
+        )
         total = split.joined(total)
         return split.joined(dtensor.watched(y, total, wholes[2])), total
     _check_rows(x, weight, source.shard)

@@ -50,7 +50,6 @@ def route(
     always: bool = False,
 ) -> Tensor:
     """`name` is the caller's, which is also that of its counterpart in torch.nn.functional."""
-    y: Tensor | None
     if type(training) is not bool or generator is not None or key is not None or save != "auto":
         arguments.check_options(name, training, generator, key, save)
     if type(p) is not float or not 0 <= p <= 1:
@@ -69,9 +68,11 @@ def route(
         return recorded.dropout(x, p, False, False, inplace, axes, alpha) if is_kept else x
 
     if not is_dynamo_compiling() and (not inplace or eager.can_overwrite(x)):
-        y = eager.run(plan_eagerly, (axes, alpha, bool(inplace), save, shard), (x,), p, key, generator)
-        if y is not None:
-            return y
+        result: Tensor | None = eager.run(
+            plan_eagerly, (axes, alpha, bool(inplace), save, shard), (x,), p, key, generator
+        )
+        if result is not None:
+            return result
     has_fixed_sizes = not (is_dynamo_compiling() or _torch.is_fake(x) or arguments.is_traced_by_jit())
     if has_fixed_sizes and not x.numel() and not has_elements(x.shape, shard):
         return x

@@ -69,7 +69,11 @@ class Split(NamedTuple):
         if operand is None:
             return None
         placements = self.placements(operand.shape, _addend)
-        return operand.to_local(grad_placements=placements) if is_compiling() else _Part.apply(operand, placements)
+        return (
+            operand.to_local(grad_placements=placements)
+            if is_compiling()
+            else _torch.bare_apply(_Part)(operand, placements)
+        )
 
     def shard(self) -> tuple[int, ...]:
         """As shards.py has it. A DTensor is cut as torch.chunk would cut it, and the last parts may be empty."""
@@ -134,7 +138,7 @@ def watched(local: Tensor, *wholes: Tensor | None) -> Tensor:
     """
     if is_compiling() or not local.requires_grad:
         return local
-    return _Watched.apply(local, [each.detach() for each in wholes if each is not None])  # type: ignore[no-any-return]
+    return _torch.bare_apply(_Watched)(local, [each.detach() for each in wholes if each is not None])  # type: ignore[no-any-return]
 
 
 def _mixed(name: str, role: str) -> TypeError:

@@ -21,7 +21,7 @@ def is_recording() -> bool:
     if is_dynamo_compiling():
         from c2dropout.functional.adapters.strict_export import is_exporting
 
-        return is_exporting()
+        return bool(is_exporting())
     return is_traced_by_jit() or (torch.compiler.is_exporting() and _torch.is_recorded())
 
 

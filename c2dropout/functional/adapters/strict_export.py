@@ -3,6 +3,7 @@
 import torch
 
 
-@torch.compiler.assume_constant_result  # As it traces, the compiler of torch 2.11 would answer yes in any case.
+# As it traces, the compiler of torch 2.11 would answer yes in any case.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_exporting() -> bool:
     return torch.compiler.is_exporting()

@@ -42,7 +42,7 @@ class FusedGradient(NamedTuple):
         if packed_mask is not None:
             plan.forget_key()
         options = self.activation, runs_for(gradient.shape, self.shard), self.dtype, self.bias_like
-        given = gradient, packed_mask, input, bias, None, ratio
+        given: Any = gradient, packed_mask, input, bias, None, ratio
         found = fused.plan_backward(*options, plan, *given) if self.reaches_input else (None, None)
         return *found, gradient if self.reaches_residual else None, None
 

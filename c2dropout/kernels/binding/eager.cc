@@ -52,14 +52,16 @@ class KeySource {
     PyThreadState* const own = PyThreadState_Get();
     bool has_seen_own = false;
     for (auto* each = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); each; each = PyThreadState_Next(each)) {
-      // A thread joins this list without the GIL. Until a call that takes the list's lock has passed, it may be unready.
+      // A thread joins this list without the GIL. Until a call that takes the list's lock has passed, it may be
+      // unready.
       if (const uint64_t id = PyThreadState_GetID(each); id == 0 || id > newest_ready_) {
         nb::module_::import_("sys").attr("_current_frames")();
         newest_ready_ = std::max(newest_ready_, id);
         return is_alone();
       }
       has_seen_own |= each == own;
-      const nb::object frame = nb::steal(each == own ? nullptr : reinterpret_cast<PyObject*>(PyThreadState_GetFrame(each)));
+      const nb::object frame =
+          nb::steal(each == own ? nullptr : reinterpret_cast<PyObject*>(PyThreadState_GetFrame(each)));
       bool waits = !frame;
       for (size_t i = 0; i < waits_.size() && !waits; ++i) waits = waits_[i].is(C2D_GET(frame, f_code));
       if (!waits) return false;
@@ -92,8 +94,8 @@ nb::tuple joined(nb::handle first, nb::handle second) {
 
 class Eager {
  public:
-  Eager(Runner* runner, nb::callable signs_of_watchers, nb::callable is_recorded, nb::callable rule_for, nb::callable next_key, const KeySource& keys, nb::callable apply,
-        nb::callable watched_backward)
+  Eager(Runner* runner, nb::callable signs_of_watchers, nb::callable is_recorded, nb::callable rule_for,
+        nb::callable next_key, const KeySource& keys, nb::callable apply, nb::callable watched_backward)
       : owner_(nb::find(runner)),
         runner_(*runner),
         signs_of_watchers_(signs_of_watchers),
@@ -119,7 +121,8 @@ class Eager {
                      nb::handle generator) {
     const double ratio = p.is_none() ? 1 : PyFloat_CheckExact(p.ptr()) ? PyFloat_AS_DOUBLE(p.ptr()) : -1;
     const bool is_key = key.type().is(runner_.key_type) || key.type().is(runner_.device_key_type);
-    const bool has_source = generator.is_none() ? is_key || key.is_none() : key.is_none() && generator.type().is(generator_type_);
+    const bool has_source =
+        generator.is_none() ? is_key || key.is_none() : key.is_none() && generator.type().is(generator_type_);
     if (!(ratio >= 0 && ratio <= 1) || !has_source || is_watched()) return nb::none();
     Frame frame;
     if (!frame.add_tensors(tensors, is_true(torch->is_grad_enabled())) || tensors[0].is_none()) return nb::none();
@@ -130,13 +133,16 @@ class Eager {
     const bool draws = ratio > 0 && !is_key, on_gpu = input.view.device_kind == dlpack::kCuda;
     const int device = input.view.device_index;
     // The default stream is never captured.
-    const bool captures = draws && on_gpu && current_stream(device) && is_true(C2D_CALL(cuda_, is_current_stream_capturing));
+    const bool captures =
+        draws && on_gpu && current_stream(device) && is_true(C2D_CALL(cuda_, is_current_stream_capturing));
     nb::object& own_key = frame.values[kKeySlot] = ratio > 0 ? nb::borrow(key) : nb::none();
-    const nb::handle key_type = !draws ? own_key.type() : nb::handle(captures ? runner_.device_key_type : runner_.key_type);
+    const nb::handle key_type =
+        !draws ? own_key.type() : nb::handle(captures ? runner_.device_key_type : runner_.key_type);
     const nb::object held = runner_.plan_for(planner, options, frame, key_type, nb::none());
     if (held.is_none()) return held;
     if (draws && generator.is_none() && !captures) {
-      own_key = on_gpu ? keys_.from_gpu(nb::object(C2D_GET(cuda_, default_generators)[device])) : keys_.from_cpu(generator);
+      own_key =
+          on_gpu ? keys_.from_gpu(nb::object(C2D_GET(cuda_, default_generators)[device])) : keys_.from_cpu(generator);
     } else if (draws) {
       own_key = next_key_(tensors[0], generator);
       if (!own_key.type().is(key_type)) throw nb::type_error("while a CUDA graph is captured, only its GPU has keys");
@@ -156,7 +162,8 @@ class Eager {
     const auto recipe = nb::cast<nb::tuple>(C2D_GET(context, recipe));
     if (recipe.size() != 4) throw nb::type_error("expected the context of a dropout");
     const nb::handle gradient = recipe[0], rule = recipe[1], key = recipe[2];
-    const nb::tuple tensors = recipe[3].is(Py_True) ? joined(gradients, C2D_GET(context, saved_tensors)) : nb::borrow<nb::tuple>(gradients);
+    const nb::tuple tensors =
+        recipe[3].is(Py_True) ? joined(gradients, C2D_GET(context, saved_tensors)) : nb::borrow<nb::tuple>(gradients);
     if (Frame frame; !is_true(torch->is_grad_enabled()) && !is_watched() && frame.add_tensors(tensors, false)) {
       const nb::object planner = C2D_GET(gradient.type(), plan);
       const nb::object held = runner_.plan_for(planner, nb::make_tuple(gradient), frame, key.type(), nb::none());
@@ -196,15 +203,18 @@ void bind_eager(nb::module_& module) {
   using namespace nb::literals;
   const auto any = nb::arg().none();
   nb::class_<KeySource>(module, "KeySource")
-      .def(nb::init<nb::type_object, nb::object, nb::tuple, nb::callable>(), "key_type"_a, "scratch"_a, "waits"_a, "among_threads"_a)
+      .def(nb::init<nb::type_object, nb::object, nb::tuple, nb::callable>(), "key_type"_a, "scratch"_a, "waits"_a,
+           "among_threads"_a)
       .def("from_cpu", &KeySource::from_cpu, any)
       .def("from_gpu", &KeySource::from_gpu)
       .def("move_offset", &KeySource::move_offset);
   module.def("attach", &attach);
   module.def("as_method", [](nb::callable function) { return checked(PyInstanceMethod_New(function.ptr())); });
   nb::class_<Eager>(module, "Eager")
-      .def(nb::init<Runner*, nb::callable, nb::callable, nb::callable, nb::callable, const KeySource&, nb::callable, nb::callable>(), "runner"_a,
-           "signs_of_watchers"_a, "is_recorded"_a, "rule_for"_a, "next_key"_a, "keys"_a, "apply"_a, "watched_backward"_a)
+      .def(nb::init<Runner*, nb::callable, nb::callable, nb::callable, nb::callable, const KeySource&, nb::callable,
+                    nb::callable>(),
+           "runner"_a, "signs_of_watchers"_a, "is_recorded"_a, "rule_for"_a, "next_key"_a, "keys"_a, "apply"_a,
+           "watched_backward"_a)
       .def("is_watched", &Eager::is_watched)
       .def("forward", &Eager::forward, nb::arg(), nb::arg(), nb::arg(), any, any, any)
       .def("backward", &Eager::backward);

@@ -45,7 +45,9 @@ NB_MODULE(_native, module) {
   module.def("check_storage", &check_storage, "tensor"_a, "name"_a);
   module.def(
       "use_profiler",
-      [](nb::object owner, nb::str flag, nb::callable range) { Kernel::profiler = new Kernel::Profiler{owner, flag, range}; },
+      [](nb::object owner, nb::str flag, nb::callable range) {
+        Kernel::profiler = new Kernel::Profiler{owner, flag, range};
+      },
       "owner"_a, "flag"_a, "range"_a);
 
   nb::class_<Kernel>(module, "Kernel");

@@ -48,7 +48,8 @@ Plan::Step step_from(nb::handle given) {
   for (nb::handle each : C2D_GET(given, addresses)) {
     const nb::object address = each[1];
     step.addresses.push_back({nb::cast<size_t>(each[0]), slot_in(C2D_GET(address, slot)),
-                              nb::cast<int64_t>(C2D_GET(address, offset)), nb::cast<int64_t>(C2D_GET(address, stride))});
+                              nb::cast<int64_t>(C2D_GET(address, offset)),
+                              nb::cast<int64_t>(C2D_GET(address, stride))});
   }
   return step;
 }
@@ -77,7 +78,8 @@ bool Frame::add_tensors(const nb::tuple& tensors, bool with_gradients) {
       const dlpack::View& view = own.view;
       signature_.push_back(int64_t{view.rank} << 32 | view.type_code << 24 | view.type_bits << 16 | view.type_lanes);
       signature_.push_back(int64_t{view.device_kind} << 32 | static_cast<uint32_t>(view.device_index));
-      for (int axis = 0; axis < view.rank; ++axis) signature_.push_back(view.shape[axis]), signature_.push_back(view.strides[axis]);
+      for (int axis = 0; axis < view.rank; ++axis)
+        signature_.push_back(view.shape[axis]), signature_.push_back(view.strides[axis]);
       if ((flaw_ = own.verify(x)) != Flaw::kNone) return false;
       const bool negated = is_true(C2D_CALL(x, is_neg)), records = with_gradients && is_true(C2D_GET(x, requires_grad));
       negated_ |= negated << count, requires_grad_ |= records << count;
@@ -101,10 +103,12 @@ nb::list Frame::operands() const {
       all.append(nb::none());
       continue;
     }
-    const nb::tuple shape = tuple_of(own.view.shape, own.view.rank), strides = tuple_of(own.view.strides, own.view.rank);
+    const nb::tuple shape = tuple_of(own.view.shape, own.view.rank),
+                    strides = tuple_of(own.view.strides, own.view.rank);
     nb::dict fields, overlaps;
     for (size_t other = kFirstTensor; other < count; ++other) {
-      if (other != slot && own.overlaps(memory[other])) overlaps[nb::int_(other)] = own.address == memory[other].address;
+      if (other != slot && own.overlaps(memory[other]))
+        overlaps[nb::int_(other)] = own.address == memory[other].address;
     }
     fields[C2D_NAME(slot)] = slot, fields[C2D_NAME(shape)] = shape, fields[C2D_NAME(strides)] = strides;
     fields[C2D_NAME(dtype)] = C2D_GET(x, dtype), fields[C2D_NAME(device)] = C2D_GET(x, device);
@@ -189,7 +193,8 @@ void Runner::execute(const Plan& plan, Frame& frame, int64_t time_step) {
     }
     PyObject* arguments[kMostSlots];
     std::transform(step.arguments.begin(), step.arguments.end(), arguments, [&](int slot) { return frame.at(slot); });
-    const nb::object result = checked(PyObject_Vectorcall(step.function.ptr(), arguments, step.arguments.size(), nullptr));
+    const nb::object result =
+        checked(PyObject_Vectorcall(step.function.ptr(), arguments, step.arguments.size(), nullptr));
     if (step.result < 0) continue;
     // A torch function mode could have answered with anything.
     Memory& made = frame.memory[step.result];

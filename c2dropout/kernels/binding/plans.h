@@ -56,7 +56,8 @@ class Frame {
   nb::tuple pick(const std::vector<int>& slots) const;
   // The first tensor that is not None, on whose device the plan runs.
   const Memory& home() const {
-    return *std::find_if(&memory[kFirstTensor], &memory.back(), [](const Memory& each) { return each.view.device_kind; });
+    return *std::find_if(&memory[kFirstTensor], &memory.back(),
+                         [](const Memory& each) { return each.view.device_kind; });
   }
   bool records() const { return requires_grad_ != 0; }
 

@@ -18,7 +18,11 @@ inline nb::object checked(PyObject* result) {
 }
 
 // The name of an attribute, made once.
-#define C2D_NAME(name) ([] { static PyObject* made = PyUnicode_InternFromString(#name); return nb::handle(made); }())
+#define C2D_NAME(name)                                         \
+  ([] {                                                        \
+    static PyObject* made = PyUnicode_InternFromString(#name); \
+    return nb::handle(made);                                   \
+  }())
 #define C2D_GET(object, name) nb::getattr(object, C2D_NAME(name))
 #define C2D_CALL(object, name) checked(PyObject_CallMethodNoArgs(nb::handle(object).ptr(), C2D_NAME(name).ptr()))
 

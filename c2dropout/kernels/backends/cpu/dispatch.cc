@@ -122,8 +122,8 @@ Entry entry(const char* name) {
 }  // namespace
 
 const std::vector<Entry>& entries() {
-  static const std::vector<Entry> all{entry<Job>("plain"),     entry<StridedJob>("strided"), entry<FusedJob>("fused"),
-                                      entry<NormJob>("norm"),  entry<TypedSumJob>("sums"),   entry<Cell<float>>("lstm")};
+  static const std::vector<Entry> all{entry<Job>("plain"),    entry<StridedJob>("strided"), entry<FusedJob>("fused"),
+                                      entry<NormJob>("norm"), entry<TypedSumJob>("sums"),   entry<Cell<float>>("lstm")};
   return all;
 }
 

@@ -124,7 +124,7 @@ using CellKernel = void(const Cell<float>& cell, int64_t row);
 // Each instruction set has its own copy of the kernels, in a namespace of its name.
 #define C2D_DECLARE_KERNELS(isa) \
   namespace isa {                \
-  FlatKernel flat;                 \
+  FlatKernel flat;               \
   StridedKernel strided;         \
   FusedKernel fused;             \
   NormKernel norm;               \

@@ -9,7 +9,8 @@ namespace {
 
 #define C2D_LAMBDA __attribute__((always_inline))
 
-// What a group of rows shares. Its last pack of columns may be partial, so that has the parameters and sums in registers.
+// What a group of rows shares. Its last pack of columns may be partial, so that has the parameters and sums in
+// registers.
 template <typename T>
 struct Columns {
   using R = Real<T>;
@@ -24,7 +25,8 @@ struct Columns {
         weight(static_cast<const R*>(job.weight)),
         bias(static_cast<const R*>(job.bias)),
         sums(static_cast<R*>(sums)) {
-    for (int i = 0; whole + i < width; ++i) last_weight[i] = weight[whole + i], last_bias[i] = bias ? bias[whole + i] : 0;
+    for (int i = 0; whole + i < width; ++i)
+      last_weight[i] = weight[whole + i], last_bias[i] = bias ? bias[whole + i] : 0;
   }
 
   ~Columns() {
@@ -86,7 +88,8 @@ C2D_INLINE void along(Columns<T>& columns, const Work& work) {
   if (at < columns.width) work(Rest<T, kSpills>{columns}, 1);
 }
 
-// Adds the two halves of a vector, until one number is left. One lane after another would take longer than a narrow row.
+// Adds the two halves of a vector, until one number is left. One lane after another would take longer than a narrow
+// row.
 template <typename R, typename Vector>
 C2D_INLINE R total_of(Vector values) {
   if constexpr (sizeof(Vector) == 2 * sizeof(R)) {
@@ -113,7 +116,8 @@ C2D_INLINE void normalise(const NormJob& job, Columns<T>& columns, int64_t first
   R(*const statistics)[3] = static_cast<R(*)[3]>(job.statistics);
   for (int64_t row = first; row < last; ++row) {
     Pack<T> values[kSumLanes] = {};
-    if (job.centred) along<kSpills>(columns, [&](auto at, int lane) C2D_LAMBDA { values[lane] += at.get(sums + row * width); });
+    if (job.centred)
+      along<kSpills>(columns, [&](auto at, int lane) C2D_LAMBDA { values[lane] += at.get(sums + row * width); });
     statistics[row][0] = mean_of<T>(values, width);
   }
   for (int64_t row = first; row < last; ++row) {
@@ -168,7 +172,8 @@ C2D_INLINE void differentiate(const NormJob& job, Columns<T>& columns, int64_t f
 template <bool kSpills, typename T>
 __attribute__((noinline)) void do_rows(const NormJob& job, int64_t first, int64_t last, void* sums) {
   Columns<T> columns(job, sums);
-  job.dropout.backward ? differentiate<kSpills>(job, columns, first, last) : normalise<kSpills>(job, columns, first, last);
+  job.dropout.backward ? differentiate<kSpills>(job, columns, first, last)
+                       : normalise<kSpills>(job, columns, first, last);
 }
 
 // Runs the dropout on elements [begin, end), which need not start at a tile.
@@ -191,7 +196,8 @@ void C2D_ISA::norm(const NormJob& job, int64_t begin, int64_t end, void* sums) {
       const int64_t last = at_most(first + group, end);
       if (!job.dropout.backward) drop(job.dropout, first * job.width, last * job.width);
       // The last rows have no room behind them to spill into.
-      const int64_t roomy = last - at_most(last - first, job.width % kPack<T> ? (kPack<T> + job.width - 1) / job.width : 0);
+      const int64_t roomy =
+          last - at_most(last - first, job.width % kPack<T> ? (kPack<T> + job.width - 1) / job.width : 0);
       if (roomy > first) do_rows<true, T>(job, first, roomy, sums);
       if (roomy < last) do_rows<false, T>(job, roomy, last, sums);
       if (job.dropout.backward) drop(job.dropout, first * job.width, last * job.width);
