@@ -45,7 +45,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(C2DROPOUT_RUNNER)
-  add_executable(runner tests/kernels/runner.cc)
+  add_executable(runner tests/kernels/backends/runner.cc)
   # It has no torch to bring a runtime.
   find_package(OpenMP REQUIRED)
   target_link_libraries(runner PRIVATE kernels -Wl,--no-as-needed OpenMP::OpenMP_CXX)

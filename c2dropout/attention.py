@@ -10,7 +10,7 @@ from typing import Any
 
 from c2dropout import brew
 from c2dropout.core import BlobReference
-from c2dropout.core.references import BlobLike
+from c2dropout.core.building.references import BlobLike
 from c2dropout.model_helper import ModelHelper
 
 __all__ = [

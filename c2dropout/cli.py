@@ -42,8 +42,8 @@ def _facts() -> Iterator[tuple[str, str]]:
 
 
 def _check(path: str) -> int:
-    from c2dropout.core.dropout_modes import INFERENCE_CURE
-    from c2dropout.core.survey import survey
+    from c2dropout.core.passes.dropout_modes import INFERENCE_CURE
+    from c2dropout.core.passes.survey import survey
     from c2dropout.proto import read_net
 
     try:

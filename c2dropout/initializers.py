@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from c2dropout.core import BlobReference, Net
-from c2dropout.core.references import BlobLike, full_name
+from c2dropout.core.building.references import BlobLike, full_name
 from c2dropout.parameter_info import ParameterInfo
 from c2dropout.proto import caffe2_pb2
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice
-from c2dropout.core.backward import GradientMap
+from c2dropout.core.autodiff.backward import GradientMap
+from c2dropout.core.building.references import BlobLike, Blobs, full_name
 from c2dropout.core.errors import suggestion
-from c2dropout.core.executor import device_option_of
-from c2dropout.core.extraction import ExtractPredictorNet
-from c2dropout.core.references import BlobLike, Blobs, full_name
+from c2dropout.core.passes.extraction import ExtractPredictorNet
+from c2dropout.core.runtime.executor import device_option_of
 from c2dropout.initializers import Initializer
 from c2dropout.parameter_info import ParameterInfo, ParameterTags
 from c2dropout.proto import caffe2_pb2

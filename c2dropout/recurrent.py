@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice
-from c2dropout.core.backward import backward_pass
-from c2dropout.core.definitions import free_blobs
+from c2dropout.core.autodiff.backward import backward_pass
+from c2dropout.core.autodiff.gradient import operator_beside
+from c2dropout.core.building.definitions import free_blobs
+from c2dropout.core.building.net import as_net_definition
+from c2dropout.core.building.references import BlobLike, Blobs, as_list, blob_name, full_name
 from c2dropout.core.errors import suggestion
-from c2dropout.core.gradient import operator_beside
-from c2dropout.core.net import as_net_definition
-from c2dropout.core.references import BlobLike, Blobs, as_list, blob_name, full_name
 from c2dropout.proto import caffe2_pb2, copy_of
 
 __all__ = ["recurrent_net", "set_rnn_executor_config"]

@@ -1,6 +1,6 @@
 from typing import Any
 
-from c2dropout.core.references import BlobReference, Blobs
+from c2dropout.core.building.references import BlobReference, Blobs
 from c2dropout.model_helper import ModelHelper
 
 __all__ = ["concat", "depth_concat"]

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.core.building.references import BlobLike, BlobReference
 from c2dropout.helpers.engines import with_engine
 from c2dropout.helpers.parameters import Choice, Fill, InitializerClass, bias_of, weight_of
 from c2dropout.model_helper import ModelHelper

@@ -1,7 +1,7 @@
 import os
 from typing import Any
 
-from c2dropout.core.references import Blobs
+from c2dropout.core.building.references import Blobs
 from c2dropout.model_helper import ModelHelper
 
 __all__ = ["db_input"]

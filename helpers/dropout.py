@@ -1,8 +1,8 @@
 from typing import Any
 
 from c2dropout.core import DeviceOption
+from c2dropout.core.building.references import BlobLike, BlobReference, Blobs, as_list
 from c2dropout.core.errors import suggestion
-from c2dropout.core.references import BlobLike, BlobReference, Blobs, as_list
 from c2dropout.core.schema import HELPER_ARGUMENTS
 from c2dropout.helpers.keywords import taken_by, without_leaks
 from c2dropout.kernels.fused import check_activation

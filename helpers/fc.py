@@ -1,6 +1,6 @@
 from typing import Any
 
-from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.core.building.references import BlobLike, BlobReference
 from c2dropout.helpers.parameters import Fill, InitializerClass, bias_of, weight_of
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags

@@ -1,6 +1,6 @@
 from typing import Any
 
-from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.core.building.references import BlobLike, BlobReference
 from c2dropout.helpers.engines import with_engine
 from c2dropout.helpers.keywords import taken_by, without_leaks
 from c2dropout.helpers.parameters import Fill, filled_parameter

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from c2dropout.core import scope
-from c2dropout.core.references import BlobLike, BlobReference, blob_name
+from c2dropout.core.building.references import BlobLike, BlobReference, blob_name
 from c2dropout.helpers.engines import with_engine
 from c2dropout.helpers.parameters import InitializerClass, filled_parameter
 from c2dropout.model_helper import ModelHelper

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from c2dropout import initializers
-from c2dropout.core.references import BlobLike, BlobReference
+from c2dropout.core.building.references import BlobLike, BlobReference
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from c2dropout.core.references import BlobLike
+from c2dropout.core.building.references import BlobLike
 from c2dropout.helpers.engines import with_engine
 from c2dropout.model_helper import ModelHelper
 

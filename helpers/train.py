@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from c2dropout import core
-from c2dropout.core.references import BlobLike, Blobs
+from c2dropout.core.building.references import BlobLike, Blobs
 from c2dropout.helpers.keywords import taken_by, without_leaks
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2

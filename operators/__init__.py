@@ -1,47 +1,7 @@
 """The built-in operators. Importing this package registers them, and the registry does so at its first look-up."""
 
-from c2dropout.operators import (  # noqa: F401
-    activations,
-    adaptive,
-    arithmetic,
-    axis_reductions,
-    batch_norm,
-    casts,
-    collectives,
-    convolution,
-    copies,
-    counters,
-    db_input,
-    dropout,
-    dropout_mt19937,
-    elementary,
-    fills,
-    fully_connected,
-    fused_dropout,
-    gru,
-    half_precision,
-    joining,
-    learning_rate,
-    load_save,
-    local_response,
-    losses,
-    lstm,
-    normalization,
-    orders,
-    piecewise,
-    pointwise_losses,
-    pooling,
-    prelu,
-    printing,
-    products,
-    python,
-    queues,
-    recurrent,
-    reductions,
-    reshaping,
-    sequences,
-    sgd,
-    slicing,
-    sparse,
-    sums,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

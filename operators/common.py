@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from c2dropout.core import Arguments, Operator
-from c2dropout.core.blobs import Mask
-from c2dropout.core.capture import RangeCheck, check_range
-from c2dropout.core.shapes import ValuesUnknownError
+from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core.runtime.index_checks import RangeCheck, check_range
+from c2dropout.core.runtime.shapes import ValuesUnknownError
 
 EVERY_INPUT = range(sys.maxsize)
 

@@ -55,7 +55,7 @@ def test_a_wheel_from_the_sdist(repository, tmp_path):
         os.path.relpath(os.path.join(folder, name), repository)
         for folder, _, names in os.walk(repository / "c2dropout", followlinks=True)
         for name in names
-        if not name.endswith((".cc", ".h", ".pyc"))
+        if not name.endswith((".cc", ".pyc")) and not folder.endswith("binding")
     }
     assert shipped == {*sources, f"c2dropout/kernels/_native{sysconfig.get_config_var('EXT_SUFFIX')}"}
     (sdist,) = tmp_path.glob("*.tar.gz")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from c2dropout.core import Net
-from c2dropout.core.net import as_net_definition
-from c2dropout.core.references import BlobLike
+from c2dropout.core.building.net import as_net_definition
+from c2dropout.core.building.references import BlobLike
 from c2dropout.proto import caffe2_pb2, copy_of
 
 __all__ = [

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from c2dropout import core, workspace
 from c2dropout.core.arguments import MakeArgument
-from c2dropout.core.references import BlobLike
+from c2dropout.core.building.references import BlobLike
 from c2dropout.optimizer.base import ITERATION, ITERATION_MUTEX, iteration_counter
 from c2dropout.proto import caffe2_pb2, copy_of
 from c2dropout.proto.net_files import parse_net

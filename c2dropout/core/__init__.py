@@ -2,19 +2,17 @@
 
 from c2dropout.core import scope
 from c2dropout.core.arguments import Arguments
-from c2dropout.core.backward import GradientRegistry
-from c2dropout.core.blobs import Output
+from c2dropout.core.autodiff.backward import GradientRegistry
+from c2dropout.core.autodiff.gradient import Gradient
+from c2dropout.core.building.definitions import CreateOperator
+from c2dropout.core.building.net import Net
+from c2dropout.core.building.plans import ExecutionStep, Plan, execution_step
+from c2dropout.core.building.python_functions import CreatePythonOperator
+from c2dropout.core.building.references import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
 from c2dropout.core.datatypes import DataType
-from c2dropout.core.definitions import CreateOperator
 from c2dropout.core.devices import DeviceOption, IsGPUDeviceType
 from c2dropout.core.errors import OperatorError
-from c2dropout.core.fusion import fuse_dropout
-from c2dropout.core.gradient import Gradient
-from c2dropout.core.net import Net
-from c2dropout.core.operator import Operator
-from c2dropout.core.plans import ExecutionStep, Plan, execution_step
-from c2dropout.core.python_functions import CreatePythonOperator
-from c2dropout.core.references import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
+from c2dropout.core.passes.fusion import fuse_dropout
 from c2dropout.core.registry import (
     IsOperator,
     IsOperatorWithEngine,
@@ -27,6 +25,8 @@ from c2dropout.core.registry import (
     register_operator,
     stops_gradient,
 )
+from c2dropout.core.runtime.blobs import Output
+from c2dropout.core.runtime.operator import Operator
 from c2dropout.core.scope import CurrentDeviceScope, CurrentNameScope, DeviceScope, NameScope
 from c2dropout.core.startup import GlobalInit
 from c2dropout.files import handles as C

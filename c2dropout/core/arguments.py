@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from c2dropout.core.building.references import BlobLike, blob_name
 from c2dropout.core.errors import misspelt
-from c2dropout.core.references import BlobLike, blob_name
 from c2dropout.proto import as_message, caffe2_pb2, is_message
 
 _T = TypeVar("_T")

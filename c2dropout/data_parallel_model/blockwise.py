@@ -9,7 +9,7 @@ from typing import Any
 
 from c2dropout import core
 from c2dropout.core import BlobReference
-from c2dropout.core.references import BlobLike
+from c2dropout.core.building.references import BlobLike
 from c2dropout.data_parallel_model import building, checkpoints, recording, sharing
 from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
 from c2dropout.data_parallel_model.nets import AddBlobSync

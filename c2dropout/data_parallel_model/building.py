@@ -6,8 +6,8 @@ from typing import Any
 
 from c2dropout import core
 from c2dropout.core import BlobReference
+from c2dropout.core.building.references import as_list, full_name
 from c2dropout.core.errors import suggestion
-from c2dropout.core.references import as_list, full_name
 from c2dropout.data_parallel_model.processes import find_processes
 from c2dropout.data_parallel_model.replicas import Replicas, checked_devices, operator, scope_name
 from c2dropout.model_helper import ModelHelper

@@ -7,7 +7,7 @@ import numpy as np
 
 from c2dropout import workspace
 from c2dropout.core import BlobReference
-from c2dropout.core.references import BlobLike, as_list, blob_name
+from c2dropout.core.building.references import BlobLike, as_list, blob_name
 from c2dropout.data_parallel_model import recording, state
 from c2dropout.data_parallel_model.replicas import HOST, Replicas, operator, replicas_of
 from c2dropout.data_parallel_model.sharing import Homes, broadcasts, home, homes_of

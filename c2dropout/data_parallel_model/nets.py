@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from c2dropout import core, model_helper
 from c2dropout.core import GradientSlice
-from c2dropout.core.dataflow import inner_nets
-from c2dropout.core.references import BlobLike, Blobs, as_list, blob_name
+from c2dropout.core.building.references import BlobLike, Blobs, as_list, blob_name
+from c2dropout.core.passes.dataflow import inner_nets
 from c2dropout.data_parallel_model import sharing
 from c2dropout.data_parallel_model.replicas import replicas_of, scope_name
 from c2dropout.model_helper import ModelHelper

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from c2dropout.core.references import blob_name
+from c2dropout.core.building.references import blob_name
 
 DEFAULT_TIMEOUT = 300
 _LONGEST_TIMEOUT = 2_000_000  # The transports count milliseconds in 32 bits.

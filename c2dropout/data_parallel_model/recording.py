@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator
 
 from c2dropout import core
-from c2dropout.core.dataflow import inner_nets
-from c2dropout.core.dropout_arguments import DROPOUTS, is_fixed_in_test_mode
-from c2dropout.core.executor import device_option_of
-from c2dropout.core.randomness import lasting_name
-from c2dropout.core.survey import expected_engine
+from c2dropout.core.passes.dataflow import inner_nets
+from c2dropout.core.passes.dropout_arguments import DROPOUTS, is_fixed_in_test_mode
+from c2dropout.core.passes.survey import expected_engine
+from c2dropout.core.runtime.executor import device_option_of
+from c2dropout.core.runtime.randomness import lasting_name
 from c2dropout.data_parallel_model import state
 from c2dropout.data_parallel_model.replicas import HOST, Records, Replicas, operator
 from c2dropout.kernels.mask.stream import without_device_scope
 from c2dropout.model_helper import ModelHelper
-from c2dropout.operators import checkpoint_names
 from c2dropout.operators.collectives.mask_positions import ledger_for
 from c2dropout.operators.collectives.meetings import digest
-from c2dropout.operators.fills import RANDOM_FILLS
+from c2dropout.operators.io import checkpoint_names
+from c2dropout.operators.tensor.fills import RANDOM_FILLS
 from c2dropout.proto import caffe2_pb2
 from c2dropout.workspace.spaces import current
 

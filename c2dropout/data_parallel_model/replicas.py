@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from c2dropout import core, workspace
 from c2dropout.core import BlobReference
-from c2dropout.core.randomness import REPLICA_MARK
+from c2dropout.core.runtime.randomness import REPLICA_MARK
 from c2dropout.data_parallel_model.processes import Processes, from_environment
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2

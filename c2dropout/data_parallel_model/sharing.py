@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice
-from c2dropout.core.dataflow import inner_nets
-from c2dropout.core.executor import device_option_of
+from c2dropout.core.passes.dataflow import inner_nets
+from c2dropout.core.runtime.executor import device_option_of
 from c2dropout.data_parallel_model.building import parameter_groups
 from c2dropout.data_parallel_model.replicas import Replicas, operator
 from c2dropout.model_helper import ModelHelper

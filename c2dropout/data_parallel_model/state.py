@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from c2dropout import core
 from c2dropout.core import GradientSlice
-from c2dropout.core.dataflow import changed_blobs, python_inputs
-from c2dropout.core.definitions import free_blobs
+from c2dropout.core.building.definitions import free_blobs
+from c2dropout.core.passes.dataflow import changed_blobs, python_inputs
 from c2dropout.data_parallel_model.replicas import Replicas
 from c2dropout.model_helper import ModelHelper
 

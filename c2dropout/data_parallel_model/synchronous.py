@@ -9,7 +9,7 @@ from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
 from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
 from c2dropout.data_parallel_model.replicas import Replicas
 from c2dropout.model_helper import ModelHelper
-from c2dropout.operators.fills import RANDOM_FILLS
+from c2dropout.operators.tensor.fills import RANDOM_FILLS
 
 
 def Parallelize(

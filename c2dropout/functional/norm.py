@@ -18,7 +18,6 @@ from c2dropout.kernels.mask.shards import Shard, runs_for
 from c2dropout.kernels.norm import check_options, check_shapes, plan_forward
 from c2dropout.kernels.plans import Operand, Plan
 
-
 _Pair = tuple[Tensor, Tensor]
 
 

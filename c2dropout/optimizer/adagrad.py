@@ -5,7 +5,7 @@ from typing import Any
 
 from c2dropout import workspace
 from c2dropout.core import GradientSlice, Net
-from c2dropout.core.references import Blobs
+from c2dropout.core.building.references import Blobs
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import AdaptiveOptimizer
 from c2dropout.optimizer.policies import FIXED

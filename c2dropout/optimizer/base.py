@@ -7,7 +7,7 @@ import numpy as np
 
 from c2dropout import core
 from c2dropout.core import BlobReference, GradientSlice, Net
-from c2dropout.core.references import BlobLike, full_name
+from c2dropout.core.building.references import BlobLike, full_name
 from c2dropout.optimizer.policies import FIXED, check_policy_keywords
 from c2dropout.parameter_info import ParameterInfo
 from c2dropout.proto import caffe2_pb2

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from c2dropout.core import registry
-from c2dropout.core.definitions import OPERATOR_KEYWORDS
+from c2dropout.core.building.definitions import OPERATOR_KEYWORDS
 from c2dropout.core.errors import misspelt
 from c2dropout.core.schema import HELPER_ARGUMENTS
 

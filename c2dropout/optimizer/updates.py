@@ -9,8 +9,8 @@ import numpy as np
 
 from c2dropout import core, workspace
 from c2dropout.core import BlobReference, GradientSlice
+from c2dropout.core.building.references import BlobLike, Blobs, as_list, blob_name, full_name
 from c2dropout.core.errors import suggestion
-from c2dropout.core.references import BlobLike, Blobs, as_list, blob_name, full_name
 from c2dropout.helpers.train import replica_of
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import HOST, Optimizer, float32_copy

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from c2dropout.core.arguments import MakeArgument
-from c2dropout.core.definitions import free_blobs
-from c2dropout.core.dropout_arguments import DROPOUTS
-from c2dropout.core.dropout_modes import forbid_dropping
-from c2dropout.core.net import as_net_definition
-from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.core.building.definitions import free_blobs
+from c2dropout.core.building.net import as_net_definition
+from c2dropout.core.building.references import BlobLike, blob_name
+from c2dropout.core.passes.dropout_arguments import DROPOUTS
+from c2dropout.core.passes.dropout_modes import forbid_dropping
 from c2dropout.proto import caffe2_pb2, copy_of
 
 __all__ = ["Export", "add_tensor"]

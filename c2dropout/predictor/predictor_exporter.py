@@ -6,9 +6,9 @@ from typing import Any
 
 from c2dropout import core, workspace
 from c2dropout.core.arguments import MakeArgument
-from c2dropout.core.dropout_modes import forbid_dropping
-from c2dropout.core.net import as_net_definition
-from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.core.building.net import as_net_definition
+from c2dropout.core.building.references import BlobLike, blob_name
+from c2dropout.core.passes.dropout_modes import forbid_dropping
 from c2dropout.predictor import constants
 from c2dropout.predictor.predictor_py_utils import GetNetOriginal, get_comp_name
 from c2dropout.proto import as_message, caffe2_pb2, copy_of

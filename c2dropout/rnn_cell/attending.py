@@ -6,7 +6,7 @@ from typing import Any
 from c2dropout import attention, brew, core
 from c2dropout.attention import AttentionType
 from c2dropout.core import BlobReference
-from c2dropout.core.references import BlobLike
+from c2dropout.core.building.references import BlobLike
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, States, check_cell, check_size, pinned, pinned_or_none
 from c2dropout.rnn_cell.lstm import LSTMCell

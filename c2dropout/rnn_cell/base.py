@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from c2dropout import core, recurrent
 from c2dropout.core import BlobReference
-from c2dropout.core.references import BlobLike, Blobs, as_list, full_name
+from c2dropout.core.building.references import BlobLike, Blobs, as_list, full_name
 from c2dropout.model_helper import ModelHelper
 
 States = Sequence[BlobReference]

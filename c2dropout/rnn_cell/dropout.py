@@ -6,8 +6,8 @@ from typing import Any
 
 from c2dropout import brew
 from c2dropout.core import BlobReference
-from c2dropout.core.net import as_net_definition
-from c2dropout.core.references import BlobLike
+from c2dropout.core.building.net import as_net_definition
+from c2dropout.core.building.references import BlobLike
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, StateFilter, States, pinned
 from c2dropout.rnn_cell.unrolled import UnrolledStep

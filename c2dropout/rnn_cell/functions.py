@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from c2dropout.attention import AttentionType
-from c2dropout.core.references import BlobLike, Blobs
+from c2dropout.core.building.references import BlobLike, Blobs
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.attending import LSTMWithAttentionCell
 from c2dropout.rnn_cell.base import RNNCell, States

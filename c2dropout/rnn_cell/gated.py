@@ -5,7 +5,7 @@ from typing import Any
 
 from c2dropout import brew
 from c2dropout.core import BlobReference
-from c2dropout.core.references import BlobLike, as_list
+from c2dropout.core.building.references import BlobLike, as_list
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.base import RNNCell, States, check_size, pinned
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from c2dropout import core
 from c2dropout.core import BlobReference
-from c2dropout.core.references import BlobLike, Blobs, as_list, full_name
+from c2dropout.core.building.references import BlobLike, Blobs, as_list, full_name
 from c2dropout.initializers import Initializer
 from c2dropout.model_helper import ModelHelper, Tags
 from c2dropout.proto import caffe2_pb2

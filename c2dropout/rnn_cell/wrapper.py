@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from c2dropout.core import BlobReference
-from c2dropout.core.references import BlobLike
+from c2dropout.core.building.references import BlobLike
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, States, check_cell
 

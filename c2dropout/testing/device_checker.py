@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from c2dropout import workspace
-from c2dropout.core.net import as_net_definition
-from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.core.building.net import as_net_definition
+from c2dropout.core.building.references import BlobLike, blob_name
 from c2dropout.proto import caffe2_pb2
 from c2dropout.testing import harness
 

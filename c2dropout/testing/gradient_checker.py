@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from c2dropout import core, workspace
-from c2dropout.core.dropout_modes import settle_modes
-from c2dropout.core.executor import device_option_of
-from c2dropout.core.net import as_net_definition
-from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.core.building.net import as_net_definition
+from c2dropout.core.building.references import BlobLike, blob_name
+from c2dropout.core.passes.dropout_modes import settle_modes
+from c2dropout.core.runtime.executor import device_option_of
 from c2dropout.proto import caffe2_pb2
 from c2dropout.testing import harness
 from c2dropout.testing.harness import DeviceOptions

@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 
 from c2dropout import core, workspace
-from c2dropout.core.dropout_modes import settle_modes
+from c2dropout.core.passes.dropout_modes import settle_modes
 from c2dropout.proto.caffe2_pb2 import DeviceOption, OperatorDef
 from c2dropout.testing import harness
 from c2dropout.testing.device_checker import DeviceChecker

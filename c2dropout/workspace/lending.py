@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from c2dropout._forks import Guard
-from c2dropout.core.blobs import Blob, share_memory
+from c2dropout.core.runtime.blobs import Blob, share_memory
 
 _lenders: "weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Blob]]" = weakref.WeakKeyDictionary()
 _guard = Guard()

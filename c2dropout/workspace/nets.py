@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from c2dropout.core.blobs import Mask
+from c2dropout.core.building.net import Net, as_net_definition
+from c2dropout.core.building.references import BlobLike, blob_name
 from c2dropout.core.datatypes import data_type, torch_dtype
-from c2dropout.core.dropout_modes import settle_modes
 from c2dropout.core.errors import OperatorError, suggestion
-from c2dropout.core.executor import BoundNet, with_inner_operators
-from c2dropout.core.graphed_net import GraphedNet
-from c2dropout.core.net import Net, as_net_definition
-from c2dropout.core.randomness import Randomness
-from c2dropout.core.references import BlobLike, blob_name
-from c2dropout.core.shapes import META, infer_shapes
+from c2dropout.core.passes.dropout_modes import settle_modes
+from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core.runtime.executor import BoundNet, with_inner_operators
+from c2dropout.core.runtime.graphed_net import GraphedNet
+from c2dropout.core.runtime.randomness import Randomness
+from c2dropout.core.runtime.shapes import META, infer_shapes
 from c2dropout.proto import as_message, caffe2_pb2, copy_of
 from c2dropout.workspace.spaces import current
 from c2dropout.workspace.values import CreateBlob

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from c2dropout.core.building.plans import ExecutionStep, Plan
 from c2dropout.core.errors import suggestion
-from c2dropout.core.executor import BoundNet
-from c2dropout.core.graphed_net import GraphedNet
-from c2dropout.core.plans import ExecutionStep, Plan
+from c2dropout.core.runtime.executor import BoundNet
+from c2dropout.core.runtime.graphed_net import GraphedNet
 from c2dropout.proto import as_message, caffe2_pb2
 from c2dropout.workspace.nets import CreateNet, RunNet
 from c2dropout.workspace.spaces import current

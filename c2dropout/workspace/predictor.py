@@ -8,16 +8,16 @@ import torch
 
 from c2dropout._forks import Guard
 from c2dropout.core.arguments import Arguments
-from c2dropout.core.blobs import Blob, BlobTable, Output, tie_to, tied_groups, untie
-from c2dropout.core.definitions import free_blobs
+from c2dropout.core.building.definitions import free_blobs
+from c2dropout.core.building.net import as_net_definition
+from c2dropout.core.building.python_functions import PYTHON_OPERATORS
+from c2dropout.core.building.references import blob_name
 from c2dropout.core.devices import torch_device
-from c2dropout.core.dropout_modes import forbid_dropping
 from c2dropout.core.errors import suggestion
-from c2dropout.core.executor import BoundNet
-from c2dropout.core.net import as_net_definition
-from c2dropout.core.python_functions import PYTHON_OPERATORS
-from c2dropout.core.randomness import Randomness
-from c2dropout.core.references import blob_name
+from c2dropout.core.passes.dropout_modes import forbid_dropping
+from c2dropout.core.runtime.blobs import Blob, BlobTable, Output, tie_to, tied_groups, untie
+from c2dropout.core.runtime.executor import BoundNet
+from c2dropout.core.runtime.randomness import Randomness
 from c2dropout.proto import caffe2_pb2, copy_of
 from c2dropout.proto.net_files import parse_net
 from c2dropout.workspace.nets import NetLike

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from c2dropout.core.blobs import BlobTable
-from c2dropout.core.executor import BoundNet
+from c2dropout.core.runtime.blobs import BlobTable
+from c2dropout.core.runtime.executor import BoundNet
 
 
 @dataclass

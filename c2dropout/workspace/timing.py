@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from c2dropout.core.executor import with_inner_operators
-from c2dropout.core.graphed_net import GraphedNet
+from c2dropout.core.runtime.executor import with_inner_operators
+from c2dropout.core.runtime.graphed_net import GraphedNet
 from c2dropout.workspace.nets import NetLike, created_net
 
 

@@ -9,11 +9,11 @@ from google.protobuf.message import Message
 from torch import Tensor
 
 from c2dropout.core import scope
-from c2dropout.core.blobs import Blob, Mask, Output, adding_blobs
+from c2dropout.core.building.references import BlobLike, blob_name
 from c2dropout.core.devices import torch_device
 from c2dropout.core.errors import suggestion
-from c2dropout.core.graph import is_written_by_a_graph
-from c2dropout.core.references import BlobLike, blob_name
+from c2dropout.core.runtime.blobs import Blob, Mask, Output, adding_blobs
+from c2dropout.core.runtime.cuda_graph import is_written_by_a_graph
 from c2dropout.files.tensors import Counter
 from c2dropout.kernels._native import check_plain
 from c2dropout.proto import as_message, caffe2_pb2

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Operator, Output, register_operator
-from c2dropout.core.blobs import BlobTable
-from c2dropout.core.generators import Twisters
 from c2dropout.core.registry import Run
+from c2dropout.core.runtime.blobs import BlobTable
+from c2dropout.core.runtime.generators import Twisters
 from c2dropout.kernels import Key
 from c2dropout.operators.collectives import parcels
 from c2dropout.operators.collectives.meetings import Meeting, agenda

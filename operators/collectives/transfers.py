@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from c2dropout.core import Operator, register_operator
-from c2dropout.core.blobs import Mask
 from c2dropout.core.registry import Run
+from c2dropout.core.runtime.blobs import Mask
 from c2dropout.operators.collectives.buckets import Buckets
 from c2dropout.operators.collectives.meetings import Meeting, agenda, describe, exchange, gather_rows
 from c2dropout.operators.collectives.sums import History, Sums

@@ -19,7 +19,7 @@ from c2dropout.core import (
     register_gradient,
     register_operator,
 )
-from c2dropout.core.dataflow import changed_by_steps
+from c2dropout.core.passes.dataflow import changed_by_steps
 from c2dropout.core.registry import Run
 from c2dropout.operators.common import EVERY_INPUT, check_shape
 from c2dropout.operators.recurrent import layerwise, stepwise

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Operator
-from c2dropout.core.backward import backward_pass
-from c2dropout.core.blobs import Blob, show
-from c2dropout.core.definitions import free_blobs
-from c2dropout.core.executor import bind_inner_net
-from c2dropout.core.operator import Clock
+from c2dropout.core.autodiff.backward import backward_pass
+from c2dropout.core.building.definitions import free_blobs
+from c2dropout.core.runtime.blobs import Blob, show
+from c2dropout.core.runtime.executor import bind_inner_net
+from c2dropout.core.runtime.operator import Clock
 from c2dropout.operators.recurrent.layout import Layout
 from c2dropout.operators.recurrent.rewrite import SequenceNet, input_name
 from c2dropout.proto import caffe2_pb2

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from c2dropout.core import Arguments
-from c2dropout.core.dataflow import editable_inner_nets
-from c2dropout.core.dropout_arguments import is_fixed_in_test_mode
-from c2dropout.core.overwrites import protect_inputs
+from c2dropout.core.autodiff.overwrites import protect_inputs
+from c2dropout.core.passes.dataflow import editable_inner_nets
+from c2dropout.core.passes.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.operators.common import checked_indices
 from c2dropout.proto import caffe2_pb2, copy_of
 

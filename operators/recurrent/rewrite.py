@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from c2dropout.core.arguments import Arguments, MakeArgument
-from c2dropout.core.dropout_arguments import shares_its_mask
-from c2dropout.core.gradient import operator_beside
+from c2dropout.core.autodiff.gradient import operator_beside
+from c2dropout.core.passes.dropout_arguments import shares_its_mask
 from c2dropout.operators.recurrent.layout import Layout
 from c2dropout.proto import caffe2_pb2, copy_of
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Operator, Output
-from c2dropout.core.blobs import Blob, show, untie
-from c2dropout.core.dataflow import changed_blobs, python_inputs
-from c2dropout.core.definitions import free_blobs
+from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.devices import HOST
-from c2dropout.core.executor import bind_inner_net
-from c2dropout.core.operator import Clock
+from c2dropout.core.passes.dataflow import changed_blobs, python_inputs
+from c2dropout.core.runtime.blobs import Blob, show, untie
+from c2dropout.core.runtime.executor import bind_inner_net
+from c2dropout.core.runtime.operator import Clock
 from c2dropout.operators.recurrent.layout import Layout, Link
 from c2dropout.proto import caffe2_pb2
 

@@ -35,7 +35,7 @@ _HANDED_OUT = {
     "c2dropout.core.C.create_db()": "c2dropout.files.handles:DB",
     "c2dropout.core.C.create_db().new_cursor()": "c2dropout.files.handles:Cursor",
     "c2dropout.core.C.create_db().new_transaction()": "c2dropout.files.handles:Transaction",
-    "c2dropout.core.Net.Python.inputs[]": "c2dropout.operators.python:HostTensor",
+    "c2dropout.core.Net.Python.inputs[]": "c2dropout.operators.io.python:HostTensor",
     "c2dropout.optimizer.Optimizer.get_auxiliary_parameters()": "c2dropout.optimizer.base:AuxOptimizerParams",
     "c2dropout.workspace.engines_used()[]": "c2dropout.workspace.nets:EngineUse",
 }

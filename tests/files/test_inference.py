@@ -10,7 +10,7 @@ from c2dropout import brew, cli, core, data_parallel_model, model_helper, rnn_ce
 from c2dropout.core import registry
 from c2dropout.predictor import mobile_exporter, predictor_exporter
 from tests.files.support import RECORDED, RESULTS
-from tests.operators.test_dropout_modes import KINDS, X, add_loop, store_step_nets_as_text
+from tests.operators.dropout.test_modes import KINDS, X, add_loop, store_step_nets_as_text
 
 REFUSED = dict(expected_exception=(ValueError, core.OperatorError), match="set is_test=1, or always=1")
 

@@ -11,7 +11,7 @@ from c2dropout.kernels import Key
 from c2dropout.kernels.backends import cpu
 from c2dropout.kernels.mask.shards import Runs
 from tests.kernels.calls import bits_for
-from tests.kernels.test_stream import MASK_VECTORS
+from tests.kernels.mask.test_stream import MASK_VECTORS
 from tests.spec import mask_stream
 from tests.strategies import keys, ratios
 from tests.support import DTYPES, assert_independent, assert_rate, assert_same_bits, reference_mask, reference_values

@@ -9,7 +9,7 @@ import torch
 
 from c2dropout import core, workspace
 from c2dropout.core import registry
-from c2dropout.core.blobs import Mask
+from c2dropout.core.runtime.blobs import Mask
 from tests.operators.stride_cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")

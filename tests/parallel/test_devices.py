@@ -8,7 +8,7 @@ import torch
 
 from c2dropout import PerformanceWarning, brew, core, data_parallel_model, model_helper, optimizer, workspace
 from c2dropout.core import registry
-from c2dropout.core.survey import survey
+from c2dropout.core.passes.survey import survey
 from c2dropout.proto import caffe2_pb2
 from tests.parallel import models
 from tests.parallel.models import masks, nothing

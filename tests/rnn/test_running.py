@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from c2dropout import core, model_helper, recurrent, workspace
 from c2dropout._warnings import PerformanceWarning
 from c2dropout.testing import NetGradientChecker
-from tests.operators.test_dropout_cudnn import set_ups  # noqa: F401
+from tests.operators.dropout.test_cudnn import set_ups  # noqa: F401
 from tests.rnn.stacks import Stack, assert_all_close
 from tests.spec import mask_stream
 from tests.support import assert_independent, option_for, reference_mask, run_operator

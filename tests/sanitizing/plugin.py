@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def no_padding(request, monkeypatch):
     """Only cuDNN needs whole words, and only nets on a GPU call it."""
-    if request.path.parent.name == "kernels" or not request.node.get_closest_marker("cuda"):
+    if "kernels" in request.path.parts or not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(packing, "padded_size", packing.packed_size)
 
 

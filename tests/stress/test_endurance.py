@@ -12,7 +12,7 @@ import torch
 import c2dropout
 from benchmarks.endurance import Steps
 from c2dropout import core, workspace
-from c2dropout.core import collector
+from c2dropout.core.runtime import collector
 from c2dropout.kernels import plans
 from tests.rnn.stacks import Stack
 from tests.stress.support import dropout_net

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from c2dropout import core, model_helper, rnn_cell, workspace
-from c2dropout.core import blobs
+from c2dropout.core.runtime import blobs
 from tests.stress.support import PATIENCE, checked_run, command_for, dropout_net
 from tests.support import DEVICES, ROOT, option_for
 

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import large_nets
 from c2dropout import core, workspace
-from c2dropout.core.collector import collector_paused
+from c2dropout.core.runtime.collector import collector_paused
 from tests.stress.support import in_child
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from c2dropout import core, functional, kernels, workspace
-from c2dropout.core import blobs
+from c2dropout.core.runtime import blobs
 from tests.stress.support import IMPOSSIBLE, checked_run, dropout_net
 from tests.support import reference_mask
 

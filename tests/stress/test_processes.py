@@ -13,8 +13,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from c2dropout import core, functional, kernels, workspace
-from c2dropout.core import blobs, net
-from c2dropout.core.randomness import Randomness
+from c2dropout.core.building import net
+from c2dropout.core.runtime import blobs
+from c2dropout.core.runtime.randomness import Randomness
 from c2dropout.files import databases, minidb
 from c2dropout.workspace import lending
 from tests.stress.support import PATIENCE, checked_run, dropout_net, in_child, in_new_interpreter

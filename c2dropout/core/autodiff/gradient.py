@@ -1,0 +1,91 @@
+"""What a gradient rule works with: one operator's names, and a list of the operators that compute its gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from c2dropout.core.arguments import Arguments, MakeArgument
+from c2dropout.core.building.references import GradientSlice
+from c2dropout.proto import caffe2_pb2
+
+Flow = str | GradientSlice
+"""The blob that holds a dense gradient, or the two that hold a sparse one."""
+
+
+def operator_beside(
+    forward: caffe2_pb2.OperatorDef, kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any
+) -> caffe2_pb2.OperatorDef:
+    """A definition on the same device as `forward`. No scope applies."""
+    messages = [MakeArgument(key, value) for key, value in arguments.items() if value is not None]
+    made = caffe2_pb2.OperatorDef(type=kind, name="", input=inputs, output=outputs, arg=messages)
+    if forward.HasField("device_option"):
+        made.device_option.CopyFrom(forward.device_option)
+    return made
+
+
+class Gradient:
+    """`inputs`, `outputs` and `args` are the forward operator's. A rule names gradients, and `emit`s operators."""
+
+    def __init__(
+        self,
+        forward: caffe2_pb2.OperatorDef,
+        output_flows: Sequence[Flow | None],
+        claim: Callable[[str], str],
+        varies: Callable[[str], bool] = lambda blob: False,
+    ) -> None:
+        self.forward = forward
+        self.inputs: list[str] = list(forward.input)
+        self.outputs: list[str] = list(forward.output)
+        self.args = Arguments(forward.arg)
+        self.output_flows = list(output_flows)
+        self.input_flows: list[Flow | None] = [None] * len(self.inputs)
+        self.operators: list[caffe2_pb2.OperatorDef] = []
+        self._claim = claim
+        self._varies = varies
+
+    def wants(self, *positions: int) -> bool:
+        """Whether one of these inputs, which are usually constants, has a gradient or comes from a blob with one."""
+        return any(self._varies(self.inputs[position]) for position in positions)
+
+    def input_value(self, position: int) -> str:
+        """An input whose values the gradient needs, and not only its shape."""
+        name = self.inputs[position]
+        if name in self.outputs:
+            raise ValueError(
+                f'the gradient needs input "{name}", which the operator overwrites; use another output name'
+            )
+        return name
+
+    def output_grad(self, position: int = 0) -> str:
+        """The dense gradient of an output. It is made here if it is sparse, or zero because nothing uses the output."""
+        flow, output = self.output_flows[position], self.outputs[position]
+        if isinstance(flow, str):
+            return flow
+        dense = self.output_flows[position] = self._claim(f"_{output}_dense")
+        if flow is None:
+            self.emit("ConstantFill", [output], [dense], inherit=False, value=0.0)
+        else:
+            self.emit("SparseToDense", [*flow, output], [dense], inherit=False)
+        return dense
+
+    def input_grad(self, position: int = 0) -> str:
+        """The name that an emitted operator must write an input's gradient to."""
+        flow = self.input_flows[position]
+        if not isinstance(flow, str):
+            flow = self.input_flows[position] = self._claim(self.inputs[position])
+        return flow
+
+    def pass_on(self, position: int, flow: Flow | None) -> None:
+        """Makes an existing blob, or a GradientSlice of two, the gradient of an input."""
+        self.input_flows[position] = flow
+
+    def emit(
+        self, kind: str, inputs: Sequence[str], outputs: Sequence[str], *, inherit: bool = True, **arguments: Any
+    ) -> None:
+        """Adds an operator on the forward one's device. With `inherit`, it gets its engine and other arguments too."""
+        made = operator_beside(self.forward, kind, inputs, outputs, **arguments)
+        made.is_gradient_op = True
+        if inherit:
+            made.arg.extend(message for message in self.forward.arg if message.name not in arguments)
+            if self.forward.HasField("engine"):
+                made.engine = self.forward.engine
+        self.operators.append(made)

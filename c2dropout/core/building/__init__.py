@@ -1,0 +1,1 @@
+"""Builds the definitions of nets and plans."""

@@ -1,0 +1,1 @@
+"""Reads and rewrites the definitions of nets, without running them."""

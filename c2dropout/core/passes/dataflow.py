@@ -1,0 +1,136 @@
+"""Which operators of a net read and write each blob, for passes that rewrite it."""
+
+import bisect
+import collections
+from collections.abc import Collection, Iterator, Sequence
+
+from c2dropout.core.arguments import Arguments
+from c2dropout.core.building.definitions import free_blobs
+from c2dropout.core.building.python_functions import PYTHON_OPERATORS
+from c2dropout.core.passes.aliases import changed_outputs, ties_at, written_through
+from c2dropout.core.passes.dropout_arguments import is_fixed_in_test_mode
+from c2dropout.proto import caffe2_pb2
+from c2dropout.proto.net_files import parse_net
+
+
+def _holds_text_net(argument: caffe2_pb2.Argument) -> bool:
+    """Older files hold a step net as text."""
+    return argument.name in ("step_net", "backward_step_net") and argument.HasField("s") and not argument.HasField("n")
+
+
+def _nets_in(argument: caffe2_pb2.Argument) -> list[caffe2_pb2.NetDef]:
+    if _holds_text_net(argument):
+        return [parse_net(argument.s, argument.name)]
+    return [*argument.nets, *([argument.n] if argument.HasField("n") else [])]
+
+
+def inner_nets(op: caffe2_pb2.OperatorDef) -> list[caffe2_pb2.NetDef]:
+    """The nets in an operator's arguments, for reading: one that is stored as text is a parsed copy."""
+    return [net for argument in op.arg for net in _nets_in(argument)]
+
+
+def editable_inner_nets(op: caffe2_pb2.OperatorDef) -> list[caffe2_pb2.NetDef]:
+    """As `inner_nets`, after storing each as a message, so that an edit of one is an edit of the operator."""
+    for argument in filter(_holds_text_net, op.arg):
+        argument.n.CopyFrom(*_nets_in(argument))
+        argument.ClearField("s")
+    return inner_nets(op)
+
+
+def _named_within(op: caffe2_pb2.OperatorDef) -> Iterator[str]:
+    for net in inner_nets(op):
+        for inner in net.op:
+            yield from (*inner.input, *inner.output, *_named_within(inner))
+
+
+def _from_outside(op: caffe2_pb2.OperatorDef) -> Iterator[tuple[caffe2_pb2.NetDef, set[str]]]:
+    """The operator's step net, if it runs one, with the blobs that this reads from the net around it."""
+    for argument in op.arg if op.type == "RecurrentNetwork" else ():
+        for net in _nets_in(argument) if argument.name == "step_net" else ():
+            yield net, set(free_blobs(net)).difference(Arguments(op.arg).strings("link_internal", ()))
+
+
+def changed_by_steps(op: caffe2_pb2.OperatorDef) -> set[str]:
+    """The blobs that the operator's step net updates, though they are not its outputs, such as running means."""
+    return {
+        name for net, outer in _from_outside(op) for name in outer.intersection(set().union(*changed_blobs(net.op)))
+    }
+
+
+def changed_blobs(operators: Sequence[caffe2_pb2.OperatorDef]) -> list[set[str]]:
+    """For each operator, the blobs whose elements it changes: as outputs, through an Alias, or from a step net."""
+    pairs = zip(operators, ties_at(operators), strict=True)
+    return [{*changed_outputs(op), *written_through(op, ties), *changed_by_steps(op)} for op, ties in pairs]
+
+
+def python_inputs(op: caffe2_pb2.OperatorDef) -> set[str]:
+    """The blobs, other than outputs, that the operator lets a Python function change. Only a run tells if it does."""
+    if op.type in PYTHON_OPERATORS:
+        return set(op.input).difference(op.output)
+    return {name for net, outer in _from_outside(op) for inner in net.op for name in outer & python_inputs(inner)}
+
+
+class Dataflow:
+    """An operator reads its inputs before it writes its outputs. It counts as reading whatever its inner nets name."""
+
+    def __init__(self, net: caffe2_pb2.NetDef, kept: Collection[str]) -> None:
+        self._end = len(net.op)
+        self._visible = {*kept, *net.external_output}
+        self._reads: dict[str, list[int]] = collections.defaultdict(list)
+        self._writes: dict[str, list[int]] = collections.defaultdict(list)
+        self._changes: dict[str, list[int]] = collections.defaultdict(list)
+        self._tied = {name for op in net.op if op.type == "Alias" for name in (*op.input, *op.output)}
+        for position, (op, ties) in enumerate(zip(net.op, ties_at(net.op), strict=True)):
+            for name in (*op.input, *op.control_input, *_named_within(op)):
+                self._reads[name].append(position)
+            written = op.output[:1] if is_fixed_in_test_mode(op) else op.output
+            for name in written:
+                self._writes[name].append(position)
+            changed = {*written, *changed_by_steps(op), *python_inputs(op)}
+            for name in changed.union(*(ties.get(name, ()) for name in changed)):
+                self._changes[name].append(position)
+
+    def writer(self, name: str, position: int) -> int | None:
+        """Who wrote the value that the operator at `position` reads."""
+        writes = self._writes[name]
+        count = bisect.bisect_left(writes, position)
+        return writes[count - 1] if count else None
+
+    def next_write(self, name: str, position: int) -> int | None:
+        writes = self._writes[name]
+        count = bisect.bisect_right(writes, position)
+        return writes[count] if count < len(writes) else None
+
+    def changers(self, name: str, first: int, end: int | None = None) -> list[int]:
+        """Who may change the blob in this range: by name, through an Alias, or from a Python function or a step net."""
+        changes = self._changes[name]
+        return changes[bisect.bisect_left(changes, first) : None if end is None else bisect.bisect_left(changes, end)]
+
+    def is_tied(self, name: str) -> bool:
+        """Whether an Alias names the blob, so that it may be read and written under another name."""
+        return name in self._tied
+
+    def readers(self, name: str, position: int) -> list[int]:
+        """Who reads the value written at `position`, once for each time that they name it."""
+        reads, overwritten = self._reads[name], self.next_write(name, position)
+        last = self._end if overwritten is None else overwritten
+        return reads[bisect.bisect_right(reads, position) : bisect.bisect_right(reads, last)]
+
+    def outlives_the_run(self, name: str, position: int) -> str | None:
+        """Why the value written at `position` may be wanted after the run, if it may."""
+        if self.next_write(name, position) is not None:
+            return None
+        if name in self._visible:
+            return f'"{name}" is kept, or is an external output'
+        reads = self._reads[name]
+        if reads and reads[0] <= self._writes[name][0]:
+            return f'the next run reads "{name}"'
+        return None
+
+    def is_used(self, name: str) -> bool:
+        return name in self._visible or bool(self._reads[name])
+
+    def redirect(self, name: str, readers: Collection[int]) -> None:
+        """Notes that these operators now read `name` too."""
+        for position in readers:
+            bisect.insort(self._reads[name], position)

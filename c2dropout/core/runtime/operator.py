@@ -1,0 +1,146 @@
+"""One operator, bound to its blobs, its device and an engine."""
+
+import collections
+import functools
+import weakref
+from collections.abc import Collection, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import registry
+from c2dropout.core.arguments import Arguments
+from c2dropout.core.devices import device_kind, torch_device
+from c2dropout.core.errors import OperatorError, blame, suggestion
+from c2dropout.core.runtime.blobs import Blob, BlobTable, Mask, Output
+from c2dropout.core.runtime.randomness import MaskStream, Randomness
+from c2dropout.proto import caffe2_pb2
+
+
+@dataclass
+class Clock:
+    """What the operators inside a RecurrentNetwork know of time."""
+
+    whole_sequence: bool
+    """Whether a run covers many steps, along the first axis, and not one."""
+    step: int = 0
+    """The first step of this run."""
+
+
+class Operator:
+    """What an engine is given when a net is created: `args`, `outputs`, `input_count`, `device` and `label`."""
+
+    def __init__(
+        self,
+        definition: caffe2_pb2.OperatorDef,
+        option: caffe2_pb2.DeviceOption,
+        label: str,
+        blobs: MutableMapping[str, Blob],
+        randomness: Randomness,
+        device: torch.device | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        """Creates the output blobs in `blobs`. `device` overrides the option's, for shape inference."""
+        self.definition = definition
+        self.label = label
+        self.schema = registry.entry(definition.type).schema
+        self.schema.check(definition)
+        self.args = Arguments(definition.arg)
+        self.option = option
+        self.device = device or torch_device(option)
+        self.random_seed: int | None = option.random_seed if option.HasField("random_seed") else None
+        self.randomness = randomness.within(option.extra_info)
+        self.clock = clock
+        self.inner_operators: list[Operator] = []
+        self.protected_inputs: Collection[str] = ()
+        """Those that a Python function must not change, because of a tie that another net has made."""
+        self.engine = registry.DEFAULT
+        """The engine that last ran. One that hands a run over to another says so here."""
+
+        self._blobs = blobs
+        self._masks: MaskStream | None = None
+        self.input_blobs: list[Blob] = []
+        for name in definition.input:
+            self.also_read(name)
+        self.input_count = len(self.input_blobs)
+        self.output_blobs = [blobs.setdefault(name, Blob(name)) for name in definition.output]
+        self.outputs = [Output(blob, self.device, self.input_blobs) for blob in self.output_blobs]
+
+    def also_read(self, name: str) -> Blob:
+        """Adds a blob after the inputs that the definition lists."""
+        if name not in self._blobs:
+            raise ValueError(f'input "{name}" is not in the workspace{suggestion(name, self._blobs)}')
+        self.input_blobs.append(self._blobs[name])
+        return self._blobs[name]
+
+    @property
+    def workspace(self) -> BlobTable:
+        """All the blobs of the workspace that the net was created in, for an operator that reads or writes files."""
+        blobs = self._blobs
+        while isinstance(blobs, collections.ChainMap):
+            blobs = blobs.maps[-1]
+        if not isinstance(blobs, BlobTable):
+            raise ValueError("needs a workspace, and cannot run inside another operator")
+        return blobs
+
+    @property
+    def mask_stream(self) -> MaskStream:
+        """The keys for the mask in the last output."""
+        # Not a cached_property: before Python 3.12 that has a lock, which a forked child may inherit held.
+        if self._masks is None:
+            self._masks = self.randomness.mask_stream(self.random_seed, self.outputs[-1].name, self.device)
+        return self._masks
+
+    def choose_engine(self) -> registry.Run:
+        """Returns the engine's function, which the caller must keep for as long as it calls `run`.
+
+        That function holds the operator. Were it held in turn, a net's memory would wait for the cycle collector.
+        """
+        definition, kind = self.definition, device_kind(self.option.device_type)
+        for name, factory in registry.engines_to_try(definition.type, kind, definition.engine, self.label):
+            self.engine = name
+            if (run := factory(self)) is not None:
+                if not definition.is_gradient_op:  # Only the set-up knows the defaults that this goes by.
+                    self.schema.check_arguments(self.args, self.label)
+                kept = run if type(run).__weakrefoffset__ else functools.partial(run)
+                self._run = weakref.proxy(kept)
+                return kept
+        raise ValueError(f"has no engine for {kind} devices")
+
+    def run(self) -> None:
+        device = self.device
+        values = [blob.value for blob in self.input_blobs]
+        try:
+            for position, value in enumerate(values):
+                if type(value) is not Tensor or value.device != device:
+                    values[position] = self._admit(position, value)
+            self._run(*values)
+        except BaseException as error:
+            self._put_back(values)
+            if isinstance(error, OperatorError) or not isinstance(error, Exception):
+                raise
+            blame(self.label, error)
+
+    def _put_back(self, values: list[Any]) -> None:
+        """A failed run may have swapped the value of a blob that it updates for new memory, and not filled that."""
+        written = set(self.output_blobs)
+        for blob, value in zip(self.input_blobs, values, strict=True):
+            if blob in written and blob.value is not value:
+                blob.value, blob.owned = value, False
+
+    def _admit(self, position: int, value: Any) -> Any:
+        """Handles an input that is not a tensor on the operator's device."""
+        name = self.input_blobs[position].name
+        if value is None:
+            raise ValueError(f'input "{name}" has no value: nothing has fed or written it')
+        if position in self.schema.opaque:
+            return value
+        if isinstance(value, Mask):
+            value = value.to_bool()
+        if not isinstance(value, Tensor):
+            raise TypeError(f'input "{name}" must be a tensor of numbers, got {type(value).__name__}')
+        if value.device != self.device and position not in self.schema.any_device and self.device.type != "meta":
+            raise ValueError(f'input "{name}" is on {value.device}, but the operator runs on {self.device}')
+        return value

@@ -1,0 +1,223 @@
+"""Dropout and DropoutGrad, on our kernels (DEFAULT) or on cuDNN (CUDNN), and alpha dropout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout import kernels
+from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
+from c2dropout.core.passes.dropout_arguments import MODE_ARGUMENTS, can_drop, is_off, passes_through, shares_its_mask
+from c2dropout.core.registry import DEFAULT, Run
+from c2dropout.core.runtime.blobs import Mask
+from c2dropout.kernels import fused, operands, plans
+from c2dropout.kernels.backends import cudnn
+from c2dropout.kernels.mask import layout, packing, stream
+from c2dropout.kernels.mask.key import AnyKey
+from c2dropout.kernels.mask.rules import Form
+from c2dropout.kernels.mask.shards import WHOLE
+from c2dropout.operators.common import check_alike, check_shape
+from c2dropout.operators.dropout.mode import Mode, bits_for, ratio_in, refuse_other_names_for_ratio
+
+CUDNN = "CUDNN"
+_ARGUMENTS = (*MODE_ARGUMENTS, "variational", "axes", "mask_axes")
+
+
+def _shapes(args: Arguments, x: Tensor, *_: Tensor) -> list[Tensor]:
+    return [x, torch.empty_like(x, dtype=torch.bool)]
+
+
+_FORWARD: dict[str, Any] = dict(
+    inputs=(1, 3), outputs=(1, 2), arguments=_ARGUMENTS, in_place=[(0, 0)], any_device=(1, 2), shapes=_shapes
+)
+_BACKWARD: dict[str, Any] = dict(
+    inputs=(1, 3),
+    outputs=1,
+    arguments=_ARGUMENTS,
+    in_place=[(0, 0), (2, 0)],
+    opaque=[1],
+    shapes=lambda args, dy, *_: [dy],
+)
+
+
+@register_operator("Dropout", **_FORWARD)
+def dropout(op: Operator) -> Run:
+    """Y, mask = Dropout(X[, ratio[, is_test]]). The two optional inputs replace the arguments of those names.
+
+    The mask is shared along `axes`, or along all but `mask_axes`. With `variational`, all time steps share it: those
+    of a step net's run, or else those along the first axis. With `always`, test mode drops too.
+    """
+    return _Forward(op, "plain", use_cudnn=False)
+
+
+@register_operator("AlphaDropout", **_FORWARD)
+def alpha_dropout(op: Operator) -> Run:
+    """As Dropout, for SELU nets: it keeps a mean of 0 and a variance of 1."""
+    return _Forward(op, "alpha", use_cudnn=False)
+
+
+@register_engine("Dropout", CUDNN)
+def dropout_cudnn(op: Operator) -> Run | None:
+    is_shared = op.args.bool("variational", False) or shares_its_mask(op.args)
+    is_served = not is_shared and _has_cudnn(op, is_idle=not can_drop(op.definition))
+    return _Forward(op, "plain", use_cudnn=True) if is_served else None
+
+
+def _has_cudnn(op: Operator, is_idle: bool) -> bool:
+    """An idle operator never calls cuDNN, and so is spared the trial of it, which sets a state up."""
+    # No checkpoint that one process writes could hold the cuDNN states of the other processes' replicas.
+    return op.device.type == "cuda" and op.randomness.replica is None and (is_idle or cudnn.is_usable(op.device))
+
+
+class _Forward:
+    def __init__(self, op: Operator, form: Form, use_cudnn: bool) -> None:
+        self._op = op
+        self._form = form
+        self._mode = Mode(op)
+        self._variational = op.args.bool("variational", False)
+        self._axes, self._mask_axes = op.args.ints("axes", ()), op.args.ints("mask_axes", None)
+        if self._axes and self._mask_axes is not None:
+            raise ValueError("takes axes or mask_axes, but both are given")
+        self._has_steps = op.clock is not None and op.clock.whole_sequence
+        self._shares_first_axis = self._variational and op.clock is None
+        self._held_key: AnyKey | None = None
+        self._cudnn_state = None
+        if not self._mode.is_test:
+            self._masks = op.mask_stream
+            if use_cudnn and self._mode.can_drop:
+                self._cudnn_state = op.randomness.cudnn_state(op.device, op.random_seed, self._masks)
+            elif use_cudnn:  # A net's first operator seeds the state that the later ones share, whatever its ratio.
+                op.randomness.reserve_cudnn_seed(op.device, op.random_seed, self._masks)
+
+    def __call__(self, x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:
+        operands.check_dtype(x.dtype)
+        op, p = self._op, self._mode.ratio(ratio, is_test)
+        if self._mode.is_test:
+            op.outputs[0].copy(x)
+            return
+
+        if op.clock is None or op.clock.step == 0:
+            self._held_key = None
+
+        y, mask = op.outputs
+        from_blob = ratio is not None
+        if p == 0:
+            y.copy(x)
+            mask.set(Mask(None, x.shape, op.device, p, from_blob))
+            return
+        axes = self._shared_axes(x.dim())
+        bits, key, state = bits_for(mask, x, axes), self._next_key(x), self._cudnn_state
+        if state is not None and cudnn.serves(x, p):
+            op.engine = CUDNN
+            cudnn.forward(x, p, state, bits=bits, out=y.like(x))
+        elif self._has_steps:
+            op.engine = DEFAULT
+            kernels.draw_steps(x, p, key, 0 if self._variational else stream.OFFSET_STEP, bits=bits, out=y.like(x))
+        else:
+            op.engine = DEFAULT
+            kernels.run(x, kernels.rule_for(p, self._form), key, bits, y.like(x), axes)
+        mask.set(Mask(bits, x.shape, op.device, p, from_blob, axes))
+
+    def _shared_axes(self, rank: int) -> layout.Axes:
+        axes = layout.canonical_axes(self._axes, rank) if self._axes else ()
+        if self._mask_axes is not None:
+            varying = layout.canonical_axes(self._mask_axes, rank, "mask_axes")
+            axes = tuple(axis for axis in range(rank) if axis not in varying)
+        if not self._shares_first_axis or 0 in axes:
+            return axes
+        if rank == 0:
+            raise ValueError("a variational mask is shared along the first axis, but the input has none")
+        return (0, *axes)
+
+    def _next_key(self, x: Tensor) -> AnyKey:
+        steps = len(x) if self._has_steps or self._shares_first_axis else 1
+        if not self._variational:
+            return self._masks.next_key(steps)
+        self._held_key = self._held_key or self._masks.next_key(min(steps, 1))
+        return self._held_key
+
+
+@register_operator("DropoutGrad", **_BACKWARD)
+def dropout_grad(op: Operator) -> Run:
+    """dX = DropoutGrad(dY, mask[, addend]), or DropoutGrad(dY) in test mode.
+
+    The mask is Dropout's, or any bool tensor. Written over the addend, it adds into an existing gradient.
+    """
+    return _backward(op, "plain", use_cudnn=False)
+
+
+@register_operator("AlphaDropoutGrad", **_BACKWARD)
+def alpha_dropout_grad(op: Operator) -> Run:
+    """As DropoutGrad, for AlphaDropout."""
+    return _backward(op, "alpha_slope", use_cudnn=False)
+
+
+@register_engine("DropoutGrad", CUDNN)
+def dropout_grad_cudnn(op: Operator) -> Run | None:
+    is_idle = passes_through(op.args) or ratio_in(op.args) == 0
+    return _backward(op, "plain", use_cudnn=not is_idle) if op.input_count < 3 and _has_cudnn(op, is_idle) else None
+
+
+def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
+    (dx,) = op.outputs
+    ratio, ratio_is_given = ratio_in(op.args), "ratio" in op.args
+
+    def pass_on(dy: Tensor, addend: Tensor | None = None) -> None:
+        if addend is None:
+            dx.copy(dy)
+            return
+        check_alike((dy, addend), "the gradient and the addend")
+        torch.add(dy, addend, out=dx.like(dy))
+
+    if passes_through(op.args):
+        del op.input_blobs[1:2]  # In test mode a mask may be named, but nothing has written it.
+        return pass_on
+    if op.input_count < 2:
+        raise ValueError("needs the mask as its second input, unless is_test is set")
+
+    def run(dy: Tensor, mask: object, addend: Tensor | None = None) -> None:
+        operands.check_dtype(dy.dtype)
+        if isinstance(mask, Tensor) and mask.dtype is torch.bool:
+            refuse_other_names_for_ratio(op.args)
+            mask = Mask(packing.pack(mask), mask.shape, mask.device, ratio, ratio_from_blob=False)
+        if not isinstance(mask, Mask):
+            found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+            raise TypeError(f"the mask must come from Dropout or be a bool tensor, got {found}")
+        if mask.device != dy.device:
+            raise ValueError(f"the mask is on {mask.device}, but the operator runs on {dy.device}")
+        check_shape(dy, mask.shape, "like its mask, the gradient")
+        p = ratio if ratio_is_given and not mask.ratio_from_blob else mask.ratio
+        if mask.bits is None:
+            pass_on(dy, addend)
+        elif addend is not None and (mask.axes or form != "plain"):
+            pass_on(kernels.run(dy, kernels.rule_for(p, form), None, mask.bits, None, mask.axes), addend)
+        elif addend is not None:
+            check_alike((dy, addend), "the gradient and the addend")
+            tensors = dy, None, addend, dx.like(dy), None, mask.bits
+            plans.run(fused.plan_forward, (None, WHOLE), tensors, kernels.rule_for(p))
+        elif use_cudnn and not mask.axes and cudnn.serves(dy, p):
+            op.engine = CUDNN
+            cudnn.backward(dy, p, mask.bits, out=dx.like(dy))
+        else:
+            op.engine = DEFAULT
+            kernels.run(dy, kernels.rule_for(p, form), None, mask.bits, dx.like(dy), mask.axes)
+
+    return run
+
+
+@register_gradient("Dropout", "AlphaDropout")
+def dropout_gradient(g: Gradient) -> None:
+    mask, overrides = g.outputs[1:], dict[str, Any]()
+    if is_off(g.forward):
+        mask, overrides = [], {} if "is_test" in g.args else {"is_test": 1}
+    elif len(g.inputs) == 3:  # The mask says what the mode's blob held, whatever the argument says.
+        overrides = {"is_test": 0}
+    g.emit(f"{g.forward.type}Grad", [g.output_grad(), *mask], [g.input_grad()], **overrides)
+
+
+@register_gradient("DropoutGrad", "AlphaDropoutGrad")
+def dropout_grad_gradient(g: Gradient) -> None:
+    """Applying a mask is linear, and is its own gradient."""
+    g.emit(g.forward.type, [g.output_grad(), *g.inputs[1:2]], [g.input_grad()])
+    if len(g.inputs) == 3:
+        g.pass_on(2, g.output_grad())

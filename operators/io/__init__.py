@@ -1,0 +1,1 @@
+"""Operators that reach outside the net: files, data sets, queues, printing and Python."""

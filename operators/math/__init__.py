@@ -1,0 +1,1 @@
+"""Arithmetic, products and reductions."""

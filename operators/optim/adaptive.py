@@ -1,0 +1,205 @@
+"""Update rules that scale each element's step by the history of its gradient: Adagrad, Adam and RmsProp."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Arguments, Operator, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import as_scalar, check_alike, check_integers
+from c2dropout.operators.optim.sgd import rounds_without_repeats
+from c2dropout.operators.tensor.sparse import as_slices, row_indices
+
+_ADAGRAD_ARGUMENTS = ("epsilon", "decay", "weight_decay")
+_ADAM_ARGUMENTS = ("beta1", "beta2", "epsilon")
+_TWO_IN_PLACE = [(0, 0), (1, 1)]
+_THREE_IN_PLACE = [*_TWO_IN_PLACE, (2, 2)]
+
+
+def _epsilon(args: Arguments) -> float:
+    if not (epsilon := args.float("epsilon", 1e-5)) >= 0:
+        raise ValueError(f"epsilon must not be negative, got {epsilon}")
+    return epsilon
+
+
+def _fraction(args: Arguments, name: str, default: float) -> float:
+    if not 0 <= (value := args.float(name, default)) <= 1:
+        raise ValueError(f"{name} must be in [0, 1], got {value}")
+    return value
+
+
+def _check_operands(tensors: Sequence[Tensor], name: str) -> None:
+    check_alike(tensors, name)
+    # In 16 bits, epsilon and the squares of small gradients round to 0, and the step becomes infinite.
+    if tensors[0].dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"{name} must be float32 or float64, got {tensors[0].dtype}")
+
+
+def _update_rows(
+    step: Callable[..., object], tables: Sequence[Tensor], rows: Tensor, slices: Tensor, results: Tensor | None = None
+) -> None:
+    """Has `step(*table_rows, slices)` update these rows. A row that is listed twice takes two steps, in turn."""
+    for positions in rounds_without_repeats(rows):
+        chosen = rows[positions]
+        parts = [table[chosen] for table in tables]
+        result = step(*parts, slices[positions])
+        for table, part in zip(tables, parts, strict=True):
+            table[chosen] = part
+        if results is not None:
+            results[positions] = result  # type: ignore[assignment]
+
+
+def _gradient_rows(grad: Tensor, indices: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
+    if grad.dtype is not param.dtype:
+        raise TypeError(f"the gradient must have the parameter's type, {param.dtype}, got {grad.dtype}")
+    rows = row_indices(indices, param)
+    return rows, as_slices(grad, rows, param)
+
+
+class _Adagrad:
+    def __init__(self, args: Arguments) -> None:
+        self.epsilon, self.decay = _epsilon(args), _fraction(args, "decay", 1.0)
+        self.weight_decay = args.float("weight_decay", 0.0)
+
+    def step(self, param: Tensor, squares: Tensor, grad: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+        """Updates `param` and `squares`. Returns each element's rate, and the gradient with its weight decay."""
+        if self.weight_decay:
+            grad = torch.add(grad, param, alpha=self.weight_decay)
+        if self.decay != 1:
+            squares.mul_(self.decay)
+        rates = squares.addcmul_(grad, grad).sqrt().add_(self.epsilon)
+        torch.div(rate, rates, out=rates)
+        param.addcmul_(rates, grad)
+        return rates, grad
+
+
+@register_operator("Adagrad", inputs=4, outputs=(2, 4), arguments=_ADAGRAD_ARGUMENTS, in_place=_TWO_IN_PLACE)
+def adagrad(op: Operator) -> Run:
+    """param, squares[, effective_lr[, update]] = Adagrad(param, squares, grad, lr). The step is added."""
+    param_output, squares_output, *extras = op.outputs
+    rule = _Adagrad(op.args)
+
+    def run(param: Tensor, squares: Tensor, grad: Tensor, rate: Tensor) -> None:
+        _check_operands((param, squares, grad), "the parameter, its sum of squares and its gradient")
+        rate = as_scalar(rate, "the learning rate")
+        rates, grad = rule.step(param_output.copy(param), squares_output.copy(squares), grad, rate)
+        if extras:
+            extras[0].copy(rates)
+        if len(extras) == 2:
+            torch.mul(rates, grad, out=extras[1].like(grad))
+
+    return run
+
+
+@register_operator(
+    "SparseAdagrad",
+    inputs=5,
+    outputs=2,
+    arguments=_ADAGRAD_ARGUMENTS,
+    in_place=_TWO_IN_PLACE,
+    shapes=lambda args, *inputs: inputs[:2],
+)
+def sparse_adagrad(op: Operator) -> Run:
+    """param, squares = SparseAdagrad(param, squares, indices, grad, lr)"""
+    param_output, squares_output = op.outputs
+    rule = _Adagrad(op.args)
+    if rule.decay != 1:
+        raise ValueError(f"decay must be 1, since rows that are not listed would miss it, got {rule.decay}")
+
+    def run(param: Tensor, squares: Tensor, indices: Tensor, grad: Tensor, rate: Tensor) -> None:
+        _check_operands((param, squares), "the parameter and its sum of squares")
+        (rows, slices), rate = _gradient_rows(grad, indices, param), as_scalar(rate, "the learning rate")
+        tables = param_output.copy(param), squares_output.copy(squares)
+        _update_rows(lambda *parts: rule.step(parts[0], parts[1], parts[2], rate), tables, rows, slices)
+
+    return run
+
+
+class _Adam:
+    def __init__(self, args: Arguments) -> None:
+        self.beta1, self.beta2 = _fraction(args, "beta1", 0.9), _fraction(args, "beta2", 0.999)
+        self.epsilon = _epsilon(args)
+        if self.beta1 == 1:
+            raise ValueError("beta1 must be less than 1, since the step is divided by 1 - beta1")
+
+    def stepper(self, rate: Tensor, iteration: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+        """The update of a parameter and its two moments at this iteration. It returns the step for a rate of 1."""
+        check_integers(iteration, "the iteration")
+        rate = as_scalar(rate, "the learning rate")
+        # Worked out where the counter is, so that one on the GPU is read anew at each replay of a CUDA graph.
+        count = as_scalar(iteration, "the iteration").double() + 1
+        correction = (1 - self.beta2**count).sqrt_() / (1 - self.beta1**count)
+
+        def step(param: Tensor, mean: Tensor, square: Tensor, grad: Tensor) -> Tensor:
+            mean.mul_(self.beta1).add_(grad, alpha=1 - self.beta1)
+            direction = square.mul_(self.beta2).addcmul_(grad, grad, value=1 - self.beta2).sqrt().add_(self.epsilon)
+            torch.div(mean, direction, out=direction).mul_(correction)
+            param.addcmul_(direction, rate)
+            return direction
+
+        return step
+
+
+@register_operator(
+    "Adam", inputs=6, outputs=(3, 4), arguments=_ADAM_ARGUMENTS, in_place=_THREE_IN_PLACE, any_device=[5]
+)
+def adam(op: Operator) -> Run:
+    """param, mean, square[, direction] = Adam(param, mean, square, grad, lr, iteration). The step is added.
+
+    The iteration may be on the CPU, as in Caffe2, or on the operator's device, as a CUDA graph needs it.
+    """
+    rule = _Adam(op.args)
+
+    def run(param: Tensor, mean: Tensor, square: Tensor, grad: Tensor, rate: Tensor, iteration: Tensor) -> None:
+        _check_operands((param, mean, square, grad), "the parameter, its moments and its gradient")
+        step = rule.stepper(rate, iteration)
+        param, mean, square = (out.copy(value) for out, value in zip(op.outputs, (param, mean, square), strict=False))
+        direction = step(param, mean, square, grad)
+        if len(op.outputs) == 4:
+            op.outputs[3].copy(direction)
+
+    return run
+
+
+@register_operator(
+    "SparseAdam",
+    inputs=7,
+    outputs=(3, 4),
+    arguments=(*_ADAM_ARGUMENTS, "enableRAdam"),
+    in_place=_THREE_IN_PLACE,
+    any_device=[6],
+    shapes=lambda args, param, mean, square, indices, grad, rate, iteration: [param, mean, square, grad],
+)
+def sparse_adam(op: Operator) -> Run:
+    """Adam for the rows in `indices`, which come before the gradient. The moments of other rows do not decay."""
+    rule = _Adam(op.args)
+    if op.args.bool("enableRAdam", False):
+        raise ValueError("enableRAdam is not supported")
+
+    def run(
+        param: Tensor, mean: Tensor, square: Tensor, indices: Tensor, grad: Tensor, rate: Tensor, iteration: Tensor
+    ) -> None:
+        _check_operands((param, mean, square), "the parameter and its moments")
+        (rows, slices), step = _gradient_rows(grad, indices, param), rule.stepper(rate, iteration)
+        tables = [out.copy(value) for out, value in zip(op.outputs, (param, mean, square), strict=False)]
+        directions = op.outputs[3].like(grad).view(slices.shape) if len(op.outputs) == 4 else None
+        _update_rows(step, tables, rows, slices, directions)
+
+    return run
+
+
+@register_operator("RmsProp", inputs=4, outputs=3, arguments=("decay", "momentum", "epsilon"), in_place=_THREE_IN_PLACE)
+def rms_prop(op: Operator) -> Run:
+    """step, square, velocity = RmsProp(grad, square, velocity, lr). Another operator applies the step."""
+    step_output, square_output, velocity_output = op.outputs
+    decay, momentum, epsilon = _fraction(op.args, "decay", 0.9), op.args.float("momentum", 0.0), _epsilon(op.args)
+
+    def run(grad: Tensor, square: Tensor, velocity: Tensor, rate: Tensor) -> None:
+        _check_operands((grad, square, velocity), "the gradient, its mean square and the momentum")
+        rate = as_scalar(rate, "the learning rate")
+        square = square_output.copy(square).mul_(decay).addcmul_(grad, grad, value=1 - decay)
+        rates = (square + epsilon).rsqrt_().mul_(rate)
+        step_output.copy(velocity_output.copy(velocity).mul_(momentum).addcmul_(rates, grad))
+
+    return run

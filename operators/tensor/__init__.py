@@ -1,0 +1,1 @@
+"""Operators that make, copy, convert and rearrange tensors."""

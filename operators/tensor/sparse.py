@@ -1,0 +1,173 @@
+"""Gather, whose gradient is sparse, and the operators that work on such gradients."""
+
+import torch
+from torch import Tensor
+
+from c2dropout.core import Gradient, GradientSlice, Operator, register_gradient, register_operator
+from c2dropout.core.registry import Run
+from c2dropout.operators.common import (
+    as_scalar,
+    canonical_axis,
+    check_floating,
+    check_integers,
+    checked_indices,
+    widened,
+)
+from c2dropout.operators.math.sums import weighted_terms
+
+
+def row_indices(indices: Tensor, table: Tensor, axis: int = 0, wrap: bool = True) -> Tensor:
+    """Checked, flat indices along an axis of `table`. With `wrap`, negative ones count from the end."""
+    length = table.shape[canonical_axis(axis, table.dim())]
+    flat = checked_indices(indices, length, "indices", lowest=-length if wrap else 0)
+    return flat.remainder(length) if length else flat
+
+
+def as_slices(values: Tensor, rows: Tensor, table: Tensor) -> Tensor:
+    """`values` as one slice of `table` for each of `rows`."""
+    shape = torch.Size((len(rows), *table.shape[1:]))
+    if values.numel() != shape.numel():
+        raise ValueError(f"{len(rows)} rows of {list(table.shape)} need shape {list(shape)}, got {list(values.shape)}")
+    return values.reshape(shape)
+
+
+def _gather_axis(op: Operator, default: int) -> int:
+    if op.args.bool("match_outer", False):
+        raise ValueError(
+            "match_outer is not supported; flatten the outer axes, and add each row's offset to its indices"
+        )
+    return op.args.int("axis", default)
+
+
+@register_operator("Gather", inputs=2, outputs=1, arguments=("axis", "dense_gradient", "match_outer", "wrap_indices"))
+def gather(op: Operator) -> Run:
+    (y,) = op.outputs
+    given_axis, wrap = _gather_axis(op, 0), op.args.bool("wrap_indices", True)
+
+    def run(table: Tensor, indices: Tensor) -> None:
+        axis = canonical_axis(given_axis, table.dim())
+        rows = row_indices(indices, table, axis, wrap)
+        before, after = table.shape[:axis], table.shape[axis + 1 :]
+        out = y.empty((*before, *indices.shape, *after), table.dtype)
+        torch.index_select(table, axis, rows, out=out.view(*before, len(rows), *after))
+
+    return run
+
+
+@register_operator("BatchGatherGradient", inputs=3, outputs=1, arguments=["axis", "match_outer"])
+def gather_gradient(op: Operator) -> Run:
+    (dx,) = op.outputs
+    given_axis = _gather_axis(op, 1)
+
+    def run(table: Tensor, indices: Tensor, dy: Tensor) -> None:
+        axis = canonical_axis(given_axis, table.dim())
+        rows = row_indices(indices, table, axis)
+        slices = dy.reshape(*table.shape[:axis], len(rows), *table.shape[axis + 1 :])
+        dx.like(table).zero_().index_add_(axis, rows, slices)
+
+    return run
+
+
+@register_gradient("Gather")
+def gather_rule(g: Gradient) -> None:
+    table, indices = g.inputs
+    if g.args.int("axis", 0):
+        g.emit("BatchGatherGradient", [table, indices, g.output_grad()], [g.input_grad()])
+    elif g.args.bool("dense_gradient", False):
+        g.emit("SparseToDense", [indices, g.output_grad(), table], [g.input_grad()])
+    else:
+        g.pass_on(0, GradientSlice(indices, g.output_grad()))
+
+
+def _row_count(indices: Tensor) -> int:
+    check_integers(indices, "indices")
+    return int(indices.max()) + 1 if indices.numel() else 0
+
+
+@register_operator("SparseToDense", inputs=(2, 3), outputs=1, arguments=["output_first_dim"], any_device=[2])
+def sparse_to_dense(op: Operator) -> Run:
+    """Y = SparseToDense(indices, values[, model]): adds slices into zeros with as many rows as `model` has."""
+    (y,) = op.outputs
+    fixed_count = op.args.int("output_first_dim", 0)
+
+    def run(indices: Tensor, values: Tensor, model: Tensor | None = None) -> None:
+        count = fixed_count or (_row_count(indices) if model is None else len(model))
+        if model is not None and len(model) != count:
+            raise ValueError(f"output_first_dim={count} contradicts the {len(model)} rows of the third input")
+        table = torch.empty((count, *values.shape[indices.dim() :]), device="meta")
+        rows = row_indices(indices, table)
+        slices = as_slices(values, rows, table)
+        y.empty(table.shape, values.dtype).zero_().index_add_(0, rows, slices)
+
+    return run
+
+
+@register_operator("Unique", inputs=1, outputs=(1, 2))
+def unique(op: Operator) -> Run:
+    """The distinct values in order, and the position among them of each element."""
+
+    def run(indices: Tensor) -> None:
+        check_integers(indices, "the input")
+        distinct, positions = torch.unique(indices, return_inverse=True)
+        for output, result in zip(op.outputs, (distinct, positions.to(torch.int32)), strict=False):
+            output.set(result)
+
+    return run
+
+
+def _register_segments(name: str, mean: bool) -> None:
+    @register_operator(name, inputs=2, outputs=1, arguments=["num_segments"])
+    def reduce_segments(op: Operator) -> Run:
+        (y,) = op.outputs
+        fixed_count = op.args.int("num_segments", -1)
+
+        def run(values: Tensor, segments: Tensor) -> None:
+            count = _row_count(segments) if fixed_count < 0 else fixed_count
+            rows = checked_indices(segments, count, "segment ids")
+            if mean:
+                check_floating(values)
+            terms = widened(values) if values.is_floating_point() else values
+            total = terms.new_zeros((count, *values.shape[segments.dim() :]))
+            total.index_add_(0, rows, as_slices(terms, rows, total))
+            if mean:
+                total /= torch.bincount(rows, minlength=count).clamp_min_(1).view(count, *[1] * (total.dim() - 1))
+            y.set(total.to(values.dtype))
+
+        return run
+
+
+_register_segments("UnsortedSegmentSum", mean=False)
+_register_segments("UnsortedSegmentMean", mean=True)
+
+
+@register_operator("ScatterWeightedSum", inputs=(5, None), outputs=1, in_place=[(0, 0)])
+def scatter_weighted_sum(op: Operator) -> Run:
+    """X0 = ScatterWeightedSum(X0, w0, indices, X1, w1, ...): scales those rows by w0, once each time that they are
+    listed, and then adds the weighted slices."""
+    (y,) = op.outputs
+
+    def run(table: Tensor, own_weight: Tensor, indices: Tensor, *inputs: Tensor) -> None:
+        rows, own_weight = row_indices(indices, table), as_scalar(own_weight, "a weight")
+        terms = [as_slices(values, rows, table) * weight for values, weight in weighted_terms(inputs)]
+        out = y.copy(table)
+        if not own_weight.is_cpu or own_weight.item() != 1:
+            spread = rows.view(-1, *[1] * (table.dim() - 1)).expand(terms[0].shape)
+            out.scatter_reduce_(0, spread, own_weight.to(table.dtype).expand(spread.shape), "prod")
+        for term in terms:
+            out.index_add_(0, rows, term)
+
+    return run
+
+
+@register_operator("_SparseSumSqr", inputs=2, outputs=1)
+def sparse_sum_sqr(op: Operator) -> Run:
+    """The squared norm of a sparse gradient, from its values and indices. The slices of a row that repeats add up."""
+
+    def run(values: Tensor, indices: Tensor) -> None:
+        rows = indices.to(values.device).flatten().contiguous()
+        slices = widened(values).reshape(len(rows), values.numel() // max(len(rows), 1))
+        # Unlike Unique, this does not wait for the GPU.
+        places = torch.searchsorted(rows.sort().values, rows)
+        op.outputs[0].set(torch.zeros_like(slices).index_add_(0, places, slices).square().sum().to(values.dtype))
+
+    return run
