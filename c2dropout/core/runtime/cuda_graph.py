@@ -86,7 +86,7 @@ class Graph:
         self._sources = {
             blob: blob.value if blob.owned else allocate(blob.value.shape, blob.value.dtype, device) for blob in inputs
         }
-        self._checks: list[tuple[str, capture.RangeCheck]] = []
+        self._checks: list[tuple[str, index_checks.RangeCheck]] = []
         self._graph, self.stream = torch.cuda.CUDAGraph(), _free_stream(device)
         try:
             for blob, source in self._sources.items():
@@ -159,6 +159,6 @@ class Graph:
             blob.value, blob.owned = value, owned
 
 
-def _same_check(a: capture.RangeCheck, b: capture.RangeCheck) -> bool:
+def _same_check(a: index_checks.RangeCheck, b: index_checks.RangeCheck) -> bool:
     first, second = ((each.values.data_ptr(), len(each.values), each.lowest, each.limit) for each in (a, b))
     return first == second
