@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from c2dropout.core.devices import DEVICE_KINDS, device_kind
 from c2dropout.core.errors import misspelt, suggestion
 from c2dropout.core.schema import Count, Schema, ShapeRule
+from c2dropout.proto import caffe2_pb2
 
 _BUILT_IN = "c2dropout.operators"
 DEFAULT = "DEFAULT"
@@ -19,6 +20,7 @@ ALL_DEVICES = tuple(DEVICE_KINDS.values())
 Run = Callable[..., object]
 Factory = Callable[[Any], Run | None]
 GradientRule = Callable[[Any], None]
+Condition = Callable[[caffe2_pb2.OperatorDef, caffe2_pb2.DeviceOption], bool]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # Engines that Caffe2 had. Nets name them freely, and DEFAULT stands in where they are missing.
@@ -36,6 +38,8 @@ class Entry:
     schema: Schema
     engines: dict[tuple[str, str], Factory] = field(default_factory=dict)
     """By device kind and engine name."""
+    conditions: dict[str, Condition] = field(default_factory=dict)
+    """By engine name, for the engines that serve only some definitions."""
     gradient: GradientRule | None = None
 
 
@@ -145,6 +149,11 @@ def register_engine(name: str, engine: str, *, devices: Collection[str] = ALL_DE
     return decorate
 
 
+def restrict_engine(name: str, engine: str, condition: Condition) -> None:
+    """Skips the engine unless `condition(definition, device_option)` holds, which passes can ask without a device."""
+    entry(name).conditions[engine] = condition
+
+
 def register_gradient(*names: str) -> Callable[[_F], _F]:
     """Makes the decorated function the gradient rule of these operators. It gets a `Gradient` to add operators to."""
 
@@ -185,22 +194,25 @@ def forced_engine() -> str | None:
     return forced or None
 
 
-def engines_to_try(operator_type: str, kind: str, requested: str, label: str) -> Iterator[tuple[str, Factory]]:
+def engines_to_try(
+    op: caffe2_pb2.OperatorDef, option: caffe2_pb2.DeviceOption, label: str
+) -> Iterator[tuple[str, Factory]]:
     """The forced engine, the definition's own, the operator's preferences, the device's, and at last DEFAULT."""
-    engines, forced = entry(operator_type).engines, forced_engine()
+    kind, forced = device_kind(option.device_type), forced_engine()
+    engines, conditions = entry(op.type).engines, entry(op.type).conditions
     if forced and any(name == forced for _, name in engines):
         names = [forced]
     else:
-        names = _split(requested)
-        names += _operator_preferences.get((operator_type, kind), []) + _global_preferences.get(kind, [])
+        names = _split(op.engine)
+        names += _operator_preferences.get((op.type, kind), []) + _global_preferences.get(kind, [])
     for name in names:
         if name not in _engine_names:
-            if operator_type == "Dropout" and (meant := misspelt(name, _ENGINES_WITH_OWN_MASKS[kind], names)):
+            if op.type == "Dropout" and (meant := misspelt(name, _ENGINES_WITH_OWN_MASKS[kind], names)):
                 raise ValueError(f"there is no engine {name}; did you mean {meant}, which draws other masks?")
             hint = suggestion(name, _engine_names)
             warnings.warn(f"{label}: engine {name} is unknown and skipped{hint}", stacklevel=2)
     for name in dict.fromkeys([*names, DEFAULT]):
-        if (kind, name) in engines:
+        if (kind, name) in engines and (name not in conditions or conditions[name](op, option)):
             yield name, engines[kind, name]
 
 

@@ -4,9 +4,9 @@ import os
 import weakref
 from collections.abc import Iterator
 
-Record = tuple[bytes, bytes]
+from c2dropout.proto.net_files import refuse_lfs_pointer
 
-_LFS_POINTER = b"version https://git-lfs"
+Record = tuple[bytes, bytes]
 
 
 class Database:
@@ -17,8 +17,7 @@ class Database:
         self._first_place = os.path.realpath(path)
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        if self.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f'"{path}" is a Git LFS pointer, not the data; fetch that with `git lfs pull`')
+        refuse_lfs_pointer(self.read(0, 128), f'"{path}"')
 
     def records(self) -> Iterator[Record]:
         """Every record, in order."""

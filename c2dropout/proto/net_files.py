@@ -19,10 +19,6 @@ _OTHER_BINARIES = {
     b"PK\x03\x04": "a zip archive, such as torch.save writes",
     b"\x1f\x8b": "compressed with gzip; unpack it first",
 }
-_OTHER_TEXTS = {
-    "version https://git-lfs": "a Git LFS pointer, and not the file that it stands for; run `git lfs pull`",
-    "<": "HTML or XML, such as a download that failed",
-}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
 _OPERATOR_IN_TEXT = re.compile(r"\bop ?[:{]")
 _NO_NAME_THEN_AN_OPERATOR = b"\n\0\x12"
@@ -41,10 +37,16 @@ def read_net(path: str | os.PathLike[str]) -> caffe2_pb2.NetDef:
 
 def parse_net(content: bytes, subject: str) -> caffe2_pb2.NetDef:
     """As `read_net`, for a file's bytes, and a net may be empty. An error starts with `subject`."""
+    refuse_lfs_pointer(content, subject)
     try:
         return _parse(content)
     except NotANetError as error:
         raise ValueError(f"{subject} {error}") from None
+
+
+def refuse_lfs_pointer(start: bytes, subject: str) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{subject} is a Git LFS pointer, and not the file that it stands for; run `git lfs pull`")
 
 
 def _parse(content: bytes) -> caffe2_pb2.NetDef:
@@ -59,9 +61,8 @@ def _parse(content: bytes) -> caffe2_pb2.NetDef:
     if content.startswith(_NO_NAME_THEN_AN_OPERATOR) or (control and not is_garbled_text):
         return _parse_binary(content)
     try:
-        for start, kind in _OTHER_TEXTS.items():
-            if head.lstrip().startswith(start):
-                raise NotANetError(f"is {kind}")
+        if head.lstrip().startswith("<"):
+            raise NotANetError("is HTML or XML, such as a download that failed")
         if control:
             line = head.count("\n", 0, control.start()) + 1
             raise NotANetError(f"has the control character {control[0]!r} at line {line}; remove it")

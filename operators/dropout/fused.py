@@ -94,7 +94,7 @@ def fused_dropout(op: Operator) -> Run:
     activation = _activation(op.args)
     if len(op.outputs) == 2 and op.outputs[1].name in op.definition.input:
         raise ValueError(f'cannot write the mask over input "{op.outputs[1].name}"')
-    if shares_its_mask(op.args) or op.args.bool("variational", False):
+    if shares_its_mask(op.args):
         given = next(name for name in ("mask_axes", "axes", "variational") if name in op.args)
         raise ValueError(f"does not take {given}; use a separate Dropout")
     mode, may_broadcast = Mode(op), op.args.bool("broadcast_residual", False)

@@ -1,4 +1,4 @@
-"""Dropout and DropoutGrad, on our kernels (DEFAULT) or on cuDNN (CUDNN), and alpha dropout."""
+"""Dropout and AlphaDropout, with their gradients. Dropout has three engines: DEFAULT (ours), CUDNN and MT19937."""
 
 from typing import Any
 
@@ -7,9 +7,11 @@ from torch import Tensor
 
 from c2dropout import kernels
 from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
+from c2dropout.core.devices import HOST
 from c2dropout.core.passes.dropout_arguments import MODE_ARGUMENTS, can_drop, is_off, passes_through, shares_its_mask
-from c2dropout.core.registry import DEFAULT, Run
+from c2dropout.core.registry import DEFAULT, Run, restrict_engine
 from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core.runtime.randomness import marked_replica
 from c2dropout.kernels import fused, operands, plans
 from c2dropout.kernels.backends import cudnn
 from c2dropout.kernels.mask import layout, packing, stream
@@ -18,6 +20,7 @@ from c2dropout.kernels.mask.rules import Form
 from c2dropout.kernels.mask.shards import WHOLE
 from c2dropout.operators.common import check_alike, check_shape
 from c2dropout.operators.dropout.mode import Mode, bits_for, ratio_in, refuse_other_names_for_ratio
+from c2dropout.proto import caffe2_pb2
 
 CUDNN = "CUDNN"
 _ARGUMENTS = (*MODE_ARGUMENTS, "variational", "axes", "mask_axes")
@@ -58,15 +61,20 @@ def alpha_dropout(op: Operator) -> Run:
 
 @register_engine("Dropout", CUDNN)
 def dropout_cudnn(op: Operator) -> Run | None:
-    is_shared = op.args.bool("variational", False) or shares_its_mask(op.args)
-    is_served = not is_shared and _has_cudnn(op, is_idle=not can_drop(op.definition))
-    return _Forward(op, "plain", use_cudnn=True) if is_served else None
+    return _Forward(op, "plain", use_cudnn=True) if _has_cudnn(op, is_idle=not can_drop(op.definition)) else None
 
 
 def _has_cudnn(op: Operator, is_idle: bool) -> bool:
     """An idle operator never calls cuDNN, and so is spared the trial of it, which sets a state up."""
+    return op.device.type == "cuda" and (is_idle or cudnn.is_usable(op.device))
+
+
+def _suits_cudnn(option: caffe2_pb2.DeviceOption) -> bool:
     # No checkpoint that one process writes could hold the cuDNN states of the other processes' replicas.
-    return op.device.type == "cuda" and op.randomness.replica is None and (is_idle or cudnn.is_usable(op.device))
+    return option.device_type == caffe2_pb2.CUDA and marked_replica(option.extra_info) is None
+
+
+restrict_engine("Dropout", CUDNN, lambda op, option: _suits_cudnn(option) and not shares_its_mask(Arguments(op.arg)))
 
 
 class _Forward:
@@ -155,7 +163,10 @@ def alpha_dropout_grad(op: Operator) -> Run:
 @register_engine("DropoutGrad", CUDNN)
 def dropout_grad_cudnn(op: Operator) -> Run | None:
     is_idle = passes_through(op.args) or ratio_in(op.args) == 0
-    return _backward(op, "plain", use_cudnn=not is_idle) if op.input_count < 3 and _has_cudnn(op, is_idle) else None
+    return _backward(op, "plain", use_cudnn=not is_idle) if _has_cudnn(op, is_idle) else None
+
+
+restrict_engine("DropoutGrad", CUDNN, lambda op, option: _suits_cudnn(option) and len(op.input) < 3)
 
 
 def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
@@ -221,3 +232,30 @@ def dropout_grad_gradient(g: Gradient) -> None:
     g.emit(g.forward.type, [g.output_grad(), *g.inputs[1:2]], [g.input_grad()])
     if len(g.inputs) == 3:
         g.pass_on(2, g.output_grad())
+
+
+@register_engine("Dropout", "MT19937")
+def dropout_mt19937(op: Operator) -> Run:
+    """Draws the masks of the original Caffe2's seeded CPU operator."""
+    mode = Mode(op)
+    twisters = op.randomness.twisters(op.mask_stream.seed if op.random_seed is None else op.random_seed)
+    y, mask = op.outputs
+
+    def run(x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:
+        operands.check_dtype(x.dtype)
+        p, bits = mode.ratio(ratio, is_test), None
+        if p == 0:
+            y.copy(x)
+        else:
+            draws = torch.empty(x.shape, dtype=torch.float64, device=HOST)
+            for step, part in enumerate(draws if op.clock and op.clock.whole_sequence else [draws]):
+                part.uniform_(generator=twisters.at(step + (op.clock.step if op.clock else 0)))
+            bits = packing.pack((draws < 1 - p).to(x.device))
+            kernels.apply(x, p, bits, out=y.like(x))
+        mask.set(Mask(bits, x.shape, op.device, p, ratio is not None))
+
+    return run
+
+
+# The original has no shared masks.
+restrict_engine("Dropout", "MT19937", lambda op, option: not shares_its_mask(Arguments(op.arg)) and not is_off(op))

@@ -9,7 +9,7 @@ from typing import Any
 
 from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.autodiff.gradient import operator_beside
-from c2dropout.core.passes.dropout_arguments import shares_its_mask
+from c2dropout.core.passes.dropout_arguments import has_mask_axes
 from c2dropout.operators.recurrent.layout import Layout
 from c2dropout.proto import caffe2_pb2, copy_of
 
@@ -84,7 +84,7 @@ class _Rewriter:
 
         for op in layout.step_net.op:
             _require(op.input and op.output, f"it has a {op.type} that is not between layers")
-            _require(op.type != "Dropout" or not shares_its_mask(Arguments(op.arg)), "a Dropout has axes")
+            _require(op.type != "Dropout" or not has_mask_axes(Arguments(op.arg)), "a Dropout has axes")
             values = [self._values.get(name) for name in op.input]
             if op.type == "LSTMUnit":
                 self._layer(op, values)

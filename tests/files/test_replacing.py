@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from c2dropout import core, workspace
-from c2dropout.files import atomic, minidb
+from c2dropout import _atomic, core, workspace
+from c2dropout.files import minidb
 from tests.files.support import load, run, save
 from tests.stress.support import in_child
 
@@ -121,7 +121,7 @@ def test_a_draft_that_is_cleared_before_it_is_locked_is_made_again(monkeypatch):
 
 def test_another_hosts_draft_is_cleared_only_when_it_is_old(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(atomic, "_host", lambda: "0" * 8)
+        patch.setattr(_atomic, "_host", lambda: "0" * 8)
         killed_while_saving("db")
     (draft,) = os.listdir()
     save("x")

@@ -143,7 +143,9 @@ def test_a_slip_in_cudnn_is_refused_only_where_cudnn_would_draw():
     with pytest.warns(UserWarning, match="engine cudnn is unknown"):
         run_operator("Dropout", [X], 2, is_test=0, engine="cudnn")
     with pytest.raises(ValueError, match="did you mean CUDNN"):
-        next(registry.engines_to_try("Dropout", "cuda", "cudnn", "Dropout"))
+        next(
+            registry.engines_to_try(core.CreateOperator("Dropout", "x", "y", engine="cudnn"), core.DeviceOption(1), "")
+        )
 
 
 # Helpers

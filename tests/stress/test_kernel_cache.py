@@ -121,7 +121,7 @@ def test_a_cache_that_cannot_be_written_still_serves_and_warns_once(folder, hind
 
 def test_the_least_recently_used_go_and_no_one_elses_files(folder, monkeypatch):
     monkeypatch.setattr(cache, "LIMIT_BYTES", 3500)
-    abandoned, in_progress = (folder / f"{'0' * 64}.{digit * 16}.tmp" for digit in "ab")
+    abandoned, in_progress = (folder / f".0.{digit * 16}.c2dropout-{'0' * 8}.tmp" for digit in "ab")
     for path in (abandoned, in_progress, foreign := folder / "weights.bin"):
         path.write_bytes(bytes(5000))
     for path in (abandoned, foreign):

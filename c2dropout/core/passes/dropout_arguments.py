@@ -43,5 +43,10 @@ def is_fixed_in_test_mode(op: caffe2_pb2.OperatorDef) -> bool:
     return op.type in ("Dropout", "AlphaDropout") and is_off(op)
 
 
-def shares_its_mask(args: Arguments) -> bool:
+def has_mask_axes(args: Arguments) -> bool:
     return bool(args.ints("axes", ())) or "mask_axes" in args
+
+
+def shares_its_mask(args: Arguments) -> bool:
+    """Whether one draw serves several elements: along some axes, or over time."""
+    return has_mask_axes(args) or args.bool("variational", False)

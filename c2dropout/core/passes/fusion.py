@@ -172,7 +172,7 @@ class _Fuser(_Rewriter):
         _require(not self.has_gradients, "the net has its gradients already")
         _require(len(op.output) == 2, "it has no mask output")
         self.require_untied(op.output[1])
-        _require(not shares_its_mask(args) and not args.bool("variational", False), "its mask is shared")
+        _require(not shares_its_mask(args), "its mask is shared")
         self._check_engine(op)
 
     def _check_engine(self, op: caffe2_pb2.OperatorDef) -> None:

@@ -10,12 +10,12 @@ from c2dropout.core.arguments import Arguments
 from c2dropout.core.devices import device_kind
 from c2dropout.core.errors import OperatorError, operator_label, suggestion
 from c2dropout.core.passes.dataflow import inner_nets
-from c2dropout.core.passes.dropout_arguments import DROPOUTS, is_fixed_in_test_mode, setting_blobs, shares_its_mask
+from c2dropout.core.passes.dropout_arguments import DROPOUTS, is_fixed_in_test_mode, setting_blobs
 from c2dropout.core.passes.dropout_modes import depends_on_a_blob, may_drop_unasked, settle_modes
 from c2dropout.core.runtime.blobs import Blob, BlobTable
 from c2dropout.core.runtime.executor import device_option_of, inner_net
 from c2dropout.core.runtime.operator import Operator
-from c2dropout.core.runtime.randomness import Randomness, marked_replica
+from c2dropout.core.runtime.randomness import Randomness
 from c2dropout.core.runtime.shapes import META
 from c2dropout.proto import caffe2_pb2, copy_of
 
@@ -34,12 +34,7 @@ class Survey:
 
 def expected_engine(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef) -> str:
     """The engine that would take the operator, if its device is there, and its input is one that the engine serves."""
-    option, args = device_option_of(op, net), Arguments(op.arg)
-    kind = device_kind(option.device_type)
-    declining = {"CUDNN"} if kind == "cpu" or marked_replica(option.extra_info) is not None else set()
-    if op.type == "Dropout" and (shares_its_mask(args) or args.bool("variational", False)):
-        declining = {"CUDNN", "MT19937"}
-    return next(name for name, _ in registry.engines_to_try(op.type, kind, op.engine, op.type) if name not in declining)
+    return next(registry.engines_to_try(op, device_option_of(op, net), op.type))[0]
 
 
 def survey(net: caffe2_pb2.NetDef) -> Survey:

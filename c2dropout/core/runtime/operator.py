@@ -98,16 +98,15 @@ class Operator:
 
         That function holds the operator. Were it held in turn, a net's memory would wait for the cycle collector.
         """
-        definition, kind = self.definition, device_kind(self.option.device_type)
-        for name, factory in registry.engines_to_try(definition.type, kind, definition.engine, self.label):
+        for name, factory in registry.engines_to_try(self.definition, self.option, self.label):
             self.engine = name
             if (run := factory(self)) is not None:
-                if not definition.is_gradient_op:  # Only the set-up knows the defaults that this goes by.
+                if not self.definition.is_gradient_op:  # Only the set-up knows the defaults that this goes by.
                     self.schema.check_arguments(self.args, self.label)
                 kept = run if type(run).__weakrefoffset__ else functools.partial(run)
                 self._run = weakref.proxy(kept)
                 return kept
-        raise ValueError(f"has no engine for {kind} devices")
+        raise ValueError(f"has no engine for {device_kind(self.option.device_type)} devices")
 
     def run(self) -> None:
         device = self.device

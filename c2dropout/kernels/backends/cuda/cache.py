@@ -1,20 +1,18 @@
-"""Keeps compiled kernels on disk. Any number of processes may share the folder, and need no locks for it."""
+"""Keeps compiled kernels on disk. Any number of processes may share the folder."""
 
 import contextlib
 import errno
 import hashlib
 import os
 import re
-import secrets
-import time
 from pathlib import Path
 
+from c2dropout._atomic import replacing
 from c2dropout._warnings import warn_once
 
 LIMIT_BYTES = 128 * 2**20
-_DRAFT_SECONDS = 3600  # An older draft is one whose writer was killed.
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(bin|[0-9a-f]{16}\.tmp)")
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(bin|[0-9a-f]{16}\.tmp)")  # Entries, and the drafts of release 0.1.0.
 
 
 def directory() -> Path:
@@ -56,27 +54,16 @@ def write(identity: bytes, image: bytes) -> None:
         path = _path_for(identity)
         path.parent.mkdir(parents=True, exist_ok=True)
         _make_room(path.parent, _DIGEST_BYTES + len(image))
-        _replace(path, _digest(path, image) + image)
+        with contextlib.suppress(OSError):
+            path.rmdir()  # An empty folder may be in the way.
+        with replacing(path) as file:
+            file.write(_digest(path, image) + image)
     except OSError as error:
         obstacle = f", at {error.filename2}" if error.errno == errno.EISDIR else ""
         warn_once(
             f"cannot write the kernel cache in {directory()} ({error.strerror}{obstacle}), so each process compiles "
             "its kernels again; set C2DROPOUT_CACHE_DIR to a writable folder"
         )
-
-
-def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
-    try:
-        # Not tempfile's: its files are private, and an image is often built by one user and run by another.
-        with draft.open("xb") as file:
-            file.write(content)
-        with contextlib.suppress(OSError):
-            path.rmdir()  # An empty folder may be in the way.
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _make_room(folder: Path, needed: int) -> None:
@@ -86,10 +73,7 @@ def _make_room(folder: Path, needed: int) -> None:
         with contextlib.suppress(OSError):
             if _OUR_NAMES.fullmatch(path.name):
                 status = path.lstat()
-                if path.suffix == ".bin":
-                    entries.append((status.st_mtime, status.st_size, path))
-                elif status.st_mtime < time.time() - _DRAFT_SECONDS:
-                    path.unlink()
+                entries.append((status.st_mtime, status.st_size, path))
     for _, size, path in sorted(entries, reverse=True):
         needed += size
         if needed > LIMIT_BYTES:

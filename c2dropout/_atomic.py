@@ -4,12 +4,10 @@ The new content goes into a hidden draft, which its writer keeps locked. So a dr
 """
 
 import contextlib
-import errno
 import fcntl
 import os
 import re
 import secrets
-import stat
 import time
 import zlib
 from collections.abc import Iterator
@@ -22,43 +20,17 @@ _SECONDS_FOR_OTHER_HOSTS = 3600
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` if the block ends without an error."""
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f'cannot write "{path}": there is no folder "{target.parent}"')
-    if target.exists() and not target.is_file():
-        raise ValueError(f'cannot write "{path}": it exists, and is not a regular file')
-    try:
-        _check_writable(target)
-        _clear_dead_drafts(target)
-        with _locked_draft(target) as (draft, file):
-            _copy_access(target, file.fileno())
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            _check_writable(target)
-            draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, f'cannot write "{path}", which is unchanged: {error.strerror or error}') from error
+def replacing(target: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `target` if the block ends without an error."""
+    _clear_dead_drafts(target)
+    with _locked_draft(target) as (draft, file):
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        draft.replace(target)
     # Syncing the folder makes the new name survive a power cut. Some file systems refuse, and the file is whole anyway.
     with contextlib.suppress(OSError), _opened(target.parent) as folder:
         os.fsync(folder)
-
-
-def _check_writable(target: Path) -> None:
-    """A rename asks only for the folder's permission."""
-    if target.exists() and not os.access(target, os.W_OK, effective_ids=True):
-        raise PermissionError(errno.EACCES, "it is write-protected; choose another name, or allow it with `chmod u+w`")
-
-
-def _copy_access(target: Path, draft: int) -> None:
-    if target.exists():
-        old = target.stat()
-        for owner in (-1, old.st_uid):  # Only root may give a file away, but a member of its group may keep that.
-            with contextlib.suppress(OSError):
-                os.fchown(draft, owner, old.st_gid)
-        os.fchmod(draft, stat.S_IMODE(old.st_mode))
 
 
 @contextlib.contextmanager
