@@ -7,10 +7,13 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt setup.py $(shell find c2dropout/kernels -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test lint benchmark benchmark-avx2 installs statistics sanitize sanitize-cpu sanitize-cuda proto
+.PHONY: demo check test lint benchmark benchmark-avx2 installs statistics sanitize sanitize-cpu sanitize-cuda proto
 
 demo: $(VENV)/built
 	$(BIN)/python examples/digits.py
+
+check: lint
+	HYPOTHESIS_EXAMPLES=3 $(BIN)/python -m pytest -q --quick -n 2
 
 test: lint
 	$(BIN)/python -m pytest

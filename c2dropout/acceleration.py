@@ -108,7 +108,8 @@ def accelerate() -> Acceleration:
     tensors that we have no kernel for stay with torch.
 
     Call it, and `remove`, between steps and while no other thread runs dropout: a checkpoint that is recomputed after
-    the change gets another mask. For that reason it is not a context manager.
+    the change gets another mask. For that reason it is not a context manager. It returns a handle, whose `remove`
+    undoes it.
     """
     with _lock:
         if not _installed:

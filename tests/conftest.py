@@ -24,6 +24,25 @@ settings.load_profile("tests")
 torch.ones(1).exp()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="run one case of each test, and none that compiles or is slow"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        first = {}
+        for item in items:
+            if not (
+                item.get_closest_marker("slow")
+                or item.get_closest_marker("cuda")
+                or "fresh_compiler" in item.fixturenames
+            ):
+                first.setdefault((item.path, item.originalname), item)
+        items[:] = first.values()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and torch finds none")

@@ -48,7 +48,7 @@ def goes_straight_to_kernel(dispatch_keys: Any) -> bool:
     return _is_ordinary[number] and not torch.is_grad_enabled() and not has_forward_mode()
 
 
-@private("torch._C._are_functorch_transforms_active", feature="dropout under tracers and torch.func")
+@private("torch._C._are_functorch_transforms_active", feature="fused dropout", otherwise=lambda: True)
 def is_transforming() -> bool:
     """Whether this runs inside a transform of torch.func."""
     return torch._C._are_functorch_transforms_active()

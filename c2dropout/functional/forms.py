@@ -35,15 +35,26 @@ def dropout(
 ) -> Tensor:
     """Zeroes each element with probability `p`, and multiplies the others by 1 / (1 - p).
 
-    The mask is shared along `axes`. It is the one that `key` names, or else a new one from `generator` or from
-    torch's default generator. For the backward pass, `save="bits"` keeps one bit per element of the mask, `"key"`
-    keeps nothing and draws the mask again, and `"auto"` chooses whichever is faster.
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor or DTensor, with any strides.
+        p: The chance that an element is dropped, from 0 to 1. It may be a 0-d tensor.
+        training: If false, nothing is dropped or drawn.
+        inplace: Writes the result over `input`.
+        axes: The axes along which the mask is shared.
+        always: Drops whatever `training` says, even after an exported model has been moved to eval mode.
+        generator: Gives the key, in place of the default generator for the input's device.
+        key: Names the mask, so that nothing is drawn from a generator.
+        save: What backward keeps: "bits" is one bit for each element of the mask, "key" is nothing, so that it draws
+            the mask again, and "auto" is whichever is faster.
+        shard: (global_shape, start), if the input is the part of a larger tensor that begins at `start`. It then gets
+            that part of the mask. A DTensor needs none.
 
-    With `shard=(global_shape, start)`, the input is the part of a larger tensor that begins at `start`, and gets that
-    part of its mask. A DTensor needs no `shard`.
+    Returns:
+        A tensor with the input's shape, type and dense layout. If nothing is to be dropped, it is `input` itself.
 
-    If `training` is false or `p` is 0, it returns `input` itself and draws nothing. With `always` it drops in either
-    mode, and also after an exported model has been moved to eval mode.
+    Raises:
+        TypeError, ValueError: An argument is of the wrong kind or out of range, or there is a key and a generator.
+        RuntimeError: There is a `generator` in a checkpoint that is being recomputed.
     """
     if training is True and axes is _NO_AXES and shard is None and not inplace and not is_dynamo_compiling():
         y: Tensor | None = eager.run(plan_eagerly, (axes, False, False, save, ()), (input,), p, key, generator)
@@ -83,7 +94,7 @@ def dropout1d(
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
-    """As `dropout`, for whole channels of an (N, C, L) or (C, L) input."""
+    """Drops whole channels of an (N, C, L) or (C, L) input. The arguments and the result are those of `dropout`."""
     if not isinstance(input, Tensor):
         return hand_over(dropout1d, input, p, training, inplace, always=always, generator=generator, key=key, save=save)
     if input.dim() not in (2, 3):
@@ -103,7 +114,7 @@ def dropout2d(
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
-    """As `dropout`, for whole channels of an (N, C, H, W) input. Any other rank is read as (N, C, ...), and warns."""
+    """Drops whole channels of an (N, C, H, W) input. The arguments and the result are those of `dropout`."""
     if training is True and not inplace and type(input) is Tensor and input.ndim == 4 and not is_dynamo_compiling():
         y: Tensor | None = eager.run(plan_eagerly, ((2, 3), False, False, save, ()), (input,), p, key, generator)
         if y is not None:
@@ -128,7 +139,7 @@ def dropout3d(
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
-    """As `dropout`, for whole channels of an (N, C, D, H, W) or (C, D, H, W) input."""
+    """Drops whole channels of (N, C, D, H, W) or (C, D, H, W). The arguments and the result are those of `dropout`."""
     if not isinstance(input, Tensor):
         return hand_over(dropout3d, input, p, training, inplace, always=always, generator=generator, key=key, save=save)
     axes = _after(2 if input.dim() == 5 else 1, input, "dropout3d", training or always, p)
@@ -149,7 +160,10 @@ def alpha_dropout(
     key: Key | None = None,
     save: Save = "auto",
 ) -> Tensor:
-    """The dropout for SELU nets, which keeps a mean of 0 and a variance of 1. As in torch, `training` starts false."""
+    """The dropout for SELU nets, which keeps a mean of 0 and a variance of 1 (Klambauer et al., 2017).
+
+    The arguments and the result are those of `dropout`. As in torch, `training` is false by default.
+    """
     if not isinstance(input, Tensor):
         return hand_over(
             alpha_dropout, input, p, training, inplace, always=always, generator=generator, key=key, save=save
@@ -179,9 +193,9 @@ def feature_alpha_dropout(
 
 
 def keep_mask(shape: int | Sequence[int], p: float, key: Key, *, device: torch.device | str | None = None) -> Tensor:
-    """The mask that `key` names, as a bool tensor that is true where an element is kept.
+    """The mask that `key` names at ratio `p`, as a bool tensor on `device` that is true where an element is kept.
 
-    For dropout with `axes`, give those axes a size of 1.
+    `shape` is the input's. For dropout with `axes`, give those axes a size of 1.
     """
     if not isinstance(key, Key):
         raise TypeError(f"keep_mask: key must be a c2dropout.Key, got {type(key).__name__}")

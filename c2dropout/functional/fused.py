@@ -38,12 +38,19 @@ def fused_dropout(
 ) -> Tensor:
     """dropout(activation(input + bias)) + residual, as one pass forward and one backward. Each part is optional.
 
-    The mask is the one that `dropout` would use, and the other keywords are as there. `activation` is "relu", "gelu",
-    "gelu_tanh" or "silu". `bias` has the shape of the input's last axes, and `residual` that of the input; anything
-    else that broadcasts takes a pass of its own, with a warning. `p` may be a 0-d tensor.
+    The mask is the one that `dropout` would use, and the arguments that are not listed here are as there.
 
-    ReLU always saves one bit per element, and nothing else. The other activations save the input, so they refuse
-    `inplace` when a gradient is needed.
+    Args:
+        bias: Has the shape of the input's last axes. Any other that broadcasts takes a pass of its own, and warns.
+        activation: "relu", "gelu", "gelu_tanh" or "silu". Backward keeps one bit for each element with ReLU, whatever
+            `save` says, and the input with the others.
+        residual: Has the input's shape, or else is treated like such a bias.
+
+    Returns:
+        A tensor of the operands' promoted type.
+
+    Raises:
+        ValueError: `inplace` would overwrite an input that the activation's gradient needs.
     """
     has_parts = activation is not None or bias is not None or residual is not None
     if has_parts and training is True and shard is None and not inplace and not is_dynamo_compiling():

@@ -37,12 +37,21 @@ def dropout_add_norm(
     key: Key | None = None,
     shard: ShardPlace | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The norm of dropout(input) + residual, and that sum, as one pass forward and one backward.
+    """The norm of dropout(input) + residual, as one pass forward and one backward.
 
-    `norm` is "layer" or "rms", over the last axes that `weight` has the shape of. Both results have the type of the
-    sum, whatever that of the parameters. The backward pass keeps the sum, and of the mask only its key.
+    The arguments that are not listed here are those of `dropout`. Backward keeps the sum, and of the mask only its key.
 
-    By default `eps` is that of torch.nn.LayerNorm or RMSNorm.
+    Args:
+        residual: Has the input's shape, or is None.
+        weight, bias: The norm's scale and shift. They have the shape of the last axes, which are those normalised.
+        norm: "layer" or "rms".
+        eps: Is added to the variance. By default it is that of torch.nn.LayerNorm or RMSNorm.
+
+    Returns:
+        The normalised sum and the sum. Both have the type of the sum, whatever that of the parameters.
+
+    Raises:
+        ValueError: The shapes or devices do not fit, or `shard` cuts the normalised axes.
     """
     if training is True and shard is None and not is_dynamo_compiling():
         results: _Pair | None = eager.run(

@@ -18,7 +18,8 @@ from c2dropout.kernels.plans import Operand, Plan
 
 def check_activation(activation: object, name: str = "activation") -> None:
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        raise ValueError(f'{name} must be "relu", "gelu", "gelu_tanh", "silu" or None, got {activation!r}')
+        listed = ", ".join(f'"{each}"' for each in ACTIVATIONS[1:])
+        raise ValueError(f"{name} must be {listed} or None, got {activation!r}")
 
 
 def fits_last_axes(bias: Operand | Tensor, x: Operand | Tensor) -> bool:

@@ -120,6 +120,7 @@ class FusedDropout(_Fused):
     """dropout(activation(input + bias)) + residual, in one pass. It has no parameters.
 
     It is no torch.nn.Dropout, but its child `dropout` is. Replacing that by Identity turns off only the dropout.
+    `activation` is "relu", "gelu", "gelu_tanh", "silu" or None, and the other arguments are those of `Dropout`.
     """
 
     def __init__(
@@ -151,8 +152,15 @@ class FusedDropout(_Fused):
 class DropoutAddNorm(_Fused):
     """Gives the norm of dropout(input) + residual, and that sum.
 
-    Its parameters and its default `eps` are those of torch.nn.LayerNorm or RMSNorm, whose checkpoints it loads. It has
-    a bias by default if `norm` is "layer". Its child `dropout` is as in FusedDropout.
+    It loads the checkpoints of torch.nn.LayerNorm or RMSNorm. Its child `dropout` is as in FusedDropout.
+
+    Args:
+        normalized_shape: That of the input's last axes, and of the parameters.
+        p, always: As for `Dropout`.
+        norm: "layer" or "rms".
+        eps: Is added to the variance. By default it is that of torch's module.
+        bias: Whether it learns a shift. By default only a layer norm does.
+        device, dtype: Those of the parameters.
     """
 
     def __init__(

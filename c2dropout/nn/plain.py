@@ -76,7 +76,14 @@ class _Base(torch.nn.Module, metaclass=_Namesake):
 
 
 class Dropout(_Base, torch.nn.Dropout):
-    """torch.nn.Dropout, with a mask that is shared along `axes`."""
+    """y = x * mask / (1 - p) in training mode, where each element of the mask is 0 with probability p, and else 1.
+
+    Args:
+        p: That probability. A 0-d tensor is kept, so that a schedule can write to it.
+        inplace: Writes the result over the input.
+        axes: The axes along which the mask is shared.
+        always: Drops in eval mode too, for Monte Carlo estimates.
+    """
 
     def __init__(
         self, p: float | Tensor = 0.5, inplace: bool = False, *, axes: int | Sequence[int] = (), always: bool = False
@@ -92,42 +99,42 @@ class Dropout(_Base, torch.nn.Dropout):
 
 
 class Dropout1d(_Base, torch.nn.Dropout1d):
-    """torch.nn.Dropout1d: drops whole channels of (N, C, L) or (C, L)."""
+    """Drops whole channels of (N, C, L) or (C, L). The arguments are those of `Dropout`, without `axes`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.dropout1d(input, self.p, self.training, self.inplace, always=self.always)
 
 
 class Dropout2d(_Base, torch.nn.Dropout2d):
-    """torch.nn.Dropout2d: drops whole channels of (N, C, H, W)."""
+    """Drops whole channels of (N, C, H, W). The arguments are those of `Dropout`, without `axes`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.dropout2d(input, self.p, self.training, self.inplace, always=self.always)
 
 
 class Dropout3d(_Base, torch.nn.Dropout3d):
-    """torch.nn.Dropout3d: drops whole channels of (N, C, D, H, W) or (C, D, H, W)."""
+    """Drops whole channels of (N, C, D, H, W) or (C, D, H, W). The arguments are those of `Dropout1d`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.dropout3d(input, self.p, self.training, self.inplace, always=self.always)
 
 
 class AlphaDropout(_Base, torch.nn.AlphaDropout):
-    """As torch's, which never works in place, whatever `inplace` says."""
+    """The dropout for SELU nets, with the arguments of `Dropout1d`. As in torch, it never works in place."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.alpha_dropout(input, self.p, self.training, always=self.always)
 
 
 class FeatureAlphaDropout(_Base, torch.nn.FeatureAlphaDropout):
-    """As torch's, which never works in place, whatever `inplace` says."""
+    """As `AlphaDropout`, for whole channels of (N, C, ...)."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.feature_alpha_dropout(input, self.p, self.training, always=self.always)
 
 
 class DropPath(_Base, torch.nn.Dropout):
-    """Stochastic depth: drops whole samples, which lie along the first axis, and scales the others."""
+    """Stochastic depth: drops whole samples, along the first axis. The arguments are those of `Dropout1d`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return _drop_samples(input, self.p, self.training, self.inplace, self.always)

@@ -47,7 +47,7 @@ def beside(work):
 
 def offset_is_written_beside_an_idle_and_a_busy_thread():
     generator = mock.Mock(**{"get_offset.return_value": 0, "initial_seed.return_value": 0})
-    reserve = _native.KeySource(Key, None, (threading.Condition.wait.__code__,), lambda _: None).from_gpu
+    reserve = _native.KeySource(Key, object(), (threading.Condition.wait.__code__,), lambda _: None).from_gpu
     assert reserve(generator) == Key(0)
     with beside(lambda done: done.wait()):
         assert any(time.sleep(0.01) or reserve(generator) for _ in range(1000))

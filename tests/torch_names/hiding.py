@@ -23,7 +23,7 @@ def hide(path):
     usual = kind.__getattribute__
 
     def look_up(self, wanted):
-        if wanted == name and sys._getframe(1).f_globals["__name__"].startswith("c2dropout."):
+        if wanted == name and sys._getframe(1).f_globals["__name__"].startswith("c2dropout._torch"):
             raise AttributeError(f"no attribute {name!r}")
         return usual(self, wanted)
 

@@ -4,7 +4,7 @@
 #pragma once
 
 // In the order of ACTIVATIONS in jobs.py.
-enum class Activation : int { kNone, kRelu, kGelu, kGeluTanh, kSilu };
+enum class Activation : int { kNone, kRelu, kGelu, kGeluTanh, kSilu, kCount };
 
 // An activation is v * gate(v). `change` is the gate's derivative, which costs nothing unless it is used.
 template <typename V>
@@ -48,6 +48,7 @@ C2D_INLINE Gate<V> gate(V v) {
     const V factor = multiply_add(square, constant<V>(kCubic * kMinusLog2E), constant<V>(kLinear * kMinusLog2E));
     return logistic_gate<R>(v * factor, multiply_add(square, constant<V>(3 * kCubic), constant<V>(kLinear)));
   } else {
+    static_assert(kActivation == Activation::kSilu, "this activation has no gate yet");
     return logistic_gate<R>(v * R(kMinusLog2E), constant<V>(1));
   }
 }

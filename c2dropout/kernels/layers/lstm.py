@@ -26,7 +26,8 @@ from c2dropout.kernels.plans import Address, Operand, Plan
 _FEWEST_WEIGHTS_FOR_ONEDNN = 4 * 256 * 256
 _BATCHES_FOR_ONEDNN = range(4, 129)
 # oneDNN keeps about 0.6 MiB of generated code for each shape of product, and only the user's settings can shrink its
-# cache. So batches are padded to a few sizes, and there is a limit on the shapes that it is given.
+# cache. So batches are padded to a few sizes, and there is a limit on the shapes that it is given. FC, whose shapes
+# change more, stays with MKL.
 _ONEDNN_ROWS = (*range(4, 32, 4), *range(32, 129, 8))
 _MOST_ONEDNN_SHAPES = 64
 """Each is used by a product and by its gradient."""

@@ -21,8 +21,13 @@ def integer(value: Any, name: str) -> int:
 class Key:
     """Names one mask: equal keys give equal masks, on every device. A key is immutable, and using it changes nothing.
 
-    `seed` and `offset` are between 0 and 2**64 - 1, and `offset` is a multiple of 4. A mask also reads the numbers at
-    its offset + 4, so keys with one seed are independent if their offsets are at least 8 apart.
+    Args:
+        seed: From 0 to 2**64 - 1.
+        offset: A multiple of 4 in that range. A mask also reads the numbers at offset + 4, so keys with one seed are
+            independent if their offsets are at least 8 apart.
+
+    Raises:
+        TypeError, ValueError: One of them is no int, or is out of range.
     """
 
     __module__ = "c2dropout"

@@ -58,15 +58,16 @@ void backward(const Tile& tile, TileMask& mask) {
   }
 }
 
-template <typename In, typename Out>
+template <typename In, typename Out, int kIndex = 0>
 TileKernel* kernel_for(const FusedJob& job) {
-  using A = Activation;
-  TileKernel* const kernels[2][5] = {
-      {forward<In, Out, A::kNone>, forward<In, Out, A::kRelu>, forward<In, Out, A::kGelu>,
-       forward<In, Out, A::kGeluTanh>, forward<In, Out, A::kSilu>},
-      {backward<In, Out, A::kNone>, backward<In, Out, A::kNone>, backward<In, Out, A::kGelu>,
-       backward<In, Out, A::kGeluTanh>, backward<In, Out, A::kSilu>}};
-  return kernels[job.backward][job.activation];
+  constexpr Activation kActivation{kIndex};
+  if constexpr (kActivation == Activation::kCount) {
+    __builtin_trap();
+  } else {
+    if (job.activation != kIndex) return kernel_for<In, Out, kIndex + 1>(job);
+    if (!job.backward) return forward<In, Out, kActivation>;
+    return backward < In, Out, kActivation == Activation::kRelu ? Activation::kNone : kActivation > ;
+  }
 }
 
 // Calls work(position, column, count) on the runs of `size` elements from `column` on that lie within one row.

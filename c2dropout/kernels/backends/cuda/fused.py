@@ -1,4 +1,4 @@
-"""Launches fused.cuh."""
+"""Chooses a variant of fused.cuh, and fills in its job."""
 
 import math
 from typing import Literal, NamedTuple
@@ -8,13 +8,12 @@ import torch
 from c2dropout.kernels.backends.cuda.launcher import Launcher
 from c2dropout.kernels.backends.cuda.masking import are_aligned, masking_for
 from c2dropout.kernels.backends.cuda.variants import THREADS, Kernel, Mask, make_kernel, template
-from c2dropout.kernels.backends.jobs import FusedJob
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, FusedJob
 from c2dropout.kernels.operands import real_type
 from c2dropout.kernels.plans import Operand, Plan
 
 Bias = Literal["kNone", "kVectors", "kElements"]
 
-_NAMES = {None: "kNone", "relu": "kRelu", "gelu": "kGelu", "gelu_tanh": "kGeluTanh", "silu": "kSilu"}
 # For column sums: enough threads to fill a large GPU, but few enough that their sums are a small part of the traffic.
 # Neither depends on the GPU, so neither does the order of the additions.
 _SUMMING_THREADS = 1 << 19
@@ -35,7 +34,12 @@ class FusedVariant(NamedTuple):
     octets: int
 
     def kernel(self) -> Kernel:
-        enumerations = f"Activation::{_NAMES[self.activation]}", f"Bias::{self.bias}", self.second, f"Mask::{self.mask}"
+        enumerations = (
+            f"Activation({ACTIVATIONS.index(self.activation)})",
+            f"Bias::{self.bias}",
+            self.second,
+            f"Mask::{self.mask}",
+        )
         name = self.wide, "fused", "backward" if self.backward else "forward"
         call = template("fused", *self[:3], *enumerations, *self[7:], THREADS)
         return make_kernel(name, "fused.cuh", call, "FusedJob", 1)

@@ -1,4 +1,4 @@
-"""Launches norm.cuh."""
+"""Chooses a variant of norm.cuh, and fills in its job."""
 
 from typing import NamedTuple
 

@@ -10,7 +10,7 @@ from c2dropout.kernels.plans import Struct
 Mask = Literal["kRead", "kDraw", "kDrawAndSave", "kAll"]
 
 VECTOR_BYTES = 16
-THREADS = 128
+THREADS = 128  # With two loads in flight each, this was fastest on an H200. Cache hints were slower.
 
 _TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat", torch.float32: "float", torch.float64: "double"}
 _ROUNDS = {2: 2, 4: 1, 8: 1}  # By element size: on an H200, more rounds or larger blocks were slower.
