@@ -7,6 +7,9 @@ Rounding can put an activation on the other side of zero, or change which one is
 change moves a gradient by far more than rounding does. So the gradients are also compared with the backward pass
 starting from the original's activations, and it is those that must be within the tolerance.
 
+The largest relative errors in any blob, on an AMD EPYC (Zen 3) with AVX2 and torch 2.13, are in results/agreement.csv.
+This script does not rewrite it. On GoogLeNet, each side is as far from a float64 run as they are from each other.
+
 It must stay valid Python 3.8.
 """
 

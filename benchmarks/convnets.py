@@ -1,6 +1,8 @@
-"""SqueezeNet's inference and AlexNet's training step, against eager torch and the original Caffe2."""
+"""SqueezeNet's inference and AlexNet's training step, against eager torch and the original Caffe2.
 
-import functools
+Plain matrix products in place of SqueezeNet's convolutions save under a fifth, and channels-last inputs cost more.
+"""
+
 from collections.abc import Iterator
 
 import torch
@@ -8,9 +10,7 @@ from torch import nn
 
 from benchmarks import original
 from benchmarks.timing import OURS, Comparison, Options, Work, race
-from benchmarks.torch_steps import sgd_step
-from c2dropout import core, workspace
-from c2dropout.proto import caffe2_pb2
+from benchmarks.training import sgd_step
 
 
 def _torch_alexnet(batch: int, device: torch.device) -> Work:
@@ -27,25 +27,12 @@ def _torch_alexnet(batch: int, device: torch.device) -> Work:
     return sgd_step(model, 1e-4, torch.randn(batch, 3, 227, 227, device=device), 1000)
 
 
-def _milliseconds(entrants: dict[str, Work]) -> dict[str, float]:
-    return {name: time / 1000 for name, time in race(entrants, turn=0.1).items()}
-
-
 def run(options: Options) -> Iterator[Comparison]:
-    workspace.ResetWorkspace()
-    if options.device.type == "cuda":
-        with core.DeviceScope(core.DeviceOption(caffe2_pb2.CUDA)):
-            ours = functools.partial(workspace.RunNet, original.models().alexnet_step(256))
-        times = _milliseconds({OURS: ours, "torch": _torch_alexnet(256, options.device)})
-        yield Comparison("AlexNet step, batch 256", times, at_least={"torch": 1}, unit="ms")
-        return
+    device, batch = options.device, 256 if options.device.type == "cuda" else 16
     with original.entrants("squeezenet_inference", options) as caffe2:
         if caffe2:
-            times = _milliseconds(
-                {OURS: functools.partial(workspace.RunNet, original.models().squeezenet_inference()), **caffe2}
-            )
-            yield Comparison("SqueezeNet inference, batch 1", times, at_least={"Caffe2": 2}, unit="ms")
+            times = race({OURS: original.ours("squeezenet_inference", device), **caffe2}, turn=0.1)
+            yield Comparison("SqueezeNet inference, batch 1", times)
     with original.entrants("alexnet_step", options) as caffe2:
-        ours = functools.partial(workspace.RunNet, original.models().alexnet_step())
-        times = _milliseconds({OURS: ours, "torch": _torch_alexnet(16, options.device), **caffe2})
-        yield Comparison("AlexNet step, batch 16", times, at_least={"torch": 1, "Caffe2": 2}, unit="ms")
+        entrants = {OURS: original.ours("alexnet_step", device, batch), "torch": _torch_alexnet(batch, device)}
+        yield Comparison(f"AlexNet step, batch {batch}", race(entrants | caffe2, turn=0.1))

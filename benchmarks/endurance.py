@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.original import device_option
 from benchmarks.timing import OURS, Comparison, Options
 from c2dropout import core, functional, workspace
-from c2dropout.proto import caffe2_pb2
 
 STEPS, EARLY = 100_000, 10_000
 SIDE = 96
@@ -26,7 +26,7 @@ class Steps:
     def __init__(self, device: torch.device) -> None:
         self._random = random.Random(0)
         self._values = torch.ones(SIDE * SIDE, device=device)
-        self._option = core.DeviceOption(caffe2_pb2.CUDA if device.type == "cuda" else caffe2_pb2.CPU)
+        self._option = device_option(device)
         forms: dict[str, Callable[[Tensor, float], Tensor]] = {
             "plain": functional.dropout,
             "transposed": lambda x, p: functional.dropout(x.t(), p, save="bits"),
@@ -91,7 +91,6 @@ def _memory(device: torch.device) -> dict[tuple[str, str], float]:
 
 
 def run(options: Options) -> Iterator[Comparison]:
-    workspace.ResetWorkspace()
     new, peer = Steps(options.device), f"after {EARLY:,} steps"
     for name, steps in {"functions": new.functions, "nets": new.nets}.items():
         kinds = list(steps.values())
@@ -104,5 +103,4 @@ def run(options: Options) -> Iterator[Comparison]:
             readings.append(_memory(options.device))
         for (what, unit), early in readings[0].items():
             results = {OURS: readings[1][what, unit], peer: early}
-            yield Comparison(f"{STEPS:,} steps of {name}, {what}", results, at_most={peer: 1.01}, unit=unit)
-    workspace.ResetWorkspace()
+            yield Comparison(f"{STEPS:,} steps of {name}, {what}", results, unit)

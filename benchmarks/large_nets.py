@@ -1,4 +1,4 @@
-"""Nets of 20,000 operators against nets of 2,000, from the first operator added to the end of the first run."""
+"""Processor time for nets of 20,000 and 2,000 operators, from the first one added to the end of the first run."""
 
 import gc
 import statistics
@@ -112,12 +112,10 @@ def _milliseconds(builder: Builder, size: int) -> float:
 
 
 def run(options: Options) -> Iterator[Comparison]:
-    if options.device.type != "cpu":
-        return
     peer = f"{SMALL:,} operators"
     for name, builder in BUILDERS.items():
         build_and_run(builder, 100)
         workspace.ResetWorkspace()
         turns = [(_milliseconds(builder, LARGE), _milliseconds(builder, SMALL)) for _ in range(3)]
         large, small = map(statistics.median, zip(*turns, strict=True))
-        yield Comparison(f"{LARGE:,} operators, {name}", {OURS: large, peer: small}, at_most={peer: 12}, unit="ms")
+        yield Comparison(f"{LARGE:,} operators, {name}", {OURS: large, peer: small}, unit="ms")

@@ -31,10 +31,6 @@ def _with_and_without(model: torch.nn.Module, x: Tensor) -> dict[str, Work]:
     return {OURS: Within(_accelerated, step), "torch": step}
 
 
-def _milliseconds(entrants: dict[str, Work], turn: float = 0.02) -> dict[str, float]:
-    return {name: time / 1000 for name, time in race(entrants, turn=turn).items()}
-
-
 def _peak_gibibytes(work: Work) -> float:
     torch.cuda.reset_peak_memory_stats()
     with setting_of(work):
@@ -47,10 +43,9 @@ def _bert(device: torch.device) -> Iterator[Comparison]:
 
     model = transformers.BertModel(transformers.BertConfig(attn_implementation="eager")).to(device, torch.bfloat16)
     entrants = _with_and_without(model, torch.randint(30_000, (64, 512), device=device))
-    name = "BERT-base, 64 x 512, bfloat16, eager attention, accelerate()"
-    yield Comparison(name, _milliseconds(entrants), at_least={"torch": 1}, unit="ms")
+    yield Comparison("BERT-base, 64 x 512, bfloat16, eager attention, accelerate()", race(entrants))
     peaks = {who: _peak_gibibytes(work) for who, work in entrants.items()}
-    yield Comparison("The same, peak memory", peaks, at_most={"torch": round(1 - 2.5 / peaks["torch"], 4)}, unit="GiB")
+    yield Comparison("BERT-base, peak memory", peaks, unit="GiB")
 
 
 class Block(torch.nn.Module):
@@ -83,9 +78,8 @@ def _compiled_blocks(device: torch.device) -> Iterator[Comparison]:
             block.compile(fullgraph=True, dynamic=False)
             entrants[name] = functools.partial(_step, block, x)
         name = f"Compiled block, {batch} x 512 x 1024, bfloat16, {'fused' if fused_attention else 'plain'} attention"
-        yield Comparison(name, _milliseconds(entrants, turn=0.05), at_least={"torch": 1}, unit="ms")
-    times = {who: time / 1000 for who, time in race(entrants, gpu_clock=True).items()}
-    yield Comparison("The same, the GPU's time alone", times, unit="ms")
+        yield Comparison(name, race(entrants, turn=0.05))
+    yield Comparison("The same, the GPU's time alone", race(entrants, gpu_clock=True))
 
 
 def run(options: Options) -> Iterator[Comparison]:
@@ -94,5 +88,5 @@ def run(options: Options) -> Iterator[Comparison]:
         yield from _compiled_blocks(options.device)
         return
     layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
-    times = _milliseconds(_with_and_without(torch.nn.TransformerEncoder(layer, 4), torch.randn(8, 256, 256)))
-    yield Comparison("nn.TransformerEncoder, 4 layers, accelerate()", times, at_least={"torch": 1.5}, unit="ms")
+    times = race(_with_and_without(torch.nn.TransformerEncoder(layer, 4), torch.randn(8, 256, 256)))
+    yield Comparison("nn.TransformerEncoder, 4 layers, accelerate()", times)

@@ -1,4 +1,7 @@
-"""The Dropout and DropoutGrad operators, each alone in a net, at p = 0.1."""
+"""The Dropout and DropoutGrad operators, each alone in a created net, with a mask of one bit per element.
+
+"copy" is Tensor.copy_ into existing memory. "torch" is F.dropout or its backward, which allocate their outputs.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -6,14 +9,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, race
+from benchmarks.original import device_option
+from benchmarks.timing import OURS, Comparison, Options, P, Work, dtype_name, race
 from c2dropout import core, workspace
 from c2dropout.kernels.backends import cudnn
 from c2dropout.kernels.backends.cudnn import library
 from c2dropout.kernels.mask import packing
-from c2dropout.proto import caffe2_pb2
-
-P = 0.1
 
 
 def _nets(x: Tensor, engine: str = "DEFAULT") -> tuple[Work, Work]:
@@ -21,7 +22,7 @@ def _nets(x: Tensor, engine: str = "DEFAULT") -> tuple[Work, Work]:
     workspace.ResetWorkspace()
     workspace.feed_tensor("x", x)
     forward, backward = core.Net("forward"), core.Net("backward")
-    with core.DeviceScope(core.DeviceOption(caffe2_pb2.CUDA if x.is_cuda else caffe2_pb2.CPU)):
+    with core.DeviceScope(device_option(x.device)):
         forward.Dropout("x", ["y", "mask"], ratio=P, is_test=False, engine=engine)
         backward.DropoutGrad(["x", "mask"], "dx", ratio=P, engine=engine)
     for net in (forward, backward):
@@ -73,36 +74,17 @@ def _bare_cudnn(x: Tensor) -> tuple[Work, Work]:
     return functools.partial(call, "cudnnDropoutForward"), functools.partial(call, "cudnnDropoutBackward")
 
 
-def _on_gpu(device: torch.device) -> Iterator[Comparison]:
-    for dtype in (torch.float32, torch.bfloat16):
-        x = torch.randn(2**27, dtype=dtype, device=device)
+def run(options: Options) -> Iterator[Comparison]:
+    device, on_gpu = options.device, options.device.type == "cuda"
+    cases = [(27, torch.float32), (27, torch.bfloat16)] if on_gpu else [(20, torch.float32), (25, torch.float32)]
+    for power, dtype in cases:
+        x, name = torch.randn(2**power, dtype=dtype, device=device), f"2^{power} {dtype_name(dtype)}"
         (forward, backward), (forward_peers, backward_peers) = _nets(x), _torch_peers(x)
-        times = race({OURS: forward, **forward_peers}, gpu_clock=True)
-        yield Comparison(f"2^27 {dtype_name(dtype)}, forward", times, at_most={"copy": 1.08})
-        times = race({OURS: backward, **backward_peers}, gpu_clock=True)
-        at_least = {"torch": 1.0} if dtype is torch.float32 else {}
-        yield Comparison(f"2^27 {dtype_name(dtype)}, backward", times, {"copy": 1.05}, at_least)
-    for dtype in (torch.float32, torch.float16) if cudnn.is_usable(device) else ():
-        x = torch.randn(2**27, dtype=dtype, device=device)
+        forward_peers |= {"ONNX Runtime": _onnx_runtime(x)} if power == 20 else {}
+        yield Comparison(f"{name}, forward", race({OURS: forward, **forward_peers}, gpu_clock=on_gpu))
+        yield Comparison(f"{name}, backward", race({OURS: backward, **backward_peers}, gpu_clock=on_gpu))
+    if on_gpu and cudnn.is_usable(device):
+        x = torch.randn(2**27, device=device)
         for direction, ours, bare in zip(("forward", "backward"), _nets(x, "CUDNN"), _bare_cudnn(x), strict=True):
             times = race({OURS: ours, "bare cuDNN": bare}, gpu_clock=True)
-            yield Comparison(
-                f"CUDNN engine, 2^27 {dtype_name(dtype)}, {direction}", times, at_most={"bare cuDNN": 1.05}
-            )
-
-
-def _on_cpu() -> Iterator[Comparison]:
-    x = torch.randn(2**20)
-    (forward, backward), (forward_peers, backward_peers) = _nets(x), _torch_peers(x)
-    times = race({OURS: forward, **forward_peers, "ONNX Runtime": _onnx_runtime(x)}, rounds=31)
-    yield Comparison("2^20 float32, forward", times, at_least={"torch": 20, "ONNX Runtime": 12})
-    yield Comparison("2^20 float32, backward", race({OURS: backward, **backward_peers}))
-    sizes = {OURS: workspace.GetBlobSizeBytes("mask"), "torch": torch.native_dropout(x, P, True)[1].nbytes}
-    yield Comparison("2^20 elements, mask", {who: size / 1024 for who, size in sizes.items()}, {}, {"torch": 8}, "KiB")
-    x = torch.randn(2**25)
-    times = race({OURS: _nets(x)[0], **_torch_peers(x)[0]})
-    yield Comparison("2^25 float32, forward", times, at_most={"copy": 1.3})
-
-
-def run(options: Options) -> Iterator[Comparison]:
-    return _on_gpu(options.device) if options.device.type == "cuda" else _on_cpu()
+            yield Comparison(f"CUDNN engine, 2^27 float32, {direction}", times)

@@ -1,21 +1,29 @@
 """The models of caffe2_models.py, on c2dropout and on the original Caffe2."""
 
 import contextlib
+import functools
 import importlib
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
 from benchmarks.timing import Options, Work
-from c2dropout import compat
+from c2dropout import compat, core, workspace
+from c2dropout.proto import caffe2_pb2
 
 
-def models() -> ModuleType:
+def device_option(device: torch.device) -> caffe2_pb2.DeviceOption:
+    return core.DeviceOption(caffe2_pb2.CUDA if device.type == "cuda" else caffe2_pb2.CPU)
+
+
+def ours(model: str, device: torch.device, *arguments: object, **options: object) -> Work:
+    """Builds the model on c2dropout, and returns a run of its net."""
     compat.install()
-    return importlib.import_module("benchmarks.caffe2_models")
+    build = getattr(importlib.import_module("benchmarks.caffe2_models"), model)
+    with core.DeviceScope(device_option(device)):
+        return functools.partial(workspace.RunNet, build(*arguments, **options))
 
 
 @contextlib.contextmanager
@@ -38,7 +46,7 @@ def entrants(model: str, options: Options) -> Iterator[dict[str, Work]]:
     """Steps of the original as it comes, which is on one thread, and with flags that give it as many as we have."""
     threads = torch.get_num_threads()
     flags = [f"--caffe2_omp_num_threads={threads}", f"--caffe2_mkl_num_threads={threads}"]
-    if options.caffe2_python is None:
+    if options.caffe2_python is None or options.device.type != "cpu":
         yield {}
         return
     command = [options.caffe2_python, "-m", "benchmarks.caffe2_models", model]

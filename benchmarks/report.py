@@ -1,80 +1,71 @@
-"""Turns comparisons into the tables and charts of docs/performance.md."""
+"""Makes the tables and charts of docs/performance.md from the data files."""
 
-import platform
+import csv
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-from matplotlib.figure import Figure
+from benchmarks import pages
 
-from benchmarks import grids, pages
-from benchmarks.timing import OURS, Comparison
-from c2dropout.kernels.backends import cpu
-
-
-def describe_machine(device: torch.device) -> str:
-    if device.type == "cuda":
-        return (
-            f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-        )
-    details = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
-    processor = named[1] if named else platform.machine()
-    return f"{processor}, {torch.get_num_threads()} threads, {cpu.backend().name}, torch {torch.__version__}"
-
-
-def _amount(value: float, unit: str) -> str:
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+_BY_PEER = ("{device}: {work}", "{peer}")
+_SMALL = r".*: (?!alpha|ReLU|bias \+ dropout).*, (64 x 512|4096 x 768|2\^13|2\^15) / torch"
+TABLES = {
+    "large": ("functional", r".*: (2\^2[07] (bfloat16|float32), forward.*|dropout2d, 256 .*) / .*", *_BY_PEER),
+    "small": ("sizes", _SMALL, "{form}", "{device}, {case}"),
+    "fused": ("fused", r"(GPU: .*, with backward|CPU: .*) / .*", "{form}", "{device}, {peer}"),
+    "models": ("models", r".*: (BERT|nn\.|Compiled.*fused attention /).*", *_BY_PEER),
+    "nets": ("training convnets recurrent", r".* / (torch|Caffe2.*)", *_BY_PEER),
+    "processes": ("scaling", r".* / (?!torch, one).*", "{work}", "{peer}"),
+}
+"""For each: its suites, a pattern that picks results by "device: work / peer", and the names of a result's row and
+column. `form` and `case` are the work's name before and after its last comma."""
+Ratios = dict[str, dict[str, float]]
 
 
-def _verdict(each: Comparison, peer: str) -> tuple[str, str]:
-    """Our ratio to a peer, and the target with whether it is met."""
-    ours, theirs = each.results[OURS], each.results[peer]
-    if peer in each.at_most:
-        bound = each.at_most[peer]
-        return f"{ours / theirs:.3f}x of it", f"at most {bound:g}x: {'met' if ours <= bound * theirs else '**missed**'}"
-    ratio = f"{theirs / ours:.2f}x better" if ours <= theirs else f"{ours / theirs:.2f}x of it"
-    if peer in each.at_least:
-        bound = each.at_least[peer]
-        return ratio, f"{bound:g}x better: {'met' if theirs >= bound * ours else '**missed**'}"
-    return ratio, ""
+def _select(name: str, folder: Path) -> tuple[Ratios, str]:
+    """A table's ratios by row and column, and the machines that they come from."""
+    suites, pattern, row, column = TABLES[name]
+    ratios: Ratios = {}
+    machines: dict[str, dict[str, None]] = {}
+    for kind, device in (("cuda", "GPU"), ("cpu", "CPU")):
+        for path in filter(Path.exists, (folder / f"{suite}-{kind}.csv" for suite in suites.split())):
+            for each in csv.DictReader(path.read_text().splitlines()):
+                if re.fullmatch(pattern, f"{device}: {each['work']} / {each['peer']}"):
+                    form, _, case = each["work"].rpartition(", ")
+                    fields = {**each, "device": device, "form": form, "case": case}
+                    ratios.setdefault(row.format(**fields), {})[column.format(**fields)] = float(each["ratio"])
+                    machines.setdefault(each["machine"], {})[f"`{path.name}`"] = None
+    return ratios, " ".join(f"{', '.join(files)}: {machine}." for machine, files in machines.items())
 
 
-def _rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
-    rows = [["Work", OURS, "Peer", "Peer's result", "Ratio", "Target"], ["---", "--:", "---", "--:", "--:", "---"]]
-    for each in comparisons:
-        own = [each.work, _amount(each.results[OURS], each.unit)]
-        for peer, result in each.results.items():
-            if peer != OURS:
-                rows.append([*own, peer, _amount(result, each.unit), *_verdict(each, peer)])
-                own = ["", ""]
-    return rows
+def _draw(ratios: Ratios, columns: list[str], path: Path) -> None:
+    from matplotlib.figure import Figure  # Here, since a machine that only measures need not have it.
+
+    figure = Figure(figsize=(9, 1.2 + 0.17 * sum(len(row) + 1 for row in ratios.values())), layout="constrained")
+    axes, ticks, bars, top = figure.subplots(), [], {}, 0
+    for row in ratios.values():
+        ticks.append(top + (len(row) - 1) / 2)
+        for place, (column, ratio) in enumerate(row.items(), top):
+            bars[column] = axes.barh(place, ratio - 1, left=1, color=f"C{columns.index(column)}")
+            axes.bar_label(bars[column], [f"{ratio:.2f}"], padding=3, fontsize=8)
+        top += len(row) + 1
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="The peer's result divided by ours (right of 1 is better)", ylim=(top - 1, -1))
+    axes.set_xlim(axes.dataLim.xmin / 1.25, axes.dataLim.xmax * 1.4)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_yticks(ticks, list(ratios), fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    figure.legend([bars[c][0] for c in columns], columns, loc="outside upper right", ncols=5, fontsize=8, frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=90)
 
 
-def table(comparisons: Sequence[Comparison]) -> str:
-    return pages.table((grids.rows if comparisons[0].cell else _rows)(comparisons))
-
-
-def _chart(comparisons: Sequence[Comparison], title: str) -> Figure:
-    heights = [len(each.results) + 1 for each in comparisons]
-    figure = Figure(figsize=(8, 0.6 + 0.24 * sum(heights)), layout="constrained")
-    figure.suptitle(f"{title} (shorter is better)", fontsize=9)
-    for axes, each in zip(
-        figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0], comparisons, strict=True
-    ):
-        colours = ["#d1495b" if who == OURS else "#8d99ae" for who in each.results]
-        bars = axes.barh(list(each.results), list(each.results.values()), color=colours)
-        axes.bar_label(bars, [_amount(value, each.unit) for value in each.results.values()], padding=3, fontsize=8)
-        axes.set_title(each.work, loc="left", fontsize=9, pad=2)
-        axes.set(xticks=[], xlim=(0, 1.18 * max(each.results.values())), frame_on=False)
-        axes.tick_params(length=0, labelsize=8)
-        axes.invert_yaxis()
-    return figure
-
-
-def publish(section: str, machine: str, comparisons: Sequence[Comparison], page: Path) -> None:
-    image = f"charts/{section}.png"
-    (page.parent / image).parent.mkdir(parents=True, exist_ok=True)
-    (grids.chart if comparisons[0].cell else _chart)(comparisons, machine).savefig(page.parent / image, dpi=90)
-    pages.publish(section, f"{machine}.\n\n{table(comparisons)}\n\n![The same figures as a chart]({image})", page)
+def publish(folder: Path, page: Path) -> None:
+    """A table with no results in the folder is left as it is."""
+    for name in TABLES:
+        ratios, machines = _select(name, folder)
+        if columns := list(dict.fromkeys(column for row in ratios.values() for column in row)):
+            cells = [[work, *(f"{row[c]:.2f}x" if c in row else "" for c in columns)] for work, row in ratios.items()]
+            table = pages.table([["Work", *columns], ["---", *["--:"] * len(columns)], *cells])
+            _draw(ratios, columns, page.parent / "charts" / f"{name}.png")
+            pages.publish(name, f"{table}\n\n![The table as a chart](charts/{name}.png)<br>{machines}", page)

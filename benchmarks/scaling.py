@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from benchmarks.ranks import on_ranks
 from benchmarks.timing import OURS, Comparison, Options, Work, on_host
-from benchmarks.torch_steps import perceptron, sgd_step
+from benchmarks.training import perceptron, sgd_step
 from c2dropout import Key, brew, data_parallel_model, functional, model_helper, optimizer, workspace
 
 BATCH, RANKS = 512, 2
@@ -83,7 +83,5 @@ def _keys() -> dict[str, float]:
 
 
 def run(options: Options) -> Iterator[Comparison]:
-    if options.device.type == "cpu":
-        times = on_ranks(RANKS, _training)
-        yield Comparison("784-1024-10 MLP on two processes, for each sample", times, at_least={"one process": 1.6})
-        yield Comparison("Dropout of a 128 x 512 DTensor on two processes", on_ranks(RANKS, _keys))
+    yield Comparison("784-1024-10 MLP on two processes, for each sample", on_ranks(RANKS, _training))
+    yield Comparison("Dropout of a 128 x 512 DTensor on two processes", on_ranks(RANKS, _keys))

@@ -1,78 +1,49 @@
-"""Every form, in every type, from 2^10 to 2^28 elements: forward and backward, by the clock, against eager torch."""
+"""Every form by size, against eager torch: forward and backward by the clock, so the host's time counts.
+
+A GPU takes bfloat16, and the CPU float32. channels_last and dropout2d take as many elements, as images of 8 x 8.
+The small sizes get 25 turns of 40 calls. The others get 7 short turns, so read their trend and not a single figure.
+"""
 
 import functools
-import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from benchmarks import fused
-from benchmarks.fused import Operands, P, T
-from benchmarks.timing import OURS, Comparison, Options, Work, dtype_name, on_host, race
-from c2dropout import functional
-from c2dropout.kernels.operands import DTYPES
+from benchmarks.forms import FUSED, NORM, UNFUSED, Function, steps
+from benchmarks.timing import OURS, Comparison, Options, race
 
-POWERS = range(10, 29, 3)
-_TURNS_ON_CPU = {25: 3, 28: 1}  # Torch takes seconds for each.
-Forward = Callable[[Operands], Tensor]
+TURNS, CALLS = 25, 40
+SMALL = {"cuda": {"64 x 512": (64, 512), "4096 x 768": (4096, 768)}, "cpu": {"2^13": (4, 2048), "2^15": (8, 4096)}}
+OTHER = {"cuda": {"2^25": (8192, 4096), "2^28": (65536, 4096)}, "cpu": {"2^10": (4, 256), "2^22": (1024, 4096)}}
 
 
-def _rows(flat: Tensor) -> Tensor:
-    return flat.view(-1, min(4096, flat.numel() // 4))
+def _new_shapes(x: Tensor) -> dict[str, float]:
+    """Plain dropout of vectors about as large as x. No length comes twice, so we must plan every call."""
+    spread = TURNS * CALLS  # Twice this many lengths cover the untimed calls too.
+    values = x.new_empty(x.numel() + spread).normal_()
+    lengths = sorted(range(x.numel() - spread, x.numel() + spread), key=lambda length: abs(length - x.numel()))
 
+    def step(drop: Function, inputs: Iterator[Tensor]) -> object:
+        return torch.autograd.grad(drop(vector := next(inputs)), vector, vector)
 
-def _images(flat: Tensor) -> Tensor:
-    return flat.view(-1, min(256, flat.numel() // 128), 8, 8)
-
-
-def _channels_last(flat: Tensor) -> Tensor:
-    return flat.view(-1, 8, 8, _images(flat).shape[1]).permute(0, 3, 1, 2)
-
-
-def _forms() -> Iterator[tuple[str, Callable[[Tensor], Tensor], Forward, Forward]]:
-    """Each one's name and layout, and our way and torch's."""
-    for name, layout, function in [
-        ("dropout", _rows, "dropout"),
-        ("channels_last", _channels_last, "dropout"),
-        ("dropout2d", _images, "dropout2d"),
-        ("alpha_dropout", _rows, "alpha_dropout"),
-    ]:
-        ours, theirs = (functools.partial(_alone, getattr(module, function)) for module in (functional, T))
-        yield name, layout, ours, theirs
-    for name, form in fused.FORMS.items():
-        yield name, _rows, form.fused, functools.partial(_apart, form)
-
-
-def _alone(drop: Callable[[Tensor, float, bool], Tensor], operands: Operands) -> Tensor:
-    return drop(operands.x, P, True)
-
-
-def _apart(form: fused.Form, operands: Operands) -> Tensor:
-    return form.apart(operands, T.dropout)
-
-
-def _both_ways(forward: Forward, operands: Operands, dy: Tensor) -> object:
-    return torch.autograd.grad(forward(operands), operands, dy, allow_unused=True)
-
-
-def _times(entrants: dict[str, Work], turns: int | None) -> dict[str, float]:
-    if turns is None:
-        return race(entrants, rounds=7, turn=0.003)
-    samples = [{name: on_host(work, 1) for name, work in entrants.items()} for _ in range(turns)]
-    return {name: statistics.median(each[name] for each in samples) for name in entrants}
+    vectors = [values[:length].requires_grad_() for length in lengths]
+    ours, theirs = (functools.partial(step, drop, iter(vectors)) for drop in UNFUSED["dropout"])
+    return race({OURS: ours, "torch": theirs}, rounds=TURNS, calls=CALLS)
 
 
 def run(options: Options) -> Iterator[Comparison]:
-    for dtype in DTYPES:
-        random = functools.partial(torch.randn, dtype=dtype, device=options.device)
-        # The residual serves as the gradient too, so that float64 fits in 16 GiB.
-        first, second = (random(2**20).repeat(2 ** (POWERS[-1] - 20)) for _ in range(2))
-        for name, layout, *forwards in _forms():
-            for power in POWERS:
-                x, dy = layout(first[: 2**power]), layout(second[: 2**power])
-                parts = x, dy, random(x.shape[-1]), random(x.shape[-1])
-                operands = Operands(*(each.detach().requires_grad_() for each in parts))
-                ours, theirs = (functools.partial(_both_ways, each, operands, dy) for each in forwards)
-                times = _times({OURS: ours, "torch": theirs}, _TURNS_ON_CPU.get(power) if x.is_cpu else None)
-                yield Comparison(name, times, cell=(dtype_name(dtype), power))
+    kind = options.device.type
+    for size, shape in (SMALL[kind] | OTHER[kind]).items():
+        x = torch.randn(shape, dtype=torch.float32 if kind == "cpu" else torch.bfloat16, device=options.device)
+        images, small = x.view(-1, min(256, x.numel() // 128), 8, 8), size in SMALL[kind]
+        cases = {name: (pair, images if name == "dropout2d" else x) for name, pair in (UNFUSED | FUSED).items()}
+        cases["channels_last"] = UNFUSED["dropout"], images.contiguous(memory_format=torch.channels_last)
+        for width in (8, 32) if small and kind == "cpu" else ():
+            cases[f"{NORM}, rows of {width}"] = FUSED[NORM], x.view(-1, width)
+        for name, ((ours, theirs), operand) in cases.items():
+            entrants = steps({OURS: ours, "torch": theirs}, operand)
+            times = race(entrants, rounds=TURNS, calls=CALLS) if small else race(entrants, rounds=7, turn=0.003)
+            yield Comparison(f"{name}, {size}", times)
+        if small:
+            yield Comparison(f"dropout, a new shape at every call, {size}", _new_shapes(x))

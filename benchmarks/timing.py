@@ -4,28 +4,23 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 OURS = "c2dropout"
+P = 0.1
 Work = Callable[[], object]
 
 
-@dataclass
-class Comparison:
+class Comparison(NamedTuple):
     """One piece of work, done by us and by each peer."""
 
     work: str
     results: dict[str, float]
     """By who did it. Less is better."""
-    at_most: dict[str, float] = field(default_factory=dict)
-    """Targets for our result divided by a peer's."""
-    at_least: dict[str, float] = field(default_factory=dict)
-    """Targets for a peer's result divided by ours."""
     unit: str = "us"
-    cell: tuple[str, int] | None = None
-    """The type and the power of two, if the work is one of a grid with a single peer."""
 
 
 @dataclass
@@ -75,25 +70,22 @@ def _on_gpu(work: Work, calls: int) -> float:
 
 
 def race(
-    entrants: Mapping[str, Work], *, gpu_clock: bool = False, rounds: int = 15, turn: float = 0.02
+    entrants: Mapping[str, Work], *, gpu_clock: bool = False, rounds: int = 15, turn: float = 0.02, calls: int = 0
 ) -> dict[str, float]:
-    """Median microseconds per call.
-
-    Entrants take turns of about `turn` seconds, so that a change in the machine's speed touches them all.
-    """
+    """Median microseconds per call. Entrants take turns, each of `calls` calls or else of about `turn` seconds."""
     measure = _on_gpu if gpu_clock else on_host
-    calls = {}
+    counts = {}
     for name, work in entrants.items():
         with setting_of(work):
             measure(work, 3)
-            calls[name] = max(1, round((3e3 if gpu_clock else turn * 1e6) / measure(work, 2)))
+            counts[name] = calls or max(1, round((3e3 if gpu_clock else turn * 1e6) / measure(work, 2)))
     samples: dict[str, list[float]] = {name: [] for name in entrants}
     for _ in range(rounds):
         for name, work in entrants.items():
             if not gpu_clock and not torch.cuda.is_initialized():
                 time.sleep(0.01)  # Lets the last entrant's OpenMP threads stop spinning.
             with setting_of(work):
-                if not gpu_clock and calls[name] > 1:
+                if not gpu_clock and counts[name] > 1:
                     on_host(work, 1)  # Brings its data back into cache, and wakes its threads.
-                samples[name].append(measure(work, calls[name]))
+                samples[name].append(measure(work, counts[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -9,7 +9,7 @@ import torch
 from benchmarks import pages
 from benchmarks.randomness import generators, tables
 from benchmarks.randomness.battery import FULL_SIZE, SMALLEST_SIZE, Battery, Results, failures
-from benchmarks.report import describe_machine
+from benchmarks.results import describe_machine
 
 
 def try_weakened(largest: int, device: torch.device, seed: int) -> dict[str, tuple[int, Results]]:
