@@ -30,7 +30,7 @@ class AttentionType(enum.IntEnum):
     SoftCoverage = 3
 
 
-class _Step:
+class _AttentionStep:
     """The stages that the kinds of attention share."""
 
     def __init__(
@@ -79,7 +79,7 @@ def apply_regular_attention(
     encoder_lengths: BlobLike | None = None,
 ) -> Attended:
     """Additive attention: the score is v . tanh(weighted encoder output + W state)."""
-    step = _Step(model, scope, encoder_output_dim, encoder_outputs_transposed, encoder_lengths)
+    step = _AttentionStep(model, scope, encoder_output_dim, encoder_outputs_transposed, encoder_lengths)
     query = step.query(decoder_hidden_state_t, decoder_hidden_state_dim)
     return step.attend_to_match(model.net.Add([weighted_encoder_outputs, query], step.name(_MATCH), broadcast=1))
 
@@ -96,7 +96,7 @@ def apply_recurrent_attention(
     encoder_lengths: BlobLike | None = None,
 ) -> Attended:
     """Additive attention, with a term for the previous step's context."""
-    step = _Step(model, scope, encoder_output_dim, encoder_outputs_transposed, encoder_lengths)
+    step = _AttentionStep(model, scope, encoder_output_dim, encoder_outputs_transposed, encoder_lengths)
     terms = [
         step.query(attention_weighted_encoder_context_t_prev, encoder_output_dim, "weighted_prev_attention_context"),
         step.query(decoder_hidden_state_t, decoder_hidden_state_dim),
@@ -115,7 +115,7 @@ def apply_dot_attention(
     encoder_lengths: BlobLike | None = None,
 ) -> Attended:
     """The score is encoder output . state. A state of another width is projected first."""
-    step = _Step(model, scope, encoder_output_dim, encoder_outputs_transposed, encoder_lengths)
+    step = _AttentionStep(model, scope, encoder_output_dim, encoder_outputs_transposed, encoder_lengths)
     state = decoder_hidden_state_t
     if decoder_hidden_state_dim != encoder_output_dim:
         state = step.project(state, decoder_hidden_state_dim, "weighted_decoder_hidden_state")
@@ -141,12 +141,12 @@ def apply_soft_coverage_attention(
 
     That running total, the coverage [1, N, E], is returned as a fourth result.
     """
-    net, step = model.net, _Step(model, scope, encoder_output_dim, encoder_outputs_transposed, encoder_lengths)
+    net, step = model.net, _AttentionStep(model, scope, encoder_output_dim, encoder_outputs_transposed, encoder_lengths)
     query = step.query(decoder_hidden_state_t, decoder_hidden_state_dim)
     plain = net.Add([weighted_encoder_outputs, query], step.name(f"{_MATCH}_tmp"), broadcast=1)
     covered = net.Squeeze(coverage_t_prev, step.name("coverage_t_prev_2d"), dims=[0])
     covered = net.Transpose(covered, step.name("coverage_t_prev_transposed"))
     history = net.Mul([coverage_weights, covered], step.name("scaled_coverage_weights"), broadcast=1, axis=0)
-    context, weights, large = step.attend_to_match(net.Add([plain, history], step.name(_MATCH)))
+    context, weights, recomputable = step.attend_to_match(net.Add([plain, history], step.name(_MATCH)))
     added = net.Squeeze(weights, step.name("attention_weights_2d"), dims=[2])
-    return context, weights, large, net.Add([coverage_t_prev, added], step.name("coverage_t"), broadcast=1)
+    return context, weights, recomputable, net.Add([coverage_t_prev, added], step.name("coverage_t"), broadcast=1)

@@ -35,7 +35,7 @@ _helpers: dict[str, Helper] = {}
 _INITIALIZERS = ("weight_init", "bias_init", "WeightInitializer", "BiasInitializer")
 
 
-def _add(helper: Helper, operator: str | None = None) -> Helper:
+def _register(helper: Helper, operator: str | None = None) -> Helper:
     """`operator` is the one that the helper's other keywords go to, if brew should check their spelling."""
     name = helper.__name__
     signature = inspect.getfullargspec(helper)
@@ -71,46 +71,46 @@ def _add(helper: Helper, operator: str | None = None) -> Helper:
     return with_defaults
 
 
-accuracy = _add(_train.accuracy, "Accuracy")
-add_weight_decay = _add(_train.add_weight_decay)
-alpha_dropout = _add(_dropout.alpha_dropout)
-average_pool = _add(_pooling.average_pool, "AveragePool")
-batch_mat_mul = _add(_algebra.batch_mat_mul, "BatchMatMul")
-concat = _add(_array_helpers.concat, "Concat")
-conv = _add(_conv.conv, "Conv")
-conv_nd = _add(_conv.conv_nd, "Conv")
-conv_transpose = _add(_conv.conv_transpose, "ConvTranspose")
-db_input = _add(_db_input.db_input)
-depth_concat = _add(_array_helpers.depth_concat, "Concat")
-drop_path = _add(_dropout.drop_path)
-dropout = _add(_dropout.dropout)
-elementwise_linear = _add(_elementwise_linear.elementwise_linear, "ElementwiseLinear")
-fc = _add(_fc.fc, "FC")
-feature_alpha_dropout = _add(_dropout.feature_alpha_dropout)
-feature_dropout = _add(_dropout.feature_dropout)
-fused_dropout = _add(_dropout.fused_dropout)
-group_conv = _add(_conv.group_conv, "Conv")
-iter = _add(_train.iter)
-layer_norm = _add(_normalization.layer_norm)
-lrn = _add(_normalization.lrn, "LRN")
-mat_mul = _add(_algebra.mat_mul, "MatMul")
-max_pool = _add(_pooling.max_pool, "MaxPool")
-prelu = _add(_nonlinearity.prelu, "PRelu")
-reduce_sum = _add(_algebra.reduce_sum, "ReduceSum")
-relu = _add(_nonlinearity.relu)
-softmax = _add(_normalization.softmax, "Softmax")
-spatial_bn = _add(_normalization.spatial_bn, "SpatialBN")
-sub = _add(_algebra.sub, "Sub")
-sum = _add(_algebra.sum)
-tanh = _add(_nonlinearity.tanh)
-transpose = _add(_algebra.transpose, "Transpose")
+accuracy = _register(_train.accuracy, "Accuracy")
+add_weight_decay = _register(_train.add_weight_decay)
+alpha_dropout = _register(_dropout.alpha_dropout)
+average_pool = _register(_pooling.average_pool, "AveragePool")
+batch_mat_mul = _register(_algebra.batch_mat_mul, "BatchMatMul")
+concat = _register(_array_helpers.concat, "Concat")
+conv = _register(_conv.conv, "Conv")
+conv_nd = _register(_conv.conv_nd, "Conv")
+conv_transpose = _register(_conv.conv_transpose, "ConvTranspose")
+db_input = _register(_db_input.db_input)
+depth_concat = _register(_array_helpers.depth_concat, "Concat")
+drop_path = _register(_dropout.drop_path)
+dropout = _register(_dropout.dropout)
+elementwise_linear = _register(_elementwise_linear.elementwise_linear, "ElementwiseLinear")
+fc = _register(_fc.fc, "FC")
+feature_alpha_dropout = _register(_dropout.feature_alpha_dropout)
+feature_dropout = _register(_dropout.feature_dropout)
+fused_dropout = _register(_dropout.fused_dropout)
+group_conv = _register(_conv.group_conv, "Conv")
+iter = _register(_train.iter)
+layer_norm = _register(_normalization.layer_norm)
+lrn = _register(_normalization.lrn, "LRN")
+mat_mul = _register(_algebra.mat_mul, "MatMul")
+max_pool = _register(_pooling.max_pool, "MaxPool")
+prelu = _register(_nonlinearity.prelu, "PRelu")
+reduce_sum = _register(_algebra.reduce_sum, "ReduceSum")
+relu = _register(_nonlinearity.relu)
+softmax = _register(_normalization.softmax, "Softmax")
+spatial_bn = _register(_normalization.spatial_bn, "SpatialBN")
+sub = _register(_algebra.sub, "Sub")
+sum = _register(_algebra.sum)
+tanh = _register(_nonlinearity.tanh)
+transpose = _register(_algebra.transpose, "Transpose")
 
 
 def Register(helper: Helper) -> Helper:
     """Makes a function that takes a ModelHelper first available as `brew.<its name>`. It may be a decorator."""
     if helper.__name__ in _helpers or helper.__name__ in __all__:
         raise AttributeError(f"brew has a {helper.__name__} already; give the helper another name")
-    return _add(helper)
+    return _register(helper)
 
 
 def has_helper(helper_or_helper_name: Helper | str) -> bool:

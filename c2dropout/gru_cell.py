@@ -14,9 +14,10 @@ __all__ = ["GRU", "GRUCell"]
 
 
 class GRUCell(GatedCell):
-    """A GRU, with its gates in the order reset, update, output. `forget_bias` is added to the update gate.
+    """A GRU, with its gates in the order reset, update, output.
 
     The reset gate scales the previous state, or with `linear_before_reset` that state's projection, as in torch.
+    `drop_states` and `kwargs` are as for LSTMCell. `forget_bias` and `memory_optimization` have no effect.
     """
 
     _gate_count = 3

@@ -22,11 +22,16 @@ Tags = str | Iterable[str] | None
 
 
 class ModelHelper:
-    """Run `param_init_net` once, and then `net` for each step. `model.Relu(...)` is `model.net.Relu(...)`.
+    """Holds a model: its `net`, the `param_init_net` that fills its parameters, and the list of those in `params`.
 
-    With `init_params=False`, helpers expect their parameters in the workspace. With `param_model`, this model shares
-    that one's parameter lists and init net. `arg_scope` has default arguments for every brew helper.
-    `allow_not_known_ops` has no effect: Caffe2 uses it to refuse some operators as methods of the model.
+    Run `param_init_net` once, and then `net` for each step. `model.Relu(...)` is short for `model.net.Relu(...)`.
+
+    Args:
+        init_params: If false, helpers add no fills, and expect their parameters to be in the workspace.
+        allow_not_known_ops: Has no effect. Caffe2 uses it to refuse some operators as methods of the model.
+        skip_sparse_optim: If true, optimizers skip the parameters that have sparse gradients.
+        param_model: A model whose parameter lists and init net this one shares.
+        arg_scope: Default arguments for every brew helper, over `order="NCHW"` and `use_cudnn=True`.
     """
 
     def __init__(
@@ -63,15 +68,15 @@ class ModelHelper:
         return self.name
 
     def Proto(self) -> caffe2_pb2.NetDef:
-        """The NetDef of `net` itself."""
+        """The NetDef of `net`. It is not a copy, so edits change the net."""
         return self.net.Proto()
 
     def InitProto(self) -> caffe2_pb2.NetDef:
-        """The NetDef of `param_init_net` itself."""
+        """The NetDef of `param_init_net`. It is not a copy, so edits change the net."""
         return self.param_init_net.Proto()
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
-        """As Net's, for both nets."""
+        """Calls `Net.RunAllOnGPU` on both nets."""
         for net in (self.param_init_net, self.net):
             net.RunAllOnGPU(gpu_id, use_cudnn)
 
@@ -124,7 +129,10 @@ class ModelHelper:
     def create_param(
         self, param_name: BlobLike, shape: Sequence[int] | int, initializer: Initializer, tags: Tags = None
     ) -> BlobReference:
-        """Adds a parameter and its fill. Asking again for the same name and shape shares the first one."""
+        """Adds a parameter that `initializer` fills, and returns its blob. `tags` are from ParameterTags.
+
+        Asking again for the same name returns the first parameter, or raises ValueError if the shape differs.
+        """
         name, shape = full_name(param_name), shape if isinstance(shape, Iterable) else [shape]
         if (info := self._parameters_info.get(name)) is not None:
             if info.shape is not None and list(info.shape) != list(shape):
@@ -151,7 +159,7 @@ class ModelHelper:
         return self._parameters_info.get(param)
 
     def GetParams(self, namescope: str | None = None, top_scope: bool = False) -> list[BlobReference]:
-        """The trained parameters within a name scope, which is the current one unless given."""
+        """The trained parameters within `namescope`, by default the current one. `top_scope` has no effect."""
         return _within(self.params, namescope)
 
     def GetComputedParams(self, namescope: str | None = None) -> list[BlobReference]:
@@ -169,13 +177,13 @@ class ModelHelper:
         return list(vars(self)["_devices"])
 
     def Validate(self) -> None:
-        """Raises if a parameter is listed twice, and so would be updated twice."""
+        """Raises ValueError if a parameter is listed twice, and so would be updated twice."""
         repeated = [name for name, count in collections.Counter(map(str, self.params)).items() if count > 1]
         if repeated:
             raise ValueError(f'model "{self.name}" lists these parameters more than once: {", ".join(repeated)}')
 
     def AddGradientOperators(self, *args: Any, **kwargs: Any) -> GradientMap:
-        """As Net's, and fills in `param_to_grad`. It may be called once."""
+        """Calls `Net.AddGradientOperators`, and fills in `param_to_grad`. A second call raises RuntimeError."""
         if self.gradient_ops_added:
             raise RuntimeError(f'model "{self.name}" has its gradient operators already')
         self.Validate()

@@ -12,12 +12,12 @@ from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.building.net import as_net_definition
 from c2dropout.core.building.references import BlobLike, Blobs, as_list, blob_name, full_name
 from c2dropout.core.errors import suggestion
+from c2dropout.operators.tensor.fills import RANDOM_FILLS
 from c2dropout.proto import caffe2_pb2, copy_of
 
 __all__ = ["recurrent_net", "set_rnn_executor_config"]
 
 _OTHER_DROPOUTS = ("AlphaDropout", "FusedDropout")
-_RANDOM_FILLS = {"GaussianFill", "MSRAFill", "UniformFill", "UniformIntFill", "XavierFill"}
 
 
 class _State(NamedTuple):
@@ -49,12 +49,16 @@ def recurrent_net(
 ) -> tuple[BlobReference, ...]:
     """Adds an operator to `net` that runs `cell_net` once for each step. `cell_net` is left as it is.
 
-    `inputs` pairs a blob of the step with the sequence that it is a row of, and `initial_cell_inputs` pairs each
-    previous state with its first value. `links` maps each previous state to the new one. Whatever else the step reads
-    comes from `net`, and gets a dense gradient.
-
-    Returns two blobs for each state: its value after every step, and after the last. Gradients come back through
-    all that are used. `outputs_with_grads` is stored for Caffe2, which takes them only from the positions listed.
+    Args:
+        inputs, initial_cell_inputs: Pairs of a step's input and its sequence; of a previous state and its first value.
+        links: Maps each previous state to the new one. Any other blob that the step reads comes from `net`.
+        outputs_with_grads: Is stored for Caffe2. Here gradients come back through every output that is used.
+        recompute_blobs_on_backward: Blobs of the step that the backward pass computes again, instead of saving them.
+        forward_only: Builds no backward step.
+    Returns:
+        Two blobs for each state: its value after every step, and after the last.
+    Raises:
+        ValueError: The inputs, states and links do not fit `cell_net`, or a blob cannot be recomputed.
     """
     step = copy_of(as_net_definition(cell_net))
     step.type = step.type or "simple"
@@ -66,7 +70,7 @@ def recurrent_net(
         return full_name(blob) if full_name(blob) in known else blob_name(blob)
 
     prefix = _unused_scope(net) if scope is None else scope
-    clock = "timestep" if timestep is None else inner(timestep)
+    step_index = "timestep" if timestep is None else inner(timestep)
     sequences = [_Link(inner(row), full_name(whole), 0) for row, whole in inputs]
     starts = [(inner(before), full_name(initial)) for before, initial in initial_cell_inputs]
     successors = {inner(before): inner(after) for before, after in links.items()}
@@ -77,7 +81,7 @@ def recurrent_net(
     for state in states:
         forward_links += [_Link(state.before, state.history, 0), _Link(state.after, state.history, 1)]
     forward_links += sequences
-    supplied = {clock, *(link.internal for link in forward_links)}
+    supplied = {step_index, *(link.internal for link in forward_links)}
     shared = [name for name in step.external_input if name not in supplied]
     operands = [*(link.external for link in sequences), *(state.initial for state in states), *shared]
     results = [f"{state.after}_{part}" for state in states for part in ("all", "last")]
@@ -90,7 +94,7 @@ def recurrent_net(
         **_link_arguments("link", forward_links),
         "enable_rnn_executor": 1,
         "step_net": step,
-        "timestep": clock,
+        "timestep": step_index,
     }
     if not forward_only:
         differentiated = list(outputs_with_grads)
@@ -259,7 +263,7 @@ def _replay(
     for op in step.op:
         if not redone.intersection(op.output):
             continue
-        draws = op.type in _RANDOM_FILLS or op.type in _OTHER_DROPOUTS
+        draws = op.type in RANDOM_FILLS or op.type in _OTHER_DROPOUTS
         if draws or set(op.output).intersection(step.external_input):
             reason = "draws new numbers each time" if draws else "overwrites an input of the step"
             raise ValueError(f'recurrent_net: cannot recompute "{op.output[0]}", since its {op.type} {reason}')

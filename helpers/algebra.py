@@ -1,7 +1,7 @@
 from typing import Any
 
 from c2dropout.core.building.references import BlobLike, Blobs
-from c2dropout.helpers.engines import with_engine
+from c2dropout.helpers.keywords import with_engine
 from c2dropout.model_helper import ModelHelper
 
 __all__ = ["batch_mat_mul", "mat_mul", "reduce_sum", "sub", "sum", "transpose"]
@@ -13,12 +13,12 @@ def sum(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -
 
 
 def sub(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
-    """Adds a Sub: the first blob less the second."""
+    """Adds a Sub: the first blob minus the second."""
     return model.net.Sub(blob_in, blob_out, **kwargs)
 
 
 def reduce_sum(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
-    """Adds a ReduceSum, over `axes` or else all."""
+    """Adds a ReduceSum over the keyword `axes`, or by default over all axes."""
     return model.net.ReduceSum(blob_in, blob_out, **kwargs)
 
 
@@ -30,12 +30,12 @@ def mat_mul(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: An
 def batch_mat_mul(
     model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, enable_tensor_core: bool = False, **kwargs: Any
 ) -> Any:
-    """The flag only names an engine. Here torch's settings decide the precision."""
+    """Adds a BatchMatMul of two blobs. `enable_tensor_core` only names an engine: torch decides the precision."""
     if enable_tensor_core:
         kwargs.setdefault("engine", "TENSORCORE")
     return model.net.BatchMatMul(blob_in, blob_out, **kwargs)
 
 
 def transpose(model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, use_cudnn: bool = False, **kwargs: Any) -> Any:
-    """Adds a Transpose, into the order of `axes` or else the reverse."""
+    """Adds a Transpose, which puts the axes in the order of the keyword `axes`, or by default reverses them."""
     return model.net.Transpose(blob_in, blob_out, **with_engine(use_cudnn, kwargs))

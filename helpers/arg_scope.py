@@ -45,7 +45,7 @@ def overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any
 
 @contextlib.contextmanager
 def arg_scope(single_helper_or_list: Helper | Sequence[Helper], **kwargs: Any) -> Iterator[None]:
-    """Within the block, these helpers get `kwargs` unless their call says otherwise."""
+    """Within the block, makes `kwargs` the default arguments of one helper, or of each helper in a list."""
     helpers = single_helper_or_list if isinstance(single_helper_or_list, Sequence) else [single_helper_or_list]
     outer = _current.defaults
     inner = dict(outer)

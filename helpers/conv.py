@@ -2,8 +2,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from c2dropout.core.building.references import BlobLike, BlobReference
-from c2dropout.helpers.engines import with_engine
-from c2dropout.helpers.parameters import Choice, Fill, InitializerClass, bias_of, weight_of
+from c2dropout.helpers.keywords import with_engine
+from c2dropout.helpers.parameters import Fill, InitializerClass, InitSpec, bias_of, weight_of
 from c2dropout.model_helper import ModelHelper
 
 __all__ = ["conv", "conv_nd", "conv_transpose", "group_conv"]
@@ -21,8 +21,8 @@ def _layer(
     dim_in: int,
     dim_out: int,
     sizes: Sequence[int],
-    weights: Choice,
-    biases: Choice,
+    weights: InitSpec,
+    biases: InitSpec,
     /,
     group: int = 1,
     transform_inputs: Transform = None,
@@ -83,9 +83,16 @@ def conv(
     transform_inputs: Transform = None,
     **kwargs: Any,
 ) -> BlobReference:
-    """Adds a 2-D convolution, with the parameters `<blob_out>_w` and, unless `no_bias` is set, `<blob_out>_b`.
+    """Adds a 2-D convolution with the parameters `<blob_out>_w` and `<blob_out>_b`, and returns its output.
 
-    `transform_inputs(model, blob_out, inputs)` may change the operator's list of inputs in place.
+    Args:
+        dim_in, dim_out, group: The numbers of input channels, output channels and groups.
+        kernel: A size, or a height and a width.
+        weight_init, bias_init, WeightInitializer, BiasInitializer: As for `fc`.
+        transform_inputs: Is called with `(model, blob_out, inputs)`, and may edit the operator's list of inputs.
+        **kwargs: `no_bias`, which leaves the bias out, and Conv's arguments, such as `stride`, `pad` and `order`.
+    Raises:
+        ValueError: `group` does not divide the channels, `order` is not NCHW or NHWC, or `kernel` has not two sizes.
     """
     sizes, arguments = _flat_kernel(kernel)
     fills = (WeightInitializer, weight_init), (BiasInitializer, bias_init)
@@ -110,7 +117,7 @@ def conv_nd(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> BlobReference:
-    """As `conv`, over as many axes as `kernel` has sizes."""
+    """Adds a convolution over as many axes as `kernel` has sizes. The other arguments are those of `conv`."""
     sizes = list(kernel) if isinstance(kernel, Sequence) else [kernel]
     fills = (WeightInitializer, weight_init), (BiasInitializer, bias_init)
     kwargs.update(order=order, kernels=sizes)
@@ -132,7 +139,7 @@ def group_conv(
     BiasInitializer: InitializerClass = None,
     **kwargs: Any,
 ) -> BlobReference:
-    """As `conv`, with `group` earlier among the arguments."""
+    """Adds a grouped 2-D convolution. The arguments are those of `conv`, with `group` earlier among them."""
     fills = weight_init, bias_init, WeightInitializer, BiasInitializer
     return conv(model, blob_in, blob_out, dim_in, dim_out, kernel, *fills, group, **kwargs)
 
@@ -155,7 +162,7 @@ def conv_transpose(
     BiasInitializer: InitializerClass = None,
     **kwargs: Any,
 ) -> BlobReference:
-    """Adds a transposed 2-D convolution, with parameters named as `conv` names them."""
+    """Adds a transposed 2-D convolution, and returns its output. The arguments and parameters are as for `conv`."""
     sizes, arguments = _flat_kernel(kernel)
     fills = (WeightInitializer, weight_init), (BiasInitializer, bias_init)
     arguments.update(kwargs, order=order, use_cudnn=use_cudnn)

@@ -4,7 +4,7 @@ from c2dropout.core import DeviceOption
 from c2dropout.core.building.references import BlobLike, BlobReference, Blobs, as_list
 from c2dropout.core.errors import suggestion
 from c2dropout.core.schema import HELPER_ARGUMENTS
-from c2dropout.helpers.keywords import taken_by, without_leaks
+from c2dropout.helpers.keywords import keywords_of, without_inherited
 from c2dropout.kernels.fused import check_activation
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
@@ -17,12 +17,20 @@ _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 def dropout(
     model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, use_cudnn: bool = False, **kwargs: Any
 ) -> BlobReference:
-    """Adds a Dropout, and returns its output. The mask goes to the blob `_<blob_out>_mask`.
+    """Adds a Dropout, which zeroes random elements and multiplies the rest by 1 / (1 - ratio).
 
-    `is_test` is required unless `always` is set, and `ratio` is 0.5 unless given. Either may be a BlobReference, to be
-    read at each run. The engine is `engine` if that is given, and otherwise CUDNN or DEFAULT as `use_cudnn` says.
-    Through `brew`, a model's arg_scope makes `use_cudnn` true by default. A keyword that Dropout does not take raises
-    a TypeError, unless only an arg_scope gives it.
+    Args:
+        blob_in, blob_out: The input and the output, which may be one blob. The mask goes to `_<blob_out>_mask`.
+        ratio: The chance that an element is dropped; 0.5 by default. A BlobReference is read at each run.
+        is_test: False to train, True to pass the input through, or a BlobReference. Required unless `always` is set.
+        use_cudnn, engine: The engine is `engine` if given, and otherwise CUDNN or DEFAULT as `use_cudnn` says.
+            Through `brew`, the model's arg_scope makes `use_cudnn` true by default.
+        **kwargs: Dropout's other arguments, such as `always`, `axes` and `variational`; see docs/dropout.md.
+    Returns:
+        The output blob.
+    Raises:
+        AssertionError: Neither `is_test` nor `always` is given.
+        TypeError: The call has a keyword that Dropout does not take. One from an arg_scope is discarded instead.
     """
     if use_cudnn not in (None, False, True) or isinstance(use_cudnn, float):
         raise TypeError(f"brew.dropout: use_cudnn must be true or false, got {use_cudnn}; pass the ratio as ratio=")
@@ -33,24 +41,27 @@ def dropout(
 def feature_dropout(
     model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, *, order: str = "NCHW", **kwargs: Any
 ) -> BlobReference:
-    """As `dropout`, for whole channels at any rank: torch's Dropout1d, Dropout2d and Dropout3d."""
+    """Drops whole channels at any rank, as torch's Dropout1d, Dropout2d and Dropout3d do.
+
+    `order` is "NCHW" for channels on axis 1, or "NHWC" for the last axis. The other arguments are those of `dropout`.
+    """
     return _add("feature_dropout", model, "Dropout", blob_in, blob_out, kwargs, mask_axes=_channels(order))
 
 
 def drop_path(model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, **kwargs: Any) -> BlobReference:
-    """As `dropout`, for whole samples: stochastic depth."""
+    """Drops whole samples, along axis 0 (stochastic depth). The arguments are those of `dropout`."""
     return _add("drop_path", model, "Dropout", blob_in, blob_out, kwargs, mask_axes=[0])
 
 
 def alpha_dropout(model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, **kwargs: Any) -> BlobReference:
-    """As `dropout`, for SELU nets."""
+    """Drops elements of a SELU net, keeping their mean and variance. The arguments are those of `dropout`."""
     return _add("alpha_dropout", model, "AlphaDropout", blob_in, blob_out, kwargs)
 
 
 def feature_alpha_dropout(
     model: ModelHelper, blob_in: BlobLike, blob_out: BlobLike, *, order: str = "NCHW", **kwargs: Any
 ) -> BlobReference:
-    """As `alpha_dropout`, for whole channels."""
+    """Applies `alpha_dropout` to whole channels. The arguments are those of `feature_dropout`."""
     return _add("feature_alpha_dropout", model, "AlphaDropout", blob_in, blob_out, kwargs, mask_axes=_channels(order))
 
 
@@ -64,7 +75,12 @@ def fused_dropout(
     residual: BlobLike | None = None,
     **kwargs: Any,
 ) -> BlobReference:
-    """As `dropout`, for dropout(activation(blob_in + bias)) + residual in one pass. `blob_out` may be the residual."""
+    """Adds one operator for dropout(activation(blob_in + bias)) + residual, and returns its output.
+
+    Args:
+        bias, residual: Blobs, or None to leave that term out. `blob_out` may be the residual.
+        activation: "relu", "gelu", "gelu_tanh", "silu" or None. The other arguments are those of `dropout`.
+    """
     check_activation(activation, "brew.fused_dropout: activation")
     inputs = [blob for blob in (blob_in, bias, residual) if blob is not None]
     parts = dict(has_bias=bias is not None, activation=activation, has_residual=residual is not None)
@@ -77,17 +93,6 @@ def _channels(order: str) -> list[int]:
     return [0, _CHANNEL_AXES[order]]
 
 
-def _known(helper: str, operator: str, given: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
-    """Discards the unknown keywords that a scope gave, and refuses the caller's."""
-    taken = [name for name in taken_by(operator) if name not in fixed]
-    known = {*taken, *HELPER_ARGUMENTS}
-    given = without_leaks(given, known)
-    if unknown := [key for key in given if key not in known]:
-        hint = suggestion(unknown[0], taken) or "; the chance of dropping is ratio"
-        raise TypeError(f"brew.{helper} has no argument {unknown[0]}{hint}")
-    return given
-
-
 def _add(
     helper: str,
     model: ModelHelper,
@@ -97,7 +102,12 @@ def _add(
     given: dict[str, Any],
     **fixed: Any,
 ) -> BlobReference:
-    given = _known(helper, operator, given, fixed)
+    taken = [name for name in keywords_of(operator) if name not in fixed]
+    known = {*taken, *HELPER_ARGUMENTS}
+    given = without_inherited(given, known)
+    if unknown := [key for key in given if key not in known]:
+        hint = suggestion(unknown[0], taken) or "; the chance of dropping is ratio"
+        raise TypeError(f"brew.{helper} has no argument {unknown[0]}{hint}")
     if given.get("is_test") is None and not given.get("always"):
         raise AssertionError(f"brew.{helper} needs is_test: False to train, True to predict")
     given.pop("use_cudnn", None)  # It comes from the model's arg_scope, and only `dropout` has a use for it.
@@ -105,10 +115,8 @@ def _add(
     if isinstance(given.get("is_test"), BlobReference) and not isinstance(given.get("ratio"), BlobReference):
         # The ratio comes before the mode among the inputs, so it must be a blob too.
         ratio = float(0.5 if given.get("ratio") is None else given["ratio"])
-        on_host = DeviceOption(caffe2_pb2.CPU)
-        given["ratio"] = model.net.ConstantFill(
-            [], "_" + name + "_ratio", shape=[1], value=ratio, device_option=on_host
-        )
+        fill = dict(shape=[1], value=ratio, device_option=DeviceOption(caffe2_pb2.CPU))
+        given["ratio"] = model.net.ConstantFill([], "_" + name + "_ratio", **fill)
     inputs += [given.pop(each) for each in ("ratio", "is_test") if isinstance(given.get(each), BlobReference)]
     output: BlobReference = getattr(model.net, operator)(inputs, [name, "_" + name + "_mask"], **given, **fixed)[0]
     return output

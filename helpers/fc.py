@@ -24,11 +24,15 @@ def fc(
     freeze_bias: bool | None = None,
     **kwargs: Any,
 ) -> BlobReference:
-    """Adds a fully connected layer, with the parameters `<blob_out>_w` and `<blob_out>_b`.
+    """Adds a fully connected layer with the parameters `<blob_out>_w` and `<blob_out>_b`, and returns its output.
 
-    An init is a fill operator and its arguments, such as `("GaussianFill", {"std": 0.01})`. `enable_tensor_core` only
-    names an engine: torch's settings decide the precision. FC refuses `float16_compute`. With `freeze_bias=True`, the
-    bias is a computed parameter, which optimizers leave alone.
+    Args:
+        dim_in, dim_out: The widths of the input and the output. The weight is [dim_out, dim_in].
+        weight_init, bias_init: Fills, such as `("GaussianFill", {"std": 0.01})`. By default, XavierFill and zeros.
+        WeightInitializer, BiasInitializer: The Initializer classes that apply those fills.
+        enable_tensor_core: Only names an engine: torch's settings decide the precision. FC refuses `float16_compute`.
+        freeze_bias: Makes the bias a computed parameter, which optimizers leave alone.
+        **kwargs: FC's other arguments, such as `axis`.
     """
     blob_out = blob_out or model.net.NextName()
     frozen = [ParameterTags.COMPUTED_PARAM] if freeze_bias else []

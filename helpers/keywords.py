@@ -1,4 +1,4 @@
-"""Sorts a helper's keywords into those that its operator takes, leaks from a scope, and mistakes."""
+"""Sorts a helper's keywords into those that its operator takes, those inherited from an arg_scope, and mistakes."""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -11,11 +11,11 @@ from c2dropout.core.schema import HELPER_ARGUMENTS, SHARED_ARGUMENTS
 from c2dropout.helpers.arg_scope import inherited_keywords
 
 
-def taken_by(operator: str) -> list[str]:
+def keywords_of(operator: str) -> list[str]:
     return [*registry.entry(operator).schema.arguments, *OPERATOR_KEYWORDS]
 
 
-def without_leaks(kwargs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
+def without_inherited(kwargs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
     """Leaves out the keywords that only a scope gave, other than `kept`."""
     return {key: value for key, value in kwargs.items() if key in kept or key not in inherited_keywords()}
 
@@ -23,11 +23,11 @@ def without_leaks(kwargs: Mapping[str, Any], kept: Collection[str]) -> dict[str,
 def check_spelling(
     helper: str, parameters: Mapping[str, inspect.Parameter], operator: str, own: Mapping[str, Any]
 ) -> None:
-    """Refuses the misspellings among the caller's `own` keywords that the operator would take for something else.
+    """Raises for a misspelling among the caller's `own` keywords that the operator itself would not notice.
 
     The operator cannot know the helper's parameters, nor tell a scope's arguments from the caller's.
     """
-    arguments = taken_by(operator)
+    arguments = keywords_of(operator)
     known = [*parameters, *arguments, *sorted(HELPER_ARGUMENTS)]
     for key, value in own.items():
         if key in known or value is None or not (meant := misspelt(key, known, own)):
@@ -38,3 +38,8 @@ def check_spelling(
             is_ignored = key in SHARED_ARGUMENTS or meant in (*inherited_keywords(), *OPERATOR_KEYWORDS)
         if is_ignored:
             raise TypeError(f"brew.{helper} has no argument {key}; did you mean {meant}?")
+
+
+def with_engine(use_cudnn: bool, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Names the CUDNN engine as Caffe2's helpers do, unless the caller has named one."""
+    return {"engine": "CUDNN", **kwargs} if use_cudnn else kwargs

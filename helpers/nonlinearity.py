@@ -1,8 +1,7 @@
 from typing import Any
 
 from c2dropout.core.building.references import BlobLike, BlobReference
-from c2dropout.helpers.engines import with_engine
-from c2dropout.helpers.keywords import taken_by, without_leaks
+from c2dropout.helpers.keywords import keywords_of, with_engine, without_inherited
 from c2dropout.helpers.parameters import Fill, filled_parameter
 from c2dropout.model_helper import ModelHelper
 
@@ -33,7 +32,7 @@ def prelu(
 ) -> Any:
     """Adds a PRelu and its parameter `<blob_out>_slope`, which starts at 0.25 and is not a weight to be decayed."""
     slopes = filled_parameter(model, blob_out + "_slope", num_channels, (None, slope_init), 0.25)
-    arguments = without_leaks(kwargs, taken_by("PRelu"))
+    arguments = without_inherited(kwargs, keywords_of("PRelu"))
     return model.net.PRelu([blob_in, slopes], blob_out, order=None if order == "NCHW" else order, **arguments)
 
 

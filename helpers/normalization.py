@@ -3,7 +3,7 @@ from typing import Any
 
 from c2dropout.core import scope
 from c2dropout.core.building.references import BlobLike, BlobReference, blob_name
-from c2dropout.helpers.engines import with_engine
+from c2dropout.helpers.keywords import with_engine
 from c2dropout.helpers.parameters import InitializerClass, filled_parameter
 from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
@@ -48,10 +48,13 @@ def spatial_bn(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
-    """Adds a batch normalization and returns its result.
+    """Adds a batch normalization over `dim_in` channels, and returns its output.
 
-    It trains `<blob_out>_s` and `<blob_out>_b`. The running mean and variance are the computed parameters
-    `<blob_out>_rm` and `<blob_out>_riv`.
+    Args:
+        init_scale, init_bias: The first values of the trained parameters `<blob_out>_s` and `<blob_out>_b`.
+        ScaleInitializer, BiasInitializer, RunningMeanInitializer, RunningVarianceInitializer: Initializer classes.
+            The running mean and variance are the computed parameters `<blob_out>_rm` and `<blob_out>_riv`.
+        **kwargs: SpatialBN's arguments, such as `is_test`, `epsilon` and `momentum`.
     """
     name = blob_out or model.net.NextName()
     computed = ParameterTags.COMPUTED_PARAM
@@ -75,9 +78,9 @@ def layer_norm(
     initial_scale: float = 1.0,
     initial_bias: float = 0.0,
 ) -> Any:
-    """Normalises over the axes from `axis` on, whose sizes are `dim_in`. Returns the result, mean and deviation.
+    """Normalises over the axes from `axis` on, whose sizes are `dim_in`. Returns the output, mean and deviation.
 
-    It trains `<blob_out>_scale` and `<blob_out>_bias`.
+    The trained parameters `<blob_out>_scale` and `<blob_out>_bias` start at `initial_scale` and `initial_bias`.
     """
     scale = filled_parameter(model, blob_out + "_scale", dim_in, (None, None), initial_scale, ParameterTags.WEIGHT)
     bias = filled_parameter(model, blob_out + "_bias", dim_in, (None, None), initial_bias, ParameterTags.BIAS)

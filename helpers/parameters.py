@@ -10,28 +10,28 @@ from c2dropout.parameter_info import ParameterTags
 
 Fill = tuple[str, dict[str, Any]]
 InitializerClass = type[initializers.Initializer] | None
-Choice = tuple[InitializerClass, Fill | None]
-"""What a helper's caller has asked for."""
+InitSpec = tuple[InitializerClass, Fill | None]
+"""The initializer class and the fill that a helper's caller has asked for, if any."""
 
 
 def chosen_parameter(
-    model: ModelHelper, name: BlobLike, shape: Sequence[int] | int, choice: Choice, usual: Fill, *tags: str
+    model: ModelHelper, name: BlobLike, shape: Sequence[int] | int, spec: InitSpec, usual: Fill, *tags: str
 ) -> BlobReference:
     """A parameter that starts as the caller chose, or else from `usual`. Without `init_params`, nothing fills it."""
-    own = initializers.update_initializer(*choice, usual)
+    own = initializers.update_initializer(*spec, usual)
     return model.create_param(name, shape, own if model.init_params else initializers.ExternalInitializer(), tags)
 
 
 def filled_parameter(
-    model: ModelHelper, name: BlobLike, shape: Sequence[int] | int, choice: Choice, value: float, *tags: str
+    model: ModelHelper, name: BlobLike, shape: Sequence[int] | int, spec: InitSpec, value: float, *tags: str
 ) -> BlobReference:
     """The same, where the usual start is a constant."""
-    return chosen_parameter(model, name, shape, choice, ("ConstantFill", {"value": float(value)}), *tags)
+    return chosen_parameter(model, name, shape, spec, ("ConstantFill", {"value": float(value)}), *tags)
 
 
-def weight_of(model: ModelHelper, layer: str | BlobReference, shape: Sequence[int], choice: Choice) -> BlobReference:
-    return chosen_parameter(model, layer + "_w", shape, choice, ("XavierFill", {}), ParameterTags.WEIGHT)
+def weight_of(model: ModelHelper, layer: str | BlobReference, shape: Sequence[int], spec: InitSpec) -> BlobReference:
+    return chosen_parameter(model, layer + "_w", shape, spec, ("XavierFill", {}), ParameterTags.WEIGHT)
 
 
-def bias_of(model: ModelHelper, layer: str | BlobReference, size: int, choice: Choice, *tags: str) -> BlobReference:
-    return chosen_parameter(model, layer + "_b", [size], choice, ("ConstantFill", {}), ParameterTags.BIAS, *tags)
+def bias_of(model: ModelHelper, layer: str | BlobReference, size: int, spec: InitSpec, *tags: str) -> BlobReference:
+    return chosen_parameter(model, layer + "_b", [size], spec, ("ConstantFill", {}), ParameterTags.BIAS, *tags)

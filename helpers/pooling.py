@@ -1,7 +1,7 @@
 from typing import Any
 
 from c2dropout.core.building.references import BlobLike
-from c2dropout.helpers.engines import with_engine
+from c2dropout.helpers.keywords import with_engine
 from c2dropout.model_helper import ModelHelper
 
 __all__ = ["average_pool", "max_pool"]
@@ -27,5 +27,5 @@ def average_pool(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
-    """As `max_pool`, for an AveragePool."""
+    """Adds an AveragePool. The arguments are those of `max_pool`."""
     return model.net.AveragePool(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))

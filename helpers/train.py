@@ -5,7 +5,7 @@ from typing import Any
 
 from c2dropout import core
 from c2dropout.core.building.references import BlobLike, Blobs
-from c2dropout.helpers.keywords import taken_by, without_leaks
+from c2dropout.helpers.keywords import keywords_of, without_inherited
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
 
@@ -13,7 +13,7 @@ __all__ = ["accuracy", "add_weight_decay", "iter"]
 
 
 def iter(model: ModelHelper, blob_out: BlobLike, **kwargs: Any) -> Any:
-    """A counter on the CPU that goes up by one at each run."""
+    """Adds an int64 counter on the CPU, which starts at 0 and goes up by one at each run. Returns its blob."""
     kwargs.pop("device_option", None)
     host = core.DeviceOption(caffe2_pb2.CPU)
     model.param_init_net.ConstantFill(
@@ -23,8 +23,8 @@ def iter(model: ModelHelper, blob_out: BlobLike, **kwargs: Any) -> Any:
 
 
 def accuracy(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
-    """The share of rows of `blob_in[0]` whose label, in `blob_in[1]`, is among the `top_k` highest scores."""
-    return model.net.Accuracy(blob_in, blob_out, **without_leaks(kwargs, taken_by("Accuracy")))
+    """Adds an Accuracy: the share of rows of `blob_in[0]` whose label, in `blob_in[1]`, is among the `top_k` best."""
+    return model.net.Accuracy(blob_in, blob_out, **without_inherited(kwargs, keywords_of("Accuracy")))
 
 
 def replica_of(model: ModelHelper, name: str) -> int | None:
@@ -32,6 +32,12 @@ def replica_of(model: ModelHelper, name: str) -> int | None:
     known = vars(model)
     scopes = [f"{known.get('_device_prefix')}_{number}/" for number in known.get("_devices", ())]
     return next((position for position, scope in enumerate(scopes) if name.startswith(scope)), None)
+
+
+def shared_gradients(gradients: Iterable[object]) -> set[str]:
+    """The blobs that are the gradient of several parameters."""
+    uses = collections.Counter(str(grad.values if isinstance(grad, core.GradientSlice) else grad) for grad in gradients)
+    return {name for name, count in uses.items() if count > 1}
 
 
 def check_not_updated(model: ModelHelper, weights: Iterable[BlobLike]) -> None:
@@ -45,8 +51,11 @@ def check_not_updated(model: ModelHelper, weights: Iterable[BlobLike]) -> None:
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     """Adds `weight_decay` times each weight to its gradient. Biases are left alone.
 
-    In a data-parallel replica's own scope it takes all that replica's weights, and the first takes the shared ones too.
-    Within any other name scope it takes only the weights directly in that scope.
+    In a data-parallel replica's own scope it applies to all that replica's weights, and in the first replica's to the
+    shared ones too. In any other name scope it applies only to the weights directly in that scope.
+
+    Raises:
+        ValueError: A weight has no dense gradient, or an optimizer has been built already.
     """
     if weight_decay <= 0:
         return
@@ -58,12 +67,10 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     check_not_updated(model, weights)
     decay = init_net.ConstantFill([], init_net.NextScopedBlob("wd"), shape=[1], value=float(weight_decay))
     one = init_net.ConstantFill([], "ONE", shape=[1], value=1.0)
-    uses = collections.Counter(
-        str(grad.values if isinstance(grad, core.GradientSlice) else grad) for grad in model.param_to_grad.values()
-    )
+    shared = shared_gradients(model.param_to_grad.values())
     for weight in weights:
         if not isinstance(gradient := model.param_to_grad.get(weight), core.BlobReference):
             raise ValueError(f'weight decay: "{weight}" has no dense gradient; call AddGradientOperators first')
         # The inputs of a Sum have one gradient blob, and each needs its own term.
-        total = model.net.NextBlob(f"{gradient}_decayed") if uses[str(gradient)] > 1 else gradient
+        total = model.net.NextBlob(f"{gradient}_decayed") if str(gradient) in shared else gradient
         model.param_to_grad[weight] = model.net.WeightedSum([gradient, one, weight, decay], total)

@@ -14,24 +14,21 @@ _HELPERS = (
     "algebra", "arg_scope", "array_helpers", "conv", "db_input", "dropout", "elementwise_linear", "fc", "nonlinearity",
     "normalization", "pooling", "train",
 )  # fmt: skip
+_TOP_LEVEL = (
+    "attention", "brew", "core", "data_parallel_model", "gru_cell", "model_helper", "optimizer", "recurrent",
+    "rnn_cell", "workspace",
+)  # fmt: skip
+_COMPAT = ("cnn", "dyndep", "memonger", "net_drawer", "timeout_guard", "utils")
 _TESTING = ("device_checker", "gradient_checker", "hypothesis_test_util", "test_util")
 _PREDICTOR = ("mobile_exporter", "predictor_exporter", "predictor_py_utils")
 _ALIASES = {
-    "caffe2.proto.caffe2_pb2": "c2dropout.proto.caffe2_pb2",
-    "caffe2.python.cnn": "c2dropout.compat.cnn",
-    "caffe2.proto.metanet_pb2": "c2dropout.proto.caffe2_pb2",
+    **{f"caffe2.proto.{name}": "c2dropout.proto.caffe2_pb2" for name in ("caffe2_pb2", "metanet_pb2")},
     "caffe2.python.predictor_constants": "c2dropout.predictor.constants",
-    **{f"caffe2.python.predictor.{name}": f"c2dropout.predictor.{name}" for name in _PREDICTOR},
-    "caffe2.python.data_parallel_model": "c2dropout.data_parallel_model",
-    "caffe2.python.timeout_guard": "c2dropout.compat.timeout_guard",
     "caffe2.python.scope": "c2dropout.core.scope",
-    **{
-        f"caffe2.python.{name}": f"c2dropout.{name}"
-        for name in ("brew", "core", "model_helper", "optimizer", "workspace")
-    },
-    **{f"caffe2.python.{name}": f"c2dropout.{name}" for name in ("attention", "gru_cell", "recurrent", "rnn_cell")},
+    **{f"caffe2.python.{name}": f"c2dropout.{name}" for name in _TOP_LEVEL},
+    **{f"caffe2.python.{name}": f"c2dropout.compat.{name}" for name in _COMPAT},
     **{f"caffe2.python.{name}": f"c2dropout.testing.{name}" for name in _TESTING},
-    **{f"caffe2.python.{name}": f"c2dropout.compat.{name}" for name in ("dyndep", "memonger", "net_drawer", "utils")},
+    **{f"caffe2.python.predictor.{name}": f"c2dropout.predictor.{name}" for name in _PREDICTOR},
     **{f"caffe2.python.helpers.{name}": f"c2dropout.helpers.{name}" for name in _HELPERS},
     **{f"caffe2.python.modeling.{name}": f"c2dropout.{name}" for name in ("initializers", "parameter_info")},
 }

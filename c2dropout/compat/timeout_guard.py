@@ -47,5 +47,5 @@ def CompleteInTimeOrDie(timeout_secs: float) -> Iterator[None]:
 
 
 def EuthanizeIfNecessary(timeout_secs: float = 120) -> None:
-    """The same for a process that is about to exit, in case it never does."""
+    """Ends the process as CompleteInTimeOrDie does, if it is still running after `timeout_secs`."""
     _watch(timeout_secs)

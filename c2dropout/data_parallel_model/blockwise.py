@@ -39,17 +39,17 @@ def Parallelize_BMUF(
     cpu_device: bool = False,
     barrier_net_timeout_sec: float | None = DEFAULT_TIMEOUT,
 ) -> None:
-    """As Parallelize, but each call of this module's RunNet is a block, and replicas meet only at its end.
+    """Builds replicas that train apart, and are averaged at the end of each block: one call of this module's RunNet.
 
-    `block_momentum` is 1 - 1 / replicas unless given. RunWarmup runs `warmup_iterations` steps before the first block.
+    Args:
+        block_learning_rate, block_momentum: For the global model's step. The momentum is 1 - 1 / replicas by default.
+        reset_momentum_sgd: Zeroes the replicas' SGD momentum at the end of each block.
+        add_blobs_to_sync: Blobs that the end of each block copies from the first replica, as AddBlobSync does.
+        warmup_iterations: The steps that RunWarmup runs. Arguments that `Parallelize` also has mean the same.
     """
     model = model_helper_obj
-    required = dict(
-        input_builder_fun=input_builder_fun,
-        forward_pass_builder_fun=forward_pass_builder_fun,
-        param_update_builder_fun=param_update_builder_fun,
-    )
-    building.check_functions(required, {})
+    building.check_functions(input_builder_fun=input_builder_fun, forward_pass_builder_fun=forward_pass_builder_fun)
+    building.check_functions(param_update_builder_fun=param_update_builder_fun)
     with building.replicating(model, devices, cpu_device, rendezvous, barrier_net_timeout_sec, net_type) as replicas:
         if master_device not in (None, replicas.options[0].device_id):
             raise ValueError(f"master_device must be the first of the devices, got {master_device}")
@@ -57,45 +57,47 @@ def Parallelize_BMUF(
         replicas.fingerprint = recording.fingerprint(model, replicas)
         building.add_gradients(model, replicas, losses)
         building.for_each_replica(model, replicas, param_update_builder_fun)
-        checkpoints.start_alike(model, replicas)
+        checkpoints.add_initial_broadcast(model, replicas)
 
         groups = building.parameter_groups(replicas, model.params, "is a parameter")
-        homes = sharing.homes_of(model.param_init_net)
-        setup, ending, warmed = (core.Net(f"{model.name}_{part}") for part in ("block_init", "block_end", "warmup_end"))
-        replicas.block_nets = setup, ending
+        device_map = sharing.device_map_of(model.param_init_net)
+        parts = "block_init", "block_end", "warmup_end"
+        setup, block_end, warmup_end = (core.Net(f"{model.name}_{part}") for part in parts)
+        replicas.block_nets = setup, block_end
         if warmup_iterations is not None:
-            replicas.warmup = operator.index(warmup_iterations), warmed
+            replicas.warmup = operator.index(warmup_iterations), warmup_end
         momentum = 1 - 1 / replicas.total if block_momentum is None else float(block_momentum)
 
-        warmed.extend_ops(sharing.broadcasts(replicas, groups, homes))
-        sharing.add_sums(ending, replicas, groups, homes)
+        warmup_end.extend_ops(sharing.broadcasts(replicas, groups, device_map))
+        sharing.add_sums(block_end, replicas, groups, device_map)
         for param in (BlobReference(group[0]) for group in groups):
-            with core.DeviceScope(sharing.home(replicas, homes, str(param))):
-                warmed.Copy(param, param + "_g")
-                ending.Scale(param, param, scale=1 / replicas.total)
-                _add_filter(setup, ending, param, float(block_learning_rate), momentum, nesterov)
-        ending.extend_ops(sharing.copies(replicas, groups, homes))
-        AddBlobSync(model, add_blobs_to_sync or [], ending)
+            with core.DeviceScope(sharing.device_of(replicas, device_map, str(param))):
+                warmup_end.Copy(param, param + "_g")
+                block_end.Scale(param, param, scale=1 / replicas.total)
+                _add_global_update(setup, block_end, param, float(block_learning_rate), momentum, nesterov)
+        block_end.extend_ops(sharing.copies(replicas, groups, device_map))
+        AddBlobSync(model, add_blobs_to_sync or [], block_end)
         for op in model.net.Proto().op:
             if reset_momentum_sgd and "MomentumSGD" in op.type:
                 velocity = BlobReference(op.input[1])
-                ending.ConstantFill(velocity, velocity, value=0.0, device_option=op.device_option)
-        recording.track(model, replicas)
+                block_end.ConstantFill(velocity, velocity, value=0.0, device_option=op.device_option)
+        recording.add_recording(model, replicas)
 
 
-def _add_filter(
-    setup: core.Net, ending: core.Net, param: BlobReference, rate: float, momentum: float, nesterov: bool
+def _add_global_update(
+    setup: core.Net, block_end: core.Net, param: BlobReference, rate: float, momentum: float, nesterov: bool
 ) -> None:
     """Takes `param` from the replicas' average to the new global model."""
     velocity, shared = setup.ConstantFill(param, param + "_v", value=0.0), setup.Copy(param, param + "_g")
-    step = ending.Scale(ending.Sub([param, shared], param), param, scale=rate)
-    ending.Add([ending.Scale(velocity, velocity, scale=momentum), step], velocity)
-    ending.Add([shared, velocity], shared)
+    step = block_end.Scale(block_end.Sub([param, shared], param), param, scale=rate)
+    block_end.Add([block_end.Scale(velocity, velocity, scale=momentum), step], velocity)
+    block_end.Add([shared, velocity], shared)
     if nesterov:
         before = setup.ConstantFill(param, param + "_prev", value=0.0)
-        ending.Sub([shared, ending.Scale(ending.Sub([velocity, before], param), param, scale=momentum)], shared)
-        ending.Copy(velocity, before)
-    ending.Copy(shared, param)
+        change = block_end.Sub([velocity, before], param)
+        block_end.Sub([shared, block_end.Scale(change, param, scale=momentum)], shared)
+        block_end.Copy(velocity, before)
+    block_end.Copy(shared, param)
 
 
 def Parallelize_CPU_BMUF(*args: Any, **kwargs: Any) -> None:

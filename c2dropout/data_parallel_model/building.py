@@ -17,9 +17,9 @@ Builder = Callable[[Any], object]
 ForwardBuilder = Callable[[Any, float], Any]
 
 
-def check_functions(required: Mapping[str, object], optional: Mapping[str, object]) -> None:
-    for name, function in {**required, **optional}.items():
-        if not callable(function) and (function is not None or name in required):
+def check_functions(*, optional: bool = False, **functions: object) -> None:
+    for name, function in functions.items():
+        if not callable(function) and not (optional and function is None):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
 
 
@@ -52,7 +52,7 @@ def replicating(
     )
     with core.scope.EmptyDeviceScope():
         yield replicas
-    replicas.mark(model.net.Proto().op)
+    replicas.assign_replica(model.net.Proto().op)
 
 
 def for_each_replica(model: ModelHelper, replicas: Replicas, build: Builder, count: int | None = None) -> list[Any]:
@@ -62,7 +62,7 @@ def for_each_replica(model: ModelHelper, replicas: Replicas, build: Builder, cou
         start = len(model.net.Proto().op)
         with replicas.scope(position):
             results.append(build(model))
-        replicas.mark(model.net.Proto().op[start:], position)
+        replicas.assign_replica(model.net.Proto().op[start:], position)
     return results
 
 
@@ -87,7 +87,7 @@ def add_forward_passes(
 
 
 def add_gradients(model: ModelHelper, replicas: Replicas, losses: list[list[str]]) -> None:
-    replicas.mark(model.net.Proto().op)
+    replicas.assign_replica(model.net.Proto().op)
     writers = {name: op.device_option for op in model.net.Proto().op for name in op.output}
     starts = {}
     for loss in (name for names in losses for name in names):
@@ -98,7 +98,7 @@ def add_gradients(model: ModelHelper, replicas: Replicas, losses: list[list[str]
     model.AddGradientOperators(starts)
 
 
-def parameter_groups(replicas: Replicas, parameters: Iterable[Any], quality: str) -> list[list[str]]:
+def parameter_groups(replicas: Replicas, parameters: Iterable[Any], condition: str) -> list[list[str]]:
     """Each parameter's names in all replicas. One that is outside their scopes is shared by them, and has one name."""
     names = dict.fromkeys(map(str, parameters))
     groups = []
@@ -107,7 +107,7 @@ def parameter_groups(replicas: Replicas, parameters: Iterable[Any], quality: str
         first = name.replace(replicas.prefixes[owner], replicas.prefixes[0])
         group = replicas.counterparts(first)
         if missing := [each for each in group if each not in names]:
-            raise ValueError(f'every replica must be the same model, but "{name}" {quality} and "{missing[0]}" not')
+            raise ValueError(f'every replica must be the same model, but "{name}" {condition} and "{missing[0]}" not')
         if not owner:
             groups.append(group)
     return groups

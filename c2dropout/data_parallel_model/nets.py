@@ -35,8 +35,8 @@ def AddBlobSync(model: ModelHelper, blobs: Blobs, net: core.Net | None = None) -
         raise ValueError(f'AddBlobSync takes names without a device\'s scope, got "{scoped[0]}"')
     net = model.net if net is None else net
     groups = [replicas.counterparts(replicas.prefixes[0] + name) for name in sorted(set(names))]
-    homes = sharing.homes_of(model.param_init_net, model.net, net)
-    net.extend_ops(sharing.broadcasts(replicas, groups, homes, resize=True))
+    device_map = sharing.device_map_of(model.param_init_net, model.net, net)
+    net.extend_ops(sharing.broadcasts(replicas, groups, device_map, resize=True))
 
 
 def OptimizeGradientMemory(

@@ -39,7 +39,7 @@ def checked_devices(devices: Iterable[int] | None, on_cpu: bool, processes: Proc
 
 
 class Records(NamedTuple):
-    """The blobs in which a model's nets keep what each replica has of its own."""
+    """The checkpoint's blobs for what differs between replicas: mask positions, generators and other state."""
 
     masks: str
     generators: str
@@ -82,8 +82,11 @@ class Replicas:
         # A name made from another blob's, such as f"{param}_momentum", has the scope twice.
         return [name.replace(self.prefixes[0], prefix) for prefix in self.prefixes]
 
-    def mark(self, operators: Iterable[caffe2_pb2.OperatorDef], position: int | None = None) -> None:
-        """Gives unmarked operators a replica's random numbers: those at `position`, their output's, or the first's."""
+    def assign_replica(self, operators: Iterable[caffe2_pb2.OperatorDef], position: int | None = None) -> None:
+        """Sets whose random numbers each operator draws, unless that is set: replica `position`, or its output's owner.
+
+        An operator whose output no replica owns gets the first replica's.
+        """
         for op in operators:
             owner = self.owner(op.output[0]) if position is None and op.output else position
             notes = op.device_option.extra_info
@@ -101,7 +104,7 @@ class Replicas:
 def operator(
     kind: str, inputs: Sequence[str], outputs: Sequence[str], option: caffe2_pb2.DeviceOption, **arguments: Any
 ) -> caffe2_pb2.OperatorDef:
-    """A definition to which no scope applies."""
+    """Creates an operator whose blob names ignore the current name scope."""
     return core.CreateOperator(
         kind, map(BlobReference, inputs), map(BlobReference, outputs), device_option=option, **arguments
     )

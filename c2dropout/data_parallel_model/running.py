@@ -16,9 +16,9 @@ def CreateNet(model: ModelHelper, overwrite: bool = False) -> None:
         workspace.CreateNet(_with_records(model, replicas.block_nets[1]), overwrite)
 
 
-def _with_records(model: ModelHelper, ending: core.Net) -> caffe2_pb2.NetDef:
+def _with_records(model: ModelHelper, block_end: core.Net) -> caffe2_pb2.NetDef:
     """Made this late because a script may add state to a model after it is built."""
-    definition = copy_of(ending.Proto())
+    definition = copy_of(block_end.Proto())
     definition.op.extend(recording.after_block(model, replicas_of(model)))
     return definition
 
@@ -32,7 +32,7 @@ def RunInitNet(model: ModelHelper) -> None:
 
 
 def RunNet(model: ModelHelper, num_iterations: int) -> None:
-    """Runs so many steps. For a BMUF model they are one block."""
+    """Runs `num_iterations` steps. For a BMUF model they are one block."""
     block_nets = replicas_of(model).block_nets
     workspace.RunNet(model.net, num_iterations)
     if block_nets:

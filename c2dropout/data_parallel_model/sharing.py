@@ -13,10 +13,10 @@ from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2, copy_of
 
 Operators = list[caffe2_pb2.OperatorDef]
-Homes = Mapping[str, caffe2_pb2.DeviceOption]
+DeviceMap = Mapping[str, caffe2_pb2.DeviceOption]
 
 
-def homes_of(*nets: core.Net) -> dict[str, caffe2_pb2.DeviceOption]:
+def device_map_of(*nets: core.Net) -> dict[str, caffe2_pb2.DeviceOption]:
     """The device of each blob that the nets write, going by the first net that does."""
     found: dict[str, caffe2_pb2.DeviceOption] = {}
     for op, option in ((op, device_option_of(op, net.Proto())) for net in nets for op in net.Proto().op):
@@ -29,30 +29,32 @@ def homes_of(*nets: core.Net) -> dict[str, caffe2_pb2.DeviceOption]:
     return found
 
 
-def home(replicas: Replicas, homes: Homes, name: str) -> caffe2_pb2.DeviceOption:
-    return homes[name] if name in homes else replicas.options[replicas.owner(name) or 0]
+def device_of(replicas: Replicas, device_map: DeviceMap, name: str) -> caffe2_pb2.DeviceOption:
+    return device_map[name] if name in device_map else replicas.options[replicas.owner(name) or 0]
 
 
-def copies(replicas: Replicas, groups: Iterable[Sequence[str]], homes: Homes) -> Operators:
+def copies(replicas: Replicas, groups: Iterable[Sequence[str]], device_map: DeviceMap) -> Operators:
     """Copies each group's first blob into its others."""
     return [
-        operator("Copy", [first], [other], home(replicas, homes, other))
+        operator("Copy", [first], [other], device_of(replicas, device_map, other))
         for first, *others in groups
         for other in others
     ]
 
 
-def broadcasts(replicas: Replicas, groups: Sequence[Sequence[str]], homes: Homes, resize: bool = False) -> Operators:
+def broadcasts(
+    replicas: Replicas, groups: Sequence[Sequence[str]], device_map: DeviceMap, resize: bool = False
+) -> Operators:
     """Gives each group, in every process, the values that its first blob has on rank 0."""
     firsts = [group[0] for group in groups]
     across = [replicas.collective("_Broadcast", firsts, firsts, resize=resize)] if replicas.processes and groups else []
-    return [*across, *copies(replicas, groups, homes)]
+    return [*across, *copies(replicas, groups, device_map)]
 
 
-def add_sums(net: core.Net, replicas: Replicas, groups: Sequence[Sequence[str]], homes: Homes) -> None:
+def add_sums(net: core.Net, replicas: Replicas, groups: Sequence[Sequence[str]], device_map: DeviceMap) -> None:
     """Leaves the sum of each group, over all processes, in its first blob.
 
-    A sum starts after the last operator that uses its terms, so that it travels while the net goes on.
+    A sum starts after the last operator that uses its terms, so that communication overlaps with the rest of the net.
     """
     operators, pending = [copy_of(op) for op in net.Proto().op], f"_{net.Name()}_sums"
     if replicas.processes:
@@ -67,12 +69,12 @@ def add_sums(net: core.Net, replicas: Replicas, groups: Sequence[Sequence[str]],
     for position in range(-1, len(operators)):
         result += operators[position : position + 1] if position >= 0 else []
         for first, *others in ready[position]:
-            result += _local_sum(first, others, home(replicas, homes, first))
+            result += _local_sum(first, others, device_of(replicas, device_map, first))
             if replicas.processes:
                 inputs = [first, pending] if started else [first]
                 is_last = len(started) == len(groups) - 1
                 result.append(replicas.collective("_StartSum", inputs, [first, pending], last=is_last))
-                result[-1].device_option.CopyFrom(home(replicas, homes, first))
+                result[-1].device_option.CopyFrom(device_of(replicas, device_map, first))
                 started.append(first)
     if started:
         result.append(replicas.collective("_FinishSums", [pending, *started], started))
@@ -81,7 +83,7 @@ def add_sums(net: core.Net, replicas: Replicas, groups: Sequence[Sequence[str]],
 
 
 def _postpone_input_gradient(operators: Operators, summed: set[str]) -> None:
-    """Splits an FCGradient that gives the last sum its terms, so that this sum too has work to hide behind."""
+    """Splits the FCGradient that feeds the last all-reduce, so that computing its input gradient overlaps with that."""
     users = [position for position, op in enumerate(operators) if summed.intersection(_named_by(op))]
     if not users or (op := operators[users[-1]]).type != "FCGradient" or len(op.output) != 3:
         return
@@ -98,12 +100,10 @@ def _named_by(op: caffe2_pb2.OperatorDef) -> list[str]:
 def _local_sum(first: str, others: Sequence[str], option: caffe2_pb2.DeviceOption) -> Operators:
     if not core.IsGPUDeviceType(option.device_type):
         return [operator("Sum", [first, *others], [first], option)] if others else []
-    visitor = f"{first}_term"
-    return [
-        step
-        for other in others
-        for step in (operator("Copy", [other], [visitor], option), operator("Sum", [first, visitor], [first], option))
-    ]
+    term, operators = f"{first}_term", []
+    for other in others:
+        operators += [operator("Copy", [other], [term], option), operator("Sum", [first, term], [first], option)]
+    return operators
 
 
 def share_gradients(model: ModelHelper, replicas: Replicas) -> None:
@@ -120,18 +120,20 @@ def share_gradients(model: ModelHelper, replicas: Replicas) -> None:
             _share_slices(model, replicas, group, slices)
         else:
             raise ValueError(f'the gradient of "{group[0]}" is sparse in some replicas and dense in others')
-    homes = homes_of(model.net)
-    add_sums(model.net, replicas, list(dense), homes)
-    model.net.extend_ops(copies(replicas, dense, homes))
+    device_map = device_map_of(model.net)
+    add_sums(model.net, replicas, list(dense), device_map)
+    model.net.extend_ops(copies(replicas, dense, device_map))
 
 
 def _share_slices(model: ModelHelper, replicas: Replicas, group: list[str], slices: list[GradientSlice]) -> None:
     """The joined slices get blobs of their own, since the indices are usually the model's input."""
-    homes = homes_of(model.param_init_net)
+    device_map = device_map_of(model.param_init_net)
     joined = [[f"{name}_grad_all_{part}" for part in GradientSlice._fields] for name in group]
     gather = replicas.collective("_GatherSlices", [str(part) for each in slices for part in each], joined[0])
-    gather.device_option.CopyFrom(home(replicas, homes, group[0]))
-    places = {part: home(replicas, homes, name) for name, parts in zip(group, joined, strict=True) for part in parts}
+    gather.device_option.CopyFrom(device_of(replicas, device_map, group[0]))
+    places = {
+        part: device_of(replicas, device_map, name) for name, parts in zip(group, joined, strict=True) for part in parts
+    }
     model.net.extend_ops([gather, *copies(replicas, zip(*joined, strict=True), places)])
     for name, parts in zip(group, joined, strict=True):
         gradient = GradientSlice(*(BlobReference(part, model.net) for part in parts))

@@ -1,7 +1,5 @@
 """Finds a data-parallel model's state: the blobs that its nets carry from step to step, and those that differ."""
 
-from collections.abc import Iterable, Iterator
-
 from c2dropout import core
 from c2dropout.core import GradientSlice
 from c2dropout.core.building.definitions import free_blobs
@@ -18,7 +16,7 @@ def filled(init_net: core.Net) -> dict[str, None]:
     return {name: None for op in operators for name in op.output if name not in excluded}
 
 
-def _carried(net: core.Net) -> set[str]:
+def _carried_over(net: core.Net) -> set[str]:
     """The blobs that one run leaves for the next."""
     operators = net.Proto().op
     written = {name for op in operators for name in op.output}.union(*changed_blobs(operators))
@@ -38,7 +36,7 @@ def _candidates(model: ModelHelper, replicas: Replicas) -> list[str]:
 
 def of_first_replica(model: ModelHelper, replicas: Replicas) -> list[str]:
     """The first replica's blobs, and those outside any replica that change."""
-    changing = (name for net in (model.net, *(replicas.block_nets or ())[1:]) for name in _carried(net))
+    changing = (name for net in (model.net, *(replicas.block_nets or ())[1:]) for name in _carried_over(net))
     kept = {*map(str, model.GetAllParams("")), *_counters(model), *changing}
     return [
         name
@@ -49,19 +47,15 @@ def of_first_replica(model: ModelHelper, replicas: Replicas) -> list[str]:
 
 def changed_by_steps(model: ModelHelper, replicas: Replicas) -> list[str]:
     """The state of all replicas that a step updates, or lets a Python function update."""
-    carried = {*_carried(model.net), *_counters(model)}.union(*map(python_inputs, model.net.Proto().op))
+    carried = {*_carried_over(model.net), *_counters(model)}.union(*map(python_inputs, model.net.Proto().op))
     return [name for name in _candidates(model, replicas) if name in carried]
 
 
-def kept_alike(model: ModelHelper) -> set[str]:
+def synchronized_blobs(model: ModelHelper) -> set[str]:
     """The blobs that summed gradients keep the same in all replicas, and the counters of their steps."""
-    found = set(_gradients(model.param_to_grad.values()))
+    gradients = model.param_to_grad.values()
+    found = {str(blob) for grad in gradients for blob in (grad if isinstance(grad, GradientSlice) else [grad])}
     for op in model.net.Proto().op:
         if not found.isdisjoint(op.input):
             found.update(op.output)
     return {*found, *_counters(model)}
-
-
-def _gradients(gradients: Iterable[object]) -> Iterator[str]:
-    for each in gradients:
-        yield from map(str, each) if isinstance(each, GradientSlice) else [str(each)]

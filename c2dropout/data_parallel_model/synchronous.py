@@ -37,21 +37,28 @@ def Parallelize(
     combine_spatial_bn: bool = False,
     barrier_net_timeout_sec: float | None = DEFAULT_TIMEOUT,
 ) -> None:
-    """Builds a replica of the model on each device, under `gpu_N/` or `cpu_N/`.
+    """Builds a replica of the model on each device, under `gpu_N/` or `cpu_N/`, and sums their gradients at each step.
 
-    With neither `param_update_builder_fun` nor `optimizer_builder_fun`, the model only runs forwards. Without a
-    `rendezvous`, a process that torchrun started joins the others. docs/data-parallel.md describes each argument.
+    Args:
+        input_builder_fun: Is called with the model for each replica, and adds its inputs.
+        forward_pass_builder_fun: Is called next with `(model, loss_scale)`, and returns a list of the scaled losses.
+        param_update_builder_fun, optimizer_builder_fun: Add the update, for each replica or once for all of them.
+            With neither, the model only runs forwards.
+        devices, cpu_device: The numbers of this process's devices, and whether they are CPUs instead of GPUs.
+        rendezvous: How to find the other processes. With None, a process that torchrun started joins the others.
+        barrier_net_timeout_sec: How long to wait for them. docs/data-parallel.md has the remaining arguments.
+    Raises:
+        ValueError: Both kinds of update are given, the replicas' parameters differ, or an option is not supported.
     """
     model = model_helper_obj
+    building.check_functions(input_builder_fun=input_builder_fun, forward_pass_builder_fun=forward_pass_builder_fun)
     building.check_functions(
-        dict(input_builder_fun=input_builder_fun, forward_pass_builder_fun=forward_pass_builder_fun),
-        dict(
-            param_update_builder_fun=param_update_builder_fun,
-            optimizer_builder_fun=optimizer_builder_fun,
-            post_sync_builder_fun=post_sync_builder_fun,
-            pre_grad_net_transformer_fun=pre_grad_net_transformer_fun,
-            net_transformer_fun=net_transformer_fun,
-        ),
+        optional=True,
+        param_update_builder_fun=param_update_builder_fun,
+        optimizer_builder_fun=optimizer_builder_fun,
+        post_sync_builder_fun=post_sync_builder_fun,
+        pre_grad_net_transformer_fun=pre_grad_net_transformer_fun,
+        net_transformer_fun=net_transformer_fun,
     )
     if param_update_builder_fun and optimizer_builder_fun:
         raise ValueError("give param_update_builder_fun or optimizer_builder_fun, not both")
@@ -78,10 +85,10 @@ def Parallelize(
 
         trained = building.parameter_groups(replicas, model.params, "is a parameter")
         computed = building.parameter_groups(replicas, model.GetComputedParams(""), "is a parameter")
-        homes = sharing.homes_of(model.param_init_net)
+        device_map = sharing.device_map_of(model.param_init_net)
         sharing.share_gradients(model, replicas)
         if broadcast_computed_params:
-            model.net.extend_ops(sharing.broadcasts(replicas, computed, homes))
+            model.net.extend_ops(sharing.broadcasts(replicas, computed, device_map))
         if shared_model:
             _keep_first_parameters(model, trained)
         if param_update_builder_fun:
@@ -90,17 +97,17 @@ def Parallelize(
             vars(model)["_optimizer"] = optimizer_builder_fun(model)
         if shared_model:
             # Before a step, for values that a script has fed to the first replica. After it, for a test model.
-            for copy in sharing.copies(replicas, trained, homes):
+            for copy in sharing.copies(replicas, trained, device_map):
                 model.net.Proto().op.insert(0, copy)
-            model.net.extend_ops(sharing.copies(replicas, trained, homes))
+            model.net.extend_ops(sharing.copies(replicas, trained, device_map))
 
-        checkpoints.start_alike(model, replicas)
+        checkpoints.add_initial_broadcast(model, replicas)
         noise = _add_after_sync(model, replicas, post_sync_builder_fun) if post_sync_builder_fun else []
         copied = [*trained, *(computed if broadcast_computed_params else ())]
-        alike = {*state.kept_alike(model), *(name for group in copied for name in group)}
+        synchronized = {*state.synchronized_blobs(model), *(name for group in copied for name in group)}
         changing = dict.fromkeys([*state.changed_by_steps(model, replicas), *noise])
-        replicas.own_state = [name for name in changing if name not in alike]
-        recording.track(model, replicas)
+        replicas.own_state = [name for name in changing if name not in synchronized]
+        recording.add_recording(model, replicas)
 
 
 def Parallelize_CPU(*args: Any, **kwargs: Any) -> None:
@@ -118,7 +125,7 @@ def _add_after_sync(model: ModelHelper, replicas: Replicas, build: Builder) -> l
     start = len(model.param_init_net.Proto().op)
     building.for_each_replica(model, replicas, build)
     fills = [op for op in model.param_init_net.Proto().op[start:] if op.type in RANDOM_FILLS]
-    replicas.mark(fills, 0)
+    replicas.assign_replica(fills, 0)
     return [op.output[0] for op in fills]
 
 

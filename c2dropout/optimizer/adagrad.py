@@ -14,11 +14,15 @@ from c2dropout.parameter_info import ParameterInfo
 
 
 class AdagradOptimizer(AdaptiveOptimizer):
-    """Divides each step by the root of the sum of the squared gradients so far. Other keywords go to the `policy`.
+    """Divides each step by the root of the sum of the squared gradients so far.
 
-    `decay` multiplies that sum at each step. `weight_decay` spares parameters of one dimension, which are mostly
-    biases. The two output flags add the blobs `<param>_effective_lr` and `<param>_update`, for dense gradients, which
-    are also the only ones that `lars` applies to.
+    Args:
+        alpha, decay: The learning rate, and a factor on that sum at each step. Sparse gradients need a `decay` of 1.
+        weight_decay: Applies to all but parameters of one dimension, which are mostly biases.
+        output_effective_lr, output_effective_lr_and_update: For dense gradients, write `<param>_effective_lr`, or
+            that and `<param>_update`. `policy`, `sparse_dedup_aggregator`, `lars` and `kwargs` are as for SGD.
+    Raises:
+        ValueError: `lars` comes with `weight_decay`, or `rowWise` or one of the last five named options is in use.
     """
 
     def __init__(
@@ -78,7 +82,7 @@ class AdagradOptimizer(AdaptiveOptimizer):
             net.SparseAdagrad([*state, grad.indices, grad.values, rate], state, **settings)
             return
         if self.lars is not None:
-            rate = self._layer_rate(net, param_init_net, param, grad, rate, self.lars)
+            rate = self._lars_rate(net, param_init_net, param, grad, rate, self.lars)
         count = 2 if self.output_effective_lr_and_update else int(self.output_effective_lr)
         extras = [f"{param}_effective_lr", f"{param}_update"][:count]
         net.Adagrad([*state, grad, rate], [*state, *extras], decay=float(self.decay), **settings)
@@ -99,6 +103,6 @@ def build_adagrad(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> AdagradOptimizer:
-    """As `build_sgd`, with AdagradOptimizer's keywords. With `parameters`, only those are updated and clipped."""
+    """Adds Adagrad, as `build_sgd` adds SGD. With `parameters`, only those are updated and clipped."""
     optimizer = AdagradOptimizer(base_learning_rate, **kwargs)
     return add_updates(model, optimizer, max_gradient_norm, allow_lr_injection, parameters)

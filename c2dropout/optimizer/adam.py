@@ -12,10 +12,10 @@ from c2dropout.parameter_info import ParameterInfo
 
 
 class AdamOptimizer(AdaptiveOptimizer):
-    """Adam with Caffe2's update rule. Other keywords go to the `policy`.
+    """Adam with Caffe2's update rule. `alpha` is the learning rate, and the arguments of SgdOptimizer mean the same.
 
     Unlike torch's, it adds `epsilon` before it corrects the moments' bias, and its first step counts as the second.
-    `weight_decay` times each parameter is added to its gradient, as in torch.
+    `use_lr_adaption`, `rowWise`, `enableRAdam` and `use_smart_decay` are not supported, and raise ValueError.
     """
 
     def __init__(
@@ -81,5 +81,5 @@ def build_adam(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> AdamOptimizer:
-    """As `build_sgd`, with AdamOptimizer's keywords."""
+    """Adds Adam, and returns the optimizer. `kwargs` are AdamOptimizer's, and the rest is as for `build_sgd`."""
     return add_updates(model, AdamOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)

@@ -88,7 +88,14 @@ class Optimizer:
         iter_val: int = 0,
         **kwargs: Any,
     ) -> tuple[BlobReference, BlobReference]:
-        """The learning rate on the current device, and the iteration counter. Each is added once."""
+        """Adds the iteration counter and the learning rate on the current device, unless the nets have them already.
+
+        Args:
+            learning_rate_blob, iter_val: A name for the rate's blob, and the counter's first value.
+            policy, **kwargs: The arguments of the LearningRate operator.
+        Returns:
+            The blobs of the rate and the counter. The rate is negated, for an update that adds rate * gradient.
+        """
         base, multiplier = float(base_learning_rate), self._lr_multiplier
         rate = core.ScopedBlobReference(learning_rate_blob or self.make_unique_blob_name("lr"), net)
         iteration = iteration_counter(param_init_net, net, first=iter_val)
@@ -135,9 +142,9 @@ class Optimizer:
         if used := [name for name, value in options.items() if value]:
             raise ValueError(f"{type(self).__name__} does not support {' or '.join(used)}")
 
-    def _zeros(self, param_init_net: Net, model: BlobReference, name: str) -> BlobReference:
-        """New state for one parameter, with the shape and type of `model`."""
-        state: BlobReference = param_init_net.ConstantFill(model, name, value=0.0)
+    def _zeros(self, param_init_net: Net, like: BlobReference, name: str) -> BlobReference:
+        """New state for one parameter, with the shape and type of `like`."""
+        state: BlobReference = param_init_net.ConstantFill(like, name, value=0.0)
         self._aux_params.local.append(state)
         return state
 
@@ -166,7 +173,7 @@ class Optimizer:
         total = net.NextBlob(f"{grad}_decayed") if str(grad) in self._shared_gradients else grad
         return net.WeightedSum([grad, self._one(param_init_net), info.blob, factor], total)
 
-    def _layer_rate(
+    def _lars_rate(
         self, net: Net, param_init_net: Net, param: BlobReference, grad: Any, rate: BlobReference, offset: float
     ) -> Any:
         settings = {"weight_decay": 0.0, "trust": 1.0, "lr_max": float(np.finfo(np.float32).max)}

@@ -12,11 +12,11 @@ from c2dropout.core.schema import HELPER_ARGUMENTS
 _BUILDERS_KEYWORDS = ("max_gradient_norm", "allow_lr_injection")
 
 
-class _Unnamed(str):
+class _DefaultPolicy(str):
     """A default that can be told from the same name in a call."""
 
 
-FIXED: str = _Unnamed("fixed")
+FIXED: str = _DefaultPolicy("fixed")
 
 
 def check_policy_keywords(optimizer: type, policy: str, keywords: Mapping[str, Any]) -> None:
@@ -28,7 +28,7 @@ def check_policy_keywords(optimizer: type, policy: str, keywords: Mapping[str, A
             continue
         if key in of_policies or key.startswith("sub_policy_"):
             # A stepsize does nothing without a gamma, under any policy that could have been meant.
-            if isinstance(policy, _Unnamed) and key != "stepsize" and (key, value) != ("gamma", 1):
+            if isinstance(policy, _DefaultPolicy) and key != "stepsize" and (key, value) != ("gamma", 1):
                 raise TypeError(
                     f"{optimizer.__name__}: {key} belongs to a learning rate policy, and none is named; "
                     'pass one, such as policy="step", or policy="fixed" for a constant rate'

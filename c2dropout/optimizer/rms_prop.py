@@ -11,10 +11,10 @@ from c2dropout.parameter_info import ParameterInfo
 
 
 class RmsPropOptimizer(AdaptiveOptimizer):
-    """Divides each step by the root of a running mean of the squared gradient. Other keywords go to the `policy`.
+    """Divides each step by the root of a running mean of the squared gradient, which keeps `decay` of its old value.
 
-    As in Caffe2, the momentum that is carried over is multiplied by the learning rate again at each step.
-    `weight_decay` times each parameter is added to its gradient, as in torch.
+    `alpha` is the learning rate. As in Caffe2, the momentum that is carried over is multiplied by it again at each
+    step. `weight_decay`, `policy` and `kwargs` are as for SgdOptimizer.
     """
 
     def __init__(
@@ -59,5 +59,5 @@ def build_rms_prop(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> RmsPropOptimizer:
-    """As `build_sgd`, with RmsPropOptimizer's keywords. The gradients must be dense."""
+    """Adds RMSProp for dense gradients. `kwargs` are RmsPropOptimizer's, and the rest is as for `build_sgd`."""
     return add_updates(model, RmsPropOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)

@@ -1,8 +1,6 @@
 """The walk over a model's parameters, and the factors that clipping and injection put on the learning rate."""
 
-import collections
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +9,7 @@ from c2dropout import core, workspace
 from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.building.references import BlobLike, Blobs, as_list, blob_name, full_name
 from c2dropout.core.errors import suggestion
-from c2dropout.helpers.train import replica_of
+from c2dropout.helpers.train import replica_of, shared_gradients
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import HOST, Optimizer, float32_copy
 from c2dropout.parameter_info import ParameterInfo
@@ -32,18 +30,13 @@ def devices_of(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[caffe
     return [written.get(info.name) or written.get(str(_values(info))) or HOST for info in infos]
 
 
-def shared_gradients(infos: Sequence[ParameterInfo]) -> set[str]:
-    uses = collections.Counter(str(_values(info)) for info in infos)
-    return {name for name, count in uses.items() if count > 1}
-
-
-def updated_here(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
+def of_current_replica(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
     """In a replica's scope, its own parameters. Those that the replicas share go with the first."""
     here = replica_of(model, core.CurrentNameScope())
     return [info for info in infos if here in (None, replica_of(model, info.name) or 0)]
 
 
-def _listed(model: ModelHelper, infos: Sequence[ParameterInfo], parameters: Blobs) -> list[ParameterInfo]:
+def _select_parameters(model: ModelHelper, infos: Sequence[ParameterInfo], parameters: Blobs) -> list[ParameterInfo]:
     """Those that `parameters` names. A string may be a whole name, or one within the current scope."""
     known = set(map(str, model.params)) | {info.name for info in infos}
     names = {full_name(blob) if full_name(blob) in known else blob_name(blob) for blob in as_list(parameters)}
@@ -78,46 +71,40 @@ def add_updates(
     """Has `optimizer` update the model's parameters, or the listed ones, each on its own device. Returns it."""
     model.Validate()
     everything = model.GetOptimizationParamInfo()
-    trained = everything if parameters is None else _listed(model, everything, parameters)
+    trained = everything if parameters is None else _select_parameters(model, everything, parameters)
     _check_lars(optimizer, trained)
-    infos = updated_here(model, trained)
+    infos = of_current_replica(model, trained)
     devices = devices_of(model, infos)
 
     # A model on one device works out its multiplier there, so that a step never waits for the CPU.
     places = {(device.HasField("device_type"), device.device_type, device.device_id) for device in devices}
-    home = devices[0] if len(places) == 1 else HOST
+    target = devices[0] if len(places) == 1 else HOST
     multiplier = None
     if max_gradient_norm is not None and infos:
-        multiplier = _clipping_factor(model, trained, home, max_gradient_norm)
+        multiplier = _clipping_factor(model, trained, target, max_gradient_norm)
     if allow_lr_injection:
         injected = model.param_init_net.ConstantFill([], LR_INJECTION, shape=[1], value=1.0, device_option=HOST)
-        with core.DeviceScope(home):
+        with core.DeviceScope(target):
             injected = model.net.CopyFromCPUInput(injected)
             multiplier = model.net.Mul([multiplier, injected], "lr_multiplier", broadcast=1) if multiplier else injected
     optimizer.add_lr_multiplier(multiplier)
 
-    shared = shared_gradients(everything)
+    shared = shared_gradients(info.grad for info in everything)
     for info, device in zip(infos, devices, strict=True):
         chosen = info.optimizer or optimizer
         chosen._shared_gradients = shared
-        with core.DeviceScope(device), _multiplied(model, chosen, multiplier if chosen is not optimizer else None):
-            chosen(model.net, model.param_init_net, info)
+        # A parameter's own optimizer follows the model's clipping and injection, beside any factor of its own.
+        own, follows = chosen._lr_multiplier, chosen is not optimizer and multiplier is not None
+        with core.DeviceScope(device):
+            if follows:
+                factors = [] if own is None else [model.net.CopyFromCPUInput(each) for each in (own, multiplier)]
+                chosen.add_lr_multiplier(model.net.Mul(factors, broadcast=1) if factors else multiplier)
+            try:
+                chosen(model.net, model.param_init_net, info)
+            finally:
+                if follows:
+                    chosen.add_lr_multiplier(own)
     return optimizer
-
-
-@contextlib.contextmanager
-def _multiplied(model: ModelHelper, optimizer: Optimizer, multiplier: BlobLike | None) -> Iterator[None]:
-    """Has a parameter's own optimizer follow the model's clipping and injection, beside any factor of its own."""
-    if multiplier is None:
-        yield
-        return
-    if (own := optimizer._lr_multiplier) is not None:
-        multiplier = model.net.Mul([model.net.CopyFromCPUInput(each) for each in (own, multiplier)], broadcast=1)
-    optimizer.add_lr_multiplier(multiplier)
-    try:
-        yield
-    finally:
-        optimizer.add_lr_multiplier(own)
 
 
 def _injection_blobs() -> list[BlobReference]:
@@ -136,7 +123,7 @@ def set_lr_injection(lr_injection_value: float) -> None:
 
 
 def get_lr_injection() -> Any:
-    """That factor, as an array of one element."""
+    """The factor that `set_lr_injection` sets, as an array of one element."""
     return workspace.FetchBlob(_injection_blobs()[0])
 
 
@@ -145,9 +132,9 @@ def _values(info: ParameterInfo) -> Any:
 
 
 def _clipping_factor(
-    model: ModelHelper, infos: Sequence[ParameterInfo], home: caffe2_pb2.DeviceOption, limit: float
+    model: ModelHelper, infos: Sequence[ParameterInfo], target: caffe2_pb2.DeviceOption, limit: float
 ) -> Any:
-    """A blob on `home` with what the gradients must be multiplied by, for their joint norm to be at most `limit`.
+    """A blob on `target` with what the gradients must be multiplied by, for their joint norm to be at most `limit`.
 
     Each replica of a data-parallel model has the whole gradient, so only one of them counts.
     """
@@ -172,12 +159,12 @@ def _clipping_factor(
                         net.extend_ops([core.CreateOperator("_SparseSumSqr", [values, info.grad.indices], name)])
                     else:
                         net.SumSqrElements(values, name)
-                if home is HOST:
+                if target is HOST:
                     name = net.EnsureCPUOutput(name)
                 elif is_shared:
-                    name = net.CopyFromCPUInput(name, device_option=home)
+                    name = net.CopyFromCPUInput(name, device_option=target)
             squares.append(name)
-        with core.DeviceScope(home):
+        with core.DeviceScope(target):
             norm = net.Pow(net.Sum(squares, "grad_squared_full_sum"), "global_norm", exponent=0.5)
             # The limit is an argument, since a blob would be shared with any other model in the workspace.
             excess = net.Clip(net.Scale(norm, "relative_norm", scale=1 / limit), "excess", min=1.0)

@@ -2,10 +2,10 @@
 
 from c2dropout import core
 from c2dropout.core import BlobReference, Net
-from c2dropout.helpers.train import check_not_updated
+from c2dropout.helpers.train import check_not_updated, shared_gradients
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import Optimizer, device_suffix
-from c2dropout.optimizer.updates import devices_of, shared_gradients, updated_here
+from c2dropout.optimizer.updates import devices_of, of_current_replica
 from c2dropout.parameter_info import ParameterInfo
 
 
@@ -32,12 +32,16 @@ class WeightDecayBuilder(Optimizer):
 
 
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
-    """Decays `model.weights`, and no biases. Call it after AddGradientOperators, and before an optimizer is built."""
+    """Adds `weight_decay` times each of `model.weights` to its gradient. Call it after AddGradientOperators.
+
+    Raises:
+        ValueError: `weight_decay` is negative, a weight's gradient is sparse, or an optimizer has been built already.
+    """
     model.Validate()
     builder, infos = WeightDecayBuilder(weight_decay), model.GetOptimizationParamInfo()
-    builder._shared_gradients = shared_gradients(infos)
+    builder._shared_gradients = shared_gradients(info.grad for info in infos)
     weights = set(map(str, model.weights))
-    infos = [info for info in updated_here(model, infos) if info.name in weights]
+    infos = [info for info in of_current_replica(model, infos) if info.name in weights]
     if weight_decay:
         check_not_updated(model, [info.blob for info in infos])
     for info, device in zip(infos, devices_of(model, infos), strict=True):

@@ -49,9 +49,13 @@ def _results(net: caffe2_pb2.NetDef) -> list[str]:
 
 
 def Export(workspace: Any, net: Any, params: Iterable[BlobLike]) -> tuple[caffe2_pb2.NetDef, caffe2_pb2.NetDef]:
-    """An init net that holds the values of `params` in `workspace`, and a copy of `net` with its inputs and outputs.
+    """Exports `net` and the values that its `params` have in `workspace`, for `workspace.Predictor`.
 
-    A dropout that would drop raises, unless it says `always`, or the net has gradients and so is kept for training.
+    Returns:
+        Two NetDefs: an init net that holds the values, and a copy of `net` that lists its inputs and outputs.
+    Raises:
+        TypeError: A parameter has a type that an init net cannot hold, such as float64.
+        ValueError: A dropout would drop and does not say `always`. A net with gradients is not checked.
     """
     predict_net, init_net = copy_of(as_net_definition(net)), caffe2_pb2.NetDef()
     if not any(op.is_gradient_op for op in predict_net.op):

@@ -1,7 +1,7 @@
 """Exports a model's nets and parameters as one database, and makes a net from such a database."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from c2dropout import core, workspace
@@ -18,8 +18,22 @@ __all__ = ["PredictorExportMeta", "get_meta_net_def", "load_from_db", "prepare_p
 FileName = str | os.PathLike[str]
 
 
+def _key_method(role: str, part: str) -> Callable[["PredictorExportMeta"], str]:
+    def method(self: "PredictorExportMeta") -> str:
+        return get_comp_name(role, self.name)
+
+    method.__doc__ = f"The key of {part} in a MetaNetDef."
+    return method
+
+
 class PredictorExportMeta:
-    """What to export. An input or output that `shapes` leaves out takes its shape from the workspace."""
+    """Describes what `save_to_db` exports: a net, and the names of its `parameters`, `inputs` and `outputs`.
+
+    Args:
+        shapes: The shapes of inputs and outputs, by name. One that is left out takes its shape from the workspace.
+        name: A suffix for the model's keys. `net_type` and `num_workers` are stored in the predict net.
+        extra_init_net, global_init_net: Nets to run after the inputs are made, and after the parameters are loaded.
+    """
 
     def __init__(
         self,
@@ -43,37 +57,14 @@ class PredictorExportMeta:
         self.name, self.net_type, self.num_workers = name, net_type, num_workers
         self.extra_init_net, self.global_init_net = extra_init_net, global_init_net
 
-    def inputs_name(self) -> str:
-        """The key of the list of inputs in a MetaNetDef."""
-        return get_comp_name(constants.INPUTS_BLOB_TYPE, self.name)
-
-    def outputs_name(self) -> str:
-        """The key of the list of outputs in a MetaNetDef."""
-        return get_comp_name(constants.OUTPUTS_BLOB_TYPE, self.name)
-
-    def parameters_name(self) -> str:
-        """The key of the list of parameters in a MetaNetDef."""
-        return get_comp_name(constants.PARAMETERS_BLOB_TYPE, self.name)
-
-    def global_init_name(self) -> str:
-        """The key of the net that loads the parameters in a MetaNetDef."""
-        return get_comp_name(constants.GLOBAL_INIT_NET_TYPE, self.name)
-
-    def predict_init_name(self) -> str:
-        """The key of the net that makes the inputs and outputs in a MetaNetDef."""
-        return get_comp_name(constants.PREDICT_INIT_NET_TYPE, self.name)
-
-    def predict_net_name(self) -> str:
-        """The key of the predict net in a MetaNetDef."""
-        return get_comp_name(constants.PREDICT_NET_TYPE, self.name)
-
-    def train_init_plan_name(self) -> str:
-        """The key of a plan that sets up training in a MetaNetDef."""
-        return get_comp_name(constants.TRAIN_INIT_PLAN_TYPE, self.name)
-
-    def train_plan_name(self) -> str:
-        """The key of a training plan in a MetaNetDef."""
-        return get_comp_name(constants.TRAIN_PLAN_TYPE, self.name)
+    inputs_name = _key_method(constants.INPUTS_BLOB_TYPE, "the list of inputs")
+    outputs_name = _key_method(constants.OUTPUTS_BLOB_TYPE, "the list of outputs")
+    parameters_name = _key_method(constants.PARAMETERS_BLOB_TYPE, "the list of parameters")
+    global_init_name = _key_method(constants.GLOBAL_INIT_NET_TYPE, "the net that loads the parameters")
+    predict_init_name = _key_method(constants.PREDICT_INIT_NET_TYPE, "the net that makes the inputs and outputs")
+    predict_net_name = _key_method(constants.PREDICT_NET_TYPE, "the predict net")
+    train_init_plan_name = _key_method(constants.TRAIN_INIT_PLAN_TYPE, "a plan that sets up training")
+    train_plan_name = _key_method(constants.TRAIN_PLAN_TYPE, "a training plan")
 
 
 def _operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> caffe2_pb2.OperatorDef:
@@ -109,26 +100,20 @@ def get_meta_net_def(predictor_export_meta: PredictorExportMeta) -> caffe2_pb2.M
     predict.external_input.extend(name for name in dict.fromkeys(made) if name not in known)
     predict.MergeFrom(caffe2_pb2.NetDef(type=meta.net_type, num_workers=meta.num_workers))
 
-    blobs = {
-        meta.parameters_name(): meta.parameters,
-        meta.inputs_name(): meta.inputs,
-        meta.outputs_name(): meta.outputs,
-    }
-    nets = {
-        meta.predict_init_name(): predict_init,
-        meta.global_init_name(): global_init,
-        meta.predict_net_name(): predict,
-    }
-    return caffe2_pb2.MetaNetDef(
-        blobs=[{"key": key, "value": value} for key, value in blobs.items()],
-        nets=[{"key": key, "value": value} for key, value in nets.items()],
-    )
+    stored = caffe2_pb2.MetaNetDef()
+    stored.blobs.add(key=meta.parameters_name(), value=meta.parameters)
+    stored.blobs.add(key=meta.inputs_name(), value=meta.inputs)
+    stored.blobs.add(key=meta.outputs_name(), value=meta.outputs)
+    stored.nets.add(key=meta.predict_init_name(), value=predict_init)
+    stored.nets.add(key=meta.global_init_name(), value=global_init)
+    stored.nets.add(key=meta.predict_net_name(), value=predict)
+    return stored
 
 
 def save_to_db(
     db_type: str, db_destination: FileName, predictor_export_meta: PredictorExportMeta, use_ideep: bool = False
 ) -> None:
-    """Writes the nets, and the parameters' values in the current workspace."""
+    """Writes the nets, and the parameters' values in the current workspace, to the database `db_destination`."""
     if use_ideep:
         raise ValueError("save_to_db: use_ideep is not supported, since no blob here is on an IDEEP device")
     workspace.FeedBlob(constants.META_NET_DEF, get_meta_net_def(predictor_export_meta))
@@ -139,7 +124,7 @@ def save_to_db(
 def load_from_db(
     filename: FileName, db_type: str, device_option: caffe2_pb2.DeviceOption | None = None
 ) -> caffe2_pb2.MetaNetDef:
-    """The nets, moved to `device_option` or the current scope's. The global init net then loads the parameters."""
+    """Reads the nets, on `device_option` or the current scope's. Run the global init net to load the parameters."""
     reader, path = constants.PREDICTOR_DBREADER, os.fspath(filename)
     workspace.RunOperatorOnce(_operator("CreateDB", [], [reader], db=path, db_type=db_type))
     workspace.RunOperatorOnce(_operator("Load", [reader], [constants.META_NET_DEF]))
@@ -154,9 +139,10 @@ def load_from_db(
 def prepare_prediction_net(
     filename: FileName, db_type: str, device_option: caffe2_pb2.DeviceOption | None = None
 ) -> core.Net:
-    """Loads the parameters into the current workspace, and returns the predict net, created and ready to run.
+    """Loads a model that `save_to_db` wrote into the current workspace, and returns its net, created and ready to run.
 
-    As a Predictor does, it refuses a dropout that would drop, unless that says `always`.
+    Raises:
+        ValueError: A dropout would drop, and does not say `always`.
     """
     meta = load_from_db(filename, db_type, device_option)
     net = core.Net(GetNetOriginal(meta, constants.PREDICT_NET_TYPE))

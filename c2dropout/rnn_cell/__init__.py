@@ -2,10 +2,9 @@
 
 from c2dropout.rnn_cell.attending import AttentionCell, LSTMWithAttentionCell
 from c2dropout.rnn_cell.base import RNNCell
-from c2dropout.rnn_cell.basic import BasicRNNCell
 from c2dropout.rnn_cell.dropout import DropoutCell
 from c2dropout.rnn_cell.functions import LSTM, BasicRNN, LSTMWithAttention
-from c2dropout.rnn_cell.lstm import LSTMCell, LSTMInitializer
+from c2dropout.rnn_cell.gated import BasicRNNCell, LSTMCell, LSTMInitializer
 from c2dropout.rnn_cell.stack import MultiRNNCell, MultiRNNCellInitializer
 from c2dropout.rnn_cell.unrolled import UnrolledCell
 

@@ -8,16 +8,20 @@ from c2dropout.attention import AttentionType
 from c2dropout.core import BlobReference
 from c2dropout.core.building.references import BlobLike
 from c2dropout.model_helper import ModelHelper
-from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, States, check_cell, check_size, pinned, pinned_or_none
-from c2dropout.rnn_cell.lstm import LSTMCell
+from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, States, check_cell, check_size, resolved, resolved_or_none
+from c2dropout.rnn_cell.gated import LSTMCell
 
 
 class AttentionCell(RNNCell):
     """Runs `decoder_cell`, and then attends to `encoder_outputs` with that cell's output.
 
     The states are the decoder's, the context, and for SoftCoverage the coverage. The output is the decoder's joined to
-    the context. An LSTM decoder's gates also read the previous context. If `weighted_encoder_outputs` is None, it is
-    a learnt projection of the encoder's outputs.
+    the context. An LSTM decoder's gates also read the previous context.
+
+    Args:
+        encoder_outputs, encoder_lengths: A sequence of width `encoder_output_dim`, and its lengths or None.
+        weighted_encoder_outputs: The encoder's term in the scores. With None, it is a learnt projection.
+        attention_memory_optimization: Computes the largest blob again in the backward pass, instead of saving it.
     """
 
     def __init__(
@@ -75,15 +79,15 @@ class AttentionCell(RNNCell):
             raise ValueError(f"{type(self).__name__}: only SoftCoverage has a coverage, not {self.attention_type.name}")
         self._derive(model, "coverage_weights")
         steps = model.net.Slice(model.net.Shape(self.encoder_outputs), starts=[0], ends=[1])
-        return pinned(model.net.ConstantFill(steps, self.scope("initial_coverage"), value=0.0, input_as_shape=1))
+        return resolved(model.net.ConstantFill(steps, self.scope("initial_coverage"), value=0.0, input_as_shape=1))
 
     def prepare_input(self, model: ModelHelper, input_blob: BlobLike) -> BlobLike:
-        arguments: dict[str, Any] = {"encoder_lengths": pinned_or_none(self.encoder_lengths)}
+        arguments: dict[str, Any] = {"encoder_lengths": resolved_or_none(self.encoder_lengths)}
         if self._has_coverage:
             arguments["coverage_weights"] = self._derive(model, "coverage_weights")
         arguments["encoder_outputs_transposed"] = self._derive(model, "encoder_outputs_transposed")
         if self.attention_type is not AttentionType.Dot:
-            given = pinned_or_none(self.weighted_encoder_outputs)
+            given = resolved_or_none(self.weighted_encoder_outputs)
             arguments["weighted_encoder_outputs"] = given or self._derive(model, "weighted_encoder_outputs")
         self._encoder_arguments = arguments
         return self.decoder_cell.prepare_input(model, input_blob)
@@ -110,7 +114,7 @@ class AttentionCell(RNNCell):
     ) -> States:
         if not self._encoder_arguments:
             raise RuntimeError(f"{type(self).__name__}: call prepare_input before adding a step")
-        previous = [*map(pinned, states)]
+        previous = [*map(resolved, states)]
         decoder_states, (context, *coverage) = self._split(previous)
         extras = [(context, self.encoder_output_dim), *(extra_inputs or ())]
         new = list(self.decoder_cell._apply(model, input_t, seq_lengths, decoder_states, timestep, extras))
@@ -126,10 +130,10 @@ class AttentionCell(RNNCell):
             arguments["attention_weighted_encoder_context_t_prev"] = context
         elif self._has_coverage:
             arguments["coverage_t_prev"] = coverage[0]
-        context, weights, large, *coverage = _ATTEND[self.attention_type](model, **arguments)
+        context, weights, recomputable, *coverage = _ATTEND[self.attention_type](model, **arguments)
         self._latest = query, weights
         if self.attention_memory_optimization:
-            self.recompute_blobs = list(large)
+            self.recompute_blobs = list(recomputable)
 
         index = self.get_output_state_index()
         new[index] = model.net.Copy(new[index], self.scope("hidden_t_external"))
@@ -144,8 +148,8 @@ class AttentionCell(RNNCell):
         decoder_outputs, own = self._split(state_outputs, blobs_per_state=2)
         return self._join(model, self.decoder_cell._prepare_output_sequence(model, decoder_outputs), own[0])
 
-    def _leaves(self) -> list[RNNCell]:
-        return self.decoder_cell._leaves()
+    def _leaf_cells(self) -> list[RNNCell]:
+        return self.decoder_cell._leaf_cells()
 
     def _latest_step(self) -> tuple[BlobReference, BlobReference]:
         """The decoder's output, and the attention weights."""
@@ -160,7 +164,7 @@ class AttentionCell(RNNCell):
 
     def _join(self, model: ModelHelper, output: BlobReference, context: BlobReference) -> BlobReference:
         with self._name_scope():
-            return pinned(brew.concat(model, [output, context], "states_and_context_combination", axis=2))
+            return resolved(brew.concat(model, [output, context], "states_and_context_combination", axis=2))
 
 
 _ATTEND: dict[AttentionType, Any] = {

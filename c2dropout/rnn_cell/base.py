@@ -21,13 +21,13 @@ class StateInitializer(Protocol):
     def create_states(self, model: ModelHelper) -> States: ...
 
 
-def pinned(blob: BlobLike) -> BlobReference:
-    """A reference that names the same blob within any further name scope."""
+def resolved(blob: BlobLike) -> BlobReference:
+    """Puts a string under the current name scope. The reference then names the same blob in any scope."""
     return blob if isinstance(blob, BlobReference) else BlobReference(full_name(blob))
 
 
-def pinned_or_none(blob: BlobLike | None) -> BlobReference | None:
-    return None if blob is None else pinned(blob)
+def resolved_or_none(blob: BlobLike | None) -> BlobReference | None:
+    return None if blob is None else resolved(blob)
 
 
 def check_size(owner: object, name: str, value: Any) -> int:
@@ -47,8 +47,9 @@ def check_cell(owner: object, name: str, cell: Any) -> "RNNCell":
 class RNNCell:
     """Describes one step of a recurrent layer. Sequences are [steps, batch, width], and states [1, batch, width].
 
-    A subclass defines `apply_override` and `get_state_names_override`, whose names are put under the cell's name. Or it
-    defines `_apply` and `get_state_names`, and calls `scope` itself. With `forward_only`, no backward step is built.
+    A subclass defines `apply_override` and `get_state_names_override`, whose names are put under the cell's `name`. Or
+    it defines `_apply` and `get_state_names`, and calls `scope` itself. With `forward_only`, no backward step is built.
+    `initializer.create_states(model)` makes the initial states when the caller gives none.
     """
 
     _state_filters: tuple[StateFilter, ...] = ()
@@ -72,10 +73,17 @@ class RNNCell:
     def apply(
         self, model: ModelHelper, input_t: BlobLike, seq_lengths: BlobLike | None, states: Blobs, timestep: BlobLike
     ) -> tuple[BlobReference, States]:
-        """Adds one step to the model, and returns its output and the new states. `timestep` is an int32 on the CPU."""
+        """Adds one step to the model.
+
+        Args:
+            input_t, states: The step's input and a blob for each previous state, all of shape [1, batch, width].
+            seq_lengths, timestep: An int32 for each sequence or None, and the step's number as an int32 on the CPU.
+        Returns:
+            The step's output, and the new states.
+        """
         previous = self._checked_states(states, "states")
-        prepared = pinned(self.prepare_input(model, input_t))
-        new = self._step(model, prepared, pinned_or_none(seq_lengths), previous, pinned(timestep))
+        prepared = resolved(self.prepare_input(model, input_t))
+        new = self._step(model, prepared, resolved_or_none(seq_lengths), previous, resolved(timestep))
         return self._prepare_output(model, new), new
 
     def apply_over_sequence(
@@ -86,10 +94,16 @@ class RNNCell:
         initial_states: Blobs | None = None,
         outputs_with_grads: Iterable[int] | None = None,
     ) -> tuple[BlobReference, States]:
-        """Adds the whole recurrence. Returns the output sequence, and each state's sequence followed by its last value.
+        """Adds a RecurrentNetwork that applies the cell to each step of `inputs`.
 
-        Without `initial_states`, the initializer makes them. `outputs_with_grads` has positions in the second result,
-        as for `recurrent_net`; by default, that of the output.
+        Args:
+            seq_lengths: An int32 for each sequence, or None if all are full.
+            initial_states: A blob for each state. With None, the cell's initializer makes them.
+            outputs_with_grads: Positions in the second result, as for `recurrent_net`. By default, the output's.
+        Returns:
+            The output sequence, and a tuple with each state's sequence followed by its last value.
+        Raises:
+            ValueError: The number of initial states is wrong, or there are none and the cell has no initializer.
         """
         if initial_states is None:
             initial_states = self._create_states(model)
@@ -99,7 +113,7 @@ class RNNCell:
         step = ModelHelper(self.name, init_params=model.init_params, param_model=model, arg_scope=model.arg_scope)
         declared = ["input_t", "timestep", *(f"{name}_prev" for name in self.get_state_names())]
         input_t, timestep, *previous = step.net.AddScopedExternalInputs(*declared)
-        new = self._step(step, input_t, pinned_or_none(seq_lengths), previous, timestep)
+        new = self._step(step, input_t, resolved_or_none(seq_lengths), previous, timestep)
         step.net.AddExternalOutput(*new)
 
         if outputs_with_grads is None:
@@ -170,7 +184,7 @@ class RNNCell:
         """As `apply_override`, outside the cell's name scope."""
         arguments: list[Any]
         *arguments, extras = self._rectify_apply_inputs(input_t, seq_lengths, states, timestep, extra_inputs)
-        if _takes(self.apply_override, 6):
+        if _accepts_count(self.apply_override, 6):
             arguments.append(extras)
         elif extras:
             raise TypeError(f"{type(self).__name__}.apply_override must take extra_inputs to be used with attention")
@@ -186,8 +200,8 @@ class RNNCell:
         extra_inputs: ExtraInputs | None,
     ) -> tuple[BlobReference, BlobReference | None, States, BlobReference, ExtraInputs | None]:
         """The same arguments with each string made a reference, before a cell enters its own name scope."""
-        extras = None if extra_inputs is None else [(pinned(blob), width) for blob, width in extra_inputs]
-        return pinned(input_t), pinned_or_none(seq_lengths), [*map(pinned, states)], pinned(timestep), extras
+        extras = None if extra_inputs is None else [(resolved(blob), width) for blob, width in extra_inputs]
+        return resolved(input_t), resolved_or_none(seq_lengths), [*map(resolved, states)], resolved(timestep), extras
 
     def _prepare_output(self, model: ModelHelper, states: States) -> BlobReference:
         """One step's output, from its new states."""
@@ -202,7 +216,7 @@ class RNNCell:
     def _name_scope(self) -> contextlib.AbstractContextManager[None]:
         return core.NameScope(self.name or "")
 
-    def _leaves(self) -> list["RNNCell"]:
+    def _leaf_cells(self) -> list["RNNCell"]:
         """The cells, at any depth, that own the states."""
         return [self]
 
@@ -210,13 +224,13 @@ class RNNCell:
         if self.initializer is None:
             raise ValueError(f"{type(self).__name__} has no initializer, so it needs initial_states")
         with self._name_scope():
-            return [*map(pinned, self.initializer.create_states(model))]
+            return [*map(resolved, self.initializer.create_states(model))]
 
     def _checked_states(self, states: Blobs, what: str) -> list[BlobReference]:
         given, names = as_list(states), list(self.get_state_names())
         if len(given) != len(names):
             raise ValueError(f"{type(self).__name__}: expected {len(names)} {what}, for {names}, got {len(given)}")
-        return [*map(pinned, given)]
+        return [*map(resolved, given)]
 
     def _step(
         self,
@@ -229,9 +243,52 @@ class RNNCell:
         return self._checked_states(self._apply(model, input_t, seq_lengths, states, timestep), "states from a step")
 
 
-def _takes(function: Callable[..., object], count: int) -> bool:
+def _accepts_count(function: Callable[..., object], count: int) -> bool:
     try:
         inspect.signature(function).bind(*[None] * count)
     except TypeError:
         return False
     return True
+
+
+class WrapperCell(RNNCell):
+    """Forwards everything to an inner cell. Its name is in no parameter's name, so wrapping keeps checkpoints valid."""
+
+    def __init__(self, cell: RNNCell, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._inner = check_cell(self, "the wrapped cell", cell)
+
+    def get_state_names(self) -> Sequence[str]:
+        return self._inner.get_state_names()
+
+    def get_output_state_index(self) -> int:
+        return self._inner.get_output_state_index()
+
+    def get_output_dim(self) -> int:
+        return self._inner.get_output_dim()
+
+    def prepare_input(self, model: ModelHelper, input_blob: BlobLike) -> BlobLike:
+        return self._inner.prepare_input(model, input_blob)
+
+    def _apply(
+        self,
+        model: ModelHelper,
+        input_t: BlobLike,
+        seq_lengths: BlobLike | None,
+        states: Sequence[BlobLike],
+        timestep: BlobLike,
+        extra_inputs: ExtraInputs | None = None,
+    ) -> States:
+        return self._inner._apply(model, input_t, seq_lengths, states, timestep, extra_inputs)
+
+    def _prepare_output(self, model: ModelHelper, states: States) -> BlobReference:
+        return self._inner._prepare_output(model, states)
+
+    def _prepare_output_sequence(self, model: ModelHelper, state_outputs: States) -> BlobReference:
+        return self._inner._prepare_output_sequence(model, state_outputs)
+
+    def _leaf_cells(self) -> list[RNNCell]:
+        return self._inner._leaf_cells()
+
+    def _create_states(self, model: ModelHelper) -> States:
+        return self._inner._create_states(model) if self.initializer is None else super()._create_states(model)

@@ -9,17 +9,23 @@ from c2dropout.core import BlobReference
 from c2dropout.core.building.net import as_net_definition
 from c2dropout.core.building.references import BlobLike
 from c2dropout.model_helper import ModelHelper
-from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, StateFilter, States, pinned
+from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, StateFilter, States, WrapperCell, resolved
 from c2dropout.rnn_cell.unrolled import UnrolledStep
-from c2dropout.rnn_cell.wrapper import WrapperCell
 
 
 class DropoutCell(WrapperCell):
-    """Drops a share `dropout_ratio` of a cell's output. The states that pass from step to step are never dropped.
+    """Applies dropout to another cell's output. The states that pass from step to step are never dropped.
 
-    `state_dropout_ratio` drops the previous hidden state where the gates read it. With `variational`, all the steps of
-    a sequence have one mask. `is_test` is required. `use_cudnn` alone chooses the engine, whatever any arg_scope says.
-    A ratio of None or 0 adds no operator, and nor does a cell that is `forward_only`.
+    Args:
+        dropout_ratio: The chance that an element of `internal_cell`'s output is dropped. None or 0 adds no operator.
+        state_dropout_ratio: The same for the previous hidden state, where the gates read it.
+        is_test: False to train, True to predict.
+        use_cudnn: Names the CUDNN engine in place of DEFAULT, whatever any arg_scope says.
+        variational: Gives all the steps of a sequence one mask.
+        **kwargs: RNNCell's arguments. With `forward_only`, no dropout is added.
+    Raises:
+        AssertionError: `is_test` is not given.
+        TypeError, ValueError: A keyword is unknown, `is_test` is not a bool, or a ratio is not from 0 to 1.
     """
 
     def __init__(
@@ -64,7 +70,7 @@ class DropoutCell(WrapperCell):
         extra_inputs: ExtraInputs | None = None,
     ) -> States:
         ratio = 0.0 if self.forward_only else self.state_dropout_ratio or 0.0
-        outer_filters = {leaf: leaf._state_filters for leaf in self._leaves()} if ratio else {}
+        outer_filters = {leaf: leaf._state_filters for leaf in self._leaf_cells()} if ratio else {}
         waiting = set(outer_filters)
 
         def filter_for(leaf: RNNCell) -> StateFilter:
@@ -104,15 +110,15 @@ class DropoutCell(WrapperCell):
 
     def _drop(self, model: ModelHelper, blob: BlobReference, name: BlobLike, ratio: float) -> BlobReference:
         settings = {"ratio": float(ratio), "is_test": bool(self.is_test)}
-        shared = model.masks if self.variational and not self.is_test and isinstance(model, UnrolledStep) else None
-        if shared is not None and (mask := shared.reuse()) is not None:
+        step = model if self.variational and not self.is_test and isinstance(model, UnrolledStep) else None
+        if step is not None and step.unused_masks:
             engine = "CUDNN" if self.use_cudnn else "DEFAULT"
-            return pinned(model.net.DropoutGrad([blob, mask], name, engine=engine, **settings))
+            return resolved(model.net.DropoutGrad([blob, step.unused_masks.pop(0)], name, engine=engine, **settings))
         variational = 1 if self.variational else None
         dropped = brew.dropout(model, blob, name, use_cudnn=self.use_cudnn, variational=variational, **settings)
-        if shared is not None:
-            shared.keep(BlobReference(as_net_definition(model.net).op[-1].output[1]))
-        return pinned(dropped)
+        if step is not None:
+            step.masks.append(BlobReference(as_net_definition(model.net).op[-1].output[1]))
+        return resolved(dropped)
 
 
 def _checked_ratio(name: str, ratio: Any) -> float | None:

@@ -10,8 +10,7 @@ from c2dropout.core.building.references import BlobLike, Blobs
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.attending import LSTMWithAttentionCell
 from c2dropout.rnn_cell.base import RNNCell, States
-from c2dropout.rnn_cell.basic import BasicRNNCell
-from c2dropout.rnn_cell.lstm import LSTMCell
+from c2dropout.rnn_cell.gated import BasicRNNCell, LSTMCell
 from c2dropout.rnn_cell.stack import MultiRNNCell
 from c2dropout.rnn_cell.unrolled import UnrolledCell
 
@@ -35,10 +34,16 @@ def build_layers(
     static_rnn_unroll_size: int | None = None,
     **cell_kwargs: Any,
 ) -> tuple[Any, ...]:
-    """Adds a layer of width `dim_out`, or one for each width in a list. Other keywords go to the cells.
+    """Makes a cell of width `dim_out`, or a stack for a list of widths, and applies it to `input_blob`.
 
-    Returns each state's sequence followed by its last value, and `outputs_with_grads` counts among the top layer's.
-    With `return_params`, which needs a single LSTM layer, the names of the parameters come last.
+    Args:
+        seq_lengths, initial_states, outputs_with_grads: As for `RNNCell.apply_over_sequence`. The positions count
+            from the top layer's first state.
+        scope: The name of the cell or stack. Keywords not described here go to each cell.
+        static_rnn_unroll_size: Writes out this many steps as ordinary operators, as UnrolledCell does.
+    Returns:
+        Each state's sequence followed by its last value: the top layer's, unless `return_last_layer_only` is false.
+        With `return_params`, which needs a single LSTM layer, a dict of the parameters' names comes last.
     """
     widths = list(dim_out) if isinstance(dim_out, Sequence) else [dim_out]
     if not widths:
@@ -96,7 +101,7 @@ def LSTMWithAttention(
     forget_bias: float = 0.0,
     forward_only: bool = False,
 ) -> States:
-    """Adds an LSTM decoder that attends to `encoder_outputs`.
+    """Makes an LSTMWithAttentionCell named `scope`, and applies it to `decoder_inputs` from the three initial states.
 
     Returns the sequence and the last value of the hidden state, the cell, the context, and any coverage.
     """

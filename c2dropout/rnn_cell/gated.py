@@ -1,4 +1,4 @@
-"""The base of the cells whose gates are the sum of a projected input and a projected state."""
+"""The plain and LSTM cells, and the base that they share with the GRU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,12 +6,15 @@ from typing import Any
 from c2dropout import brew
 from c2dropout.core import BlobReference
 from c2dropout.core.building.references import BlobLike, as_list
+from c2dropout.initializers import ExternalInitializer, Initializer
 from c2dropout.model_helper import ModelHelper
-from c2dropout.rnn_cell.base import RNNCell, States, check_size, pinned
+from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, StateInitializer, States, check_size, resolved
+
+_ACTIVATIONS = {"relu": "Relu", "tanh": "Tanh"}
 
 
 class GatedCell(RNNCell):
-    """Past its length, a sequence keeps its last states, or with `drop_states` has zeros."""
+    """The base of the cells whose gates are the sum of a projected input and a projected state."""
 
     _gate_count = 1
 
@@ -40,7 +43,7 @@ class GatedCell(RNNCell):
 
     def prepare_input(self, model: ModelHelper, input_blob: BlobLike) -> BlobLike:
         projected = brew.fc(model, input_blob, self.scope("i2h"), self.input_size, self.gates_size, axis=2)
-        return pinned(projected)
+        return resolved(projected)
 
     def _add_gates(self, model: ModelHelper, recurrent: BlobReference, width: int, input_t: BlobReference) -> Any:
         gates = brew.fc(model, recurrent, "gates_t", width, self.gates_size, axis=2)
@@ -64,4 +67,130 @@ class GatedCell(RNNCell):
             sequence_lengths=seq_lengths is not None,
         )
         model.net.AddExternalOutput(*as_list(made))
-        return tuple(map(pinned, as_list(made)))
+        return tuple(map(resolved, as_list(made)))
+
+
+class BasicRNNCell(GatedCell):
+    """Computes hidden = activation(W input + U previous + biases), where `activation` is "relu" or "tanh".
+
+    The other arguments are those of LSTMCell, but `forget_bias` and `memory_optimization` have no effect.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        forget_bias: float,
+        memory_optimization: bool,
+        drop_states: bool = False,
+        initializer: StateInitializer | None = None,
+        activation: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if activation not in _ACTIVATIONS:
+            raise ValueError(f'BasicRNNCell: activation must be "relu" or "tanh", got {activation!r}')
+        kwargs["initializer"] = initializer
+        super().__init__(input_size, hidden_size, forget_bias, memory_optimization, drop_states, **kwargs)
+        self.activation = str(activation)
+
+    def apply_override(
+        self,
+        model: ModelHelper,
+        input_t: BlobReference,
+        seq_lengths: BlobReference | None,
+        states: States,
+        timestep: BlobReference,
+        extra_inputs: ExtraInputs | None = None,
+    ) -> States:
+        net, (previous,) = model.net, states
+        gates = self._add_gates(model, self.recurrent_input(model, previous), self.hidden_size, input_t)
+        activate = getattr(net, _ACTIVATIONS[self.activation])
+        if seq_lengths is None:
+            return (activate(gates, "hidden_t"),)
+
+        # The activation's gradient needs its output, so nothing may overwrite that.
+        hidden = activate(gates, "hidden_t" if self.drop_states else "hidden_unmasked")
+        step_index = net.CopyFromCPUInput(timestep, "timestep_gpu")
+
+        def rows_where(comparison: str, name: str, state: BlobReference) -> Any:
+            chosen = getattr(net, comparison)([seq_lengths, step_index], f"{name}_b", broadcast=1)
+            factors = net.Cast(chosen, name, to="float")
+            return net.Mul([state, net.StopGradient(factors, factors)], f"hidden_{name}", broadcast=1, axis=1)
+
+        running = rows_where("GT", "valid", hidden)
+        if self.drop_states:
+            return (running,)
+        return (net.Add([running, rows_where("LE", "invalid", previous)], "hidden_t"),)
+
+
+class LSTMInitializer:
+    """Makes the initial states parameters. They start as zeros, and each serves the whole batch."""
+
+    def __init__(self, hidden_size: int) -> None:
+        self.hidden_size = check_size(self, "hidden_size", hidden_size)
+
+    def create_states(self, model: ModelHelper) -> States:
+        """Adds the parameters, and returns the hidden state and the cell."""
+        zeros = Initializer("ConstantFill", value=0.0) if model.init_params else ExternalInitializer()
+        return [model.create_param(f"initial_{state}_state", [self.hidden_size], zeros) for state in ("hidden", "cell")]
+
+
+class LSTMCell(GatedCell):
+    """An LSTM, with its gates in the order input, forget, output, candidate. Its states are hidden and cell.
+
+    Args:
+        forget_bias: A constant that is added to the forget gate.
+        memory_optimization: Computes the gates again in the backward pass, instead of saving them.
+        drop_states: Past its length, a sequence has zeros for states. Otherwise it keeps its last ones.
+        initializer, **kwargs: RNNCell's arguments. The initializer is an LSTMInitializer by default.
+    """
+
+    _gate_count = 4
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        forget_bias: float,
+        memory_optimization: bool,
+        drop_states: bool = False,
+        initializer: StateInitializer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(input_size, hidden_size, forget_bias, memory_optimization, drop_states, **kwargs)
+        self.initializer = initializer or LSTMInitializer(hidden_size)
+
+    def get_state_names_override(self) -> Sequence[str]:
+        return ["hidden_t", "cell_t"]
+
+    def get_input_params(self) -> dict[str, str]:
+        """The names of the input's "weights" and "biases"."""
+        return self._parameter_names("i2h")
+
+    def get_recurrent_params(self) -> dict[str, str]:
+        """The names of the hidden state's "weights" and "biases"."""
+        return self._parameter_names("gates_t")
+
+    def _parameter_names(self, layer: str) -> dict[str, str]:
+        return {"weights": self.scope(f"{layer}_w"), "biases": self.scope(f"{layer}_b")}
+
+    def apply_override(
+        self,
+        model: ModelHelper,
+        input_t: BlobReference,
+        seq_lengths: BlobReference | None,
+        states: States,
+        timestep: BlobReference,
+        extra_inputs: ExtraInputs | None = None,
+    ) -> States:
+        hidden, cell = states
+        recurrent, width = self.recurrent_input(model, hidden), self.hidden_size
+        if extras := list(extra_inputs or ()):
+            parts = [recurrent, *(blob for blob, _ in extras)]
+            recurrent = brew.concat(model, parts, "gates_concatenated_input_t", axis=2)
+            width += sum(size for _, size in extras)
+        gates = self._add_gates(model, recurrent, width, input_t)
+        if self.memory_optimization:
+            self.recompute_blobs = [gates]
+        outputs = ["hidden_state", "cell_state"]
+        return self._add_unit(model, "LSTMUnit", [hidden, cell, gates], seq_lengths, timestep, outputs)

@@ -8,7 +8,7 @@ from c2dropout import brew, core
 from c2dropout.core import BlobReference
 from c2dropout.core.building.references import BlobLike
 from c2dropout.model_helper import ModelHelper
-from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, States, check_cell, pinned
+from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, States, check_cell, resolved
 
 
 class MultiRNNCellInitializer:
@@ -69,9 +69,9 @@ class MultiRNNCell(RNNCell):
         return self.cells[-1].get_output_dim()
 
     def prepare_input(self, model: ModelHelper, input_blob: BlobLike) -> BlobLike:
-        sequence = pinned(input_blob)
+        sequence = resolved(input_blob)
         with self._name_scope():
-            return pinned(self.cells[0].prepare_input(model, sequence))
+            return resolved(self.cells[0].prepare_input(model, sequence))
 
     def _apply(
         self,
@@ -82,14 +82,14 @@ class MultiRNNCell(RNNCell):
         timestep: BlobLike,
         extra_inputs: ExtraInputs | None = None,
     ) -> States:
-        below, lengths, previous, clock, extras = self._rectify_apply_inputs(
+        below, lengths, previous, step_index, extras = self._rectify_apply_inputs(
             input_t, seq_lengths, states, timestep, extra_inputs
         )
         new: list[BlobReference] = []
         for layer, cell in enumerate(self.cells):
             with self._name_scope(), core.NameScope(f"layer_{layer}"):
                 prepared = cell.prepare_input(model, below) if layer else below
-                made = cell._apply(model, prepared, lengths, self._share(previous, layer), clock, extras)
+                made = cell._apply(model, prepared, lengths, self._of_layer(previous, layer), step_index, extras)
                 own = cell._checked_states(made, "states from a step")
                 new += own
                 extras = None
@@ -101,18 +101,18 @@ class MultiRNNCell(RNNCell):
         return new
 
     def _prepare_output(self, model: ModelHelper, states: States) -> BlobReference:
-        terms = [self.cells[n]._prepare_output(model, self._share(states, n)) for n in self._output_layers()]
+        terms = [self.cells[n]._prepare_output(model, self._of_layer(states, n)) for n in self._output_layers()]
         return self._add_up(model, terms, "residual_output")
 
     def _prepare_output_sequence(self, model: ModelHelper, state_outputs: States) -> BlobReference:
         terms = [
-            self.cells[n]._prepare_output_sequence(model, self._share(state_outputs, n, blobs_per_state=2))
+            self.cells[n]._prepare_output_sequence(model, self._of_layer(state_outputs, n, blobs_per_state=2))
             for n in self._output_layers()
         ]
         return self._add_up(model, terms, "residual_output_sequence")
 
-    def _leaves(self) -> list[RNNCell]:
-        return [leaf for cell in self.cells for leaf in cell._leaves()]
+    def _leaf_cells(self) -> list[RNNCell]:
+        return [leaf for cell in self.cells for leaf in cell._leaf_cells()]
 
     def _is_residual(self, layer: int) -> bool:
         return layer > 0 and layer in self.residual_output_layers
@@ -124,8 +124,8 @@ class MultiRNNCell(RNNCell):
             lowest -= 1
         return range(lowest, len(self.cells))
 
-    def _share(self, blobs: States, layer: int, blobs_per_state: int = 1) -> States:
+    def _of_layer(self, blobs: States, layer: int, blobs_per_state: int = 1) -> States:
         return blobs[blobs_per_state * self._starts[layer] : blobs_per_state * self._starts[layer + 1]]
 
     def _add_up(self, model: ModelHelper, terms: States, name: str) -> BlobReference:
-        return terms[0] if len(terms) == 1 else pinned(brew.sum(model, terms, self.scope(name)))
+        return terms[0] if len(terms) == 1 else resolved(brew.sum(model, terms, self.scope(name)))

@@ -1,6 +1,5 @@
 """A fixed number of steps, written out as ordinary operators."""
 
-import collections
 from collections.abc import Iterable, Sequence
 
 from c2dropout import core
@@ -9,25 +8,7 @@ from c2dropout.core.building.references import BlobLike, Blobs, as_list, full_na
 from c2dropout.initializers import Initializer
 from c2dropout.model_helper import ModelHelper, Tags
 from c2dropout.proto import caffe2_pb2
-from c2dropout.rnn_cell.base import RNNCell, States, check_size, pinned, pinned_or_none
-from c2dropout.rnn_cell.wrapper import WrapperCell
-
-
-class SharedMasks:
-    """The variational masks that the first step draws. Each later step asks for them in the same order."""
-
-    def __init__(self) -> None:
-        self._drawn: list[BlobReference] = []
-        self._unused: collections.deque[BlobReference] = collections.deque()
-
-    def start_step(self) -> None:
-        self._unused = collections.deque(self._drawn)
-
-    def keep(self, mask: BlobReference) -> None:
-        self._drawn.append(mask)
-
-    def reuse(self) -> BlobReference | None:
-        return self._unused.popleft() if self._unused else None
+from c2dropout.rnn_cell.base import RNNCell, States, WrapperCell, check_size, resolved, resolved_or_none
 
 
 class UnrolledStep(ModelHelper):
@@ -36,7 +17,9 @@ class UnrolledStep(ModelHelper):
     def __init__(self, model: ModelHelper) -> None:
         super().__init__(f"{model.name}_step", model.init_params, param_model=model, arg_scope=model.arg_scope)
         self.net = model.net
-        self.masks = SharedMasks()
+        # The variational masks that the first step draws. Each later step takes them in the same order.
+        self.masks: list[BlobReference] = []
+        self.unused_masks: list[BlobReference] = []
         self._model = model
         self._outer_scope = core.CurrentNameScope()
         self._step_scope = self._outer_scope
@@ -44,7 +27,7 @@ class UnrolledStep(ModelHelper):
     def start_step(self) -> None:
         """Takes the current name scope as the step's."""
         self._step_scope = core.CurrentNameScope()
-        self.masks.start_step()
+        self.unused_masks = list(self.masks)
 
     def without_step(self, blob: BlobLike) -> BlobReference:
         name = full_name(blob)
@@ -81,7 +64,7 @@ class UnrolledCell(WrapperCell):
         if initial_states is None:
             raise ValueError("UnrolledCell needs initial_states, each of shape [1, batch, width]")
         states: States = self._checked_states(initial_states, "initial states")
-        lengths = pinned_or_none(seq_lengths)
+        lengths = resolved_or_none(seq_lengths)
         sequence = self.prepare_input(model, inputs)
         rows = model.net.Split(sequence, [f"{sequence!s}_timestep_{t}" for t in range(self.T)], axis=0)
 
@@ -93,7 +76,7 @@ class UnrolledCell(WrapperCell):
                 timestep = model.param_init_net.ConstantFill(
                     [], "timestep", value=t, shape=[1], dtype=caffe2_pb2.TensorProto.INT32, device_option=host
                 )
-                states = self._step(step, pinned(row), lengths, states, timestep)
+                states = self._step(step, resolved(row), lengths, states, timestep)
             history.append(states)
 
         results = []

@@ -19,7 +19,7 @@ _WORKSPACE = "device_check"
 
 
 class DeviceChecker:
-    """Runs the same thing on each device, with one seed, and compares each result with the first device's."""
+    """Runs an operator or net on each device with one seed. Results must be within `threshold` of the first's."""
 
     def __init__(self, threshold: float, device_options: Iterable[caffe2_pb2.DeviceOption]) -> None:
         self._threshold = threshold
@@ -35,7 +35,7 @@ class DeviceChecker:
         """Whether the outputs at these positions agree. Differences are logged."""
         results = []
         for option in self._device_options:
-            here = harness.placed(op, caffe2_pb2.OperatorDef, option)
+            here = harness.seeded_copy(op, caffe2_pb2.OperatorDef, option)
             with harness.temp_workspace(_WORKSPACE):
                 harness.feed_inputs(here, inputs, input_device_options)
                 workspace.RunOperatorOnce(here)
@@ -52,12 +52,11 @@ class DeviceChecker:
         """Whether these blobs, or else all that the net writes, agree. Differences are logged."""
         definition = as_net_definition(net)
         written = [name for op in definition.op for name in op.output]
-        names = {*map(blob_name, written if blobs_to_check is None else blobs_to_check)} - {
-            *map(blob_name, ignore or ())
-        }
+        names = set(map(blob_name, written if blobs_to_check is None else blobs_to_check))
+        names -= set(map(blob_name, ignore or ()))
         results = []
         for option in self._device_options:
-            here = harness.placed(definition, caffe2_pb2.NetDef, option)
+            here = harness.seeded_copy(definition, caffe2_pb2.NetDef, option)
             for op in here.op:
                 op.device_option.ClearField("device_type")
                 op.device_option.ClearField("device_id")
@@ -69,14 +68,12 @@ class DeviceChecker:
         return self._compare(results)
 
     def _compare(self, results: Sequence[Mapping[str, Any]]) -> bool:
-        same = True
+        same, first = True, results[0] if results else {}
         for position, result in enumerate(results[1:], 1):
             for name, value in result.items():
-                if not self._close(value, results[0][name]):
+                if not self._close(value, first[name]):
                     same = False
-                    _logger.error(
-                        '"%s" is\n%s\non device 0, but on device %d\n%s', name, results[0][name], position, value
-                    )
+                    _logger.error('"%s" is\n%s\non device 0, but on device %d\n%s', name, first[name], position, value)
         return same
 
     def _close(self, a: Any, b: Any) -> bool:

@@ -22,12 +22,11 @@ Array = np.ndarray[Any, Any]
 
 def _estimate(loss: Callable[[torch.Tensor], float], point: Any, step: float) -> Array:
     """Central differences, over the step that the point's type could really take."""
-    moved = (point.detach().cpu() if isinstance(point, torch.Tensor) else torch.from_numpy(np.array(point))).clone(
-        memory_format=torch.contiguous_format
-    )
+    tensor = point.detach().cpu() if isinstance(point, torch.Tensor) else torch.from_numpy(np.array(point))
+    moved = tensor.clone(memory_format=torch.contiguous_format)
     if not moved.is_floating_point():
         raise TypeError(f"only a floating-point input has a gradient to check, got {moved.dtype}")
-    flat, slopes = moved.view(-1), []
+    flat, derivatives = moved.view(-1), []
     for position, value in enumerate(flat.tolist()):
         samples = []
         for trial in (value + step, value - step):
@@ -37,11 +36,11 @@ def _estimate(loss: Callable[[torch.Tensor], float], point: Any, step: float) ->
         (above, high), (below, low) = samples
         if above == below:
             raise ValueError(f"a step of {step} is too small to change {value} in {moved.dtype}")
-        slopes.append((high - low) / (above - below))
-    return np.array(slopes).reshape(moved.shape)
+        derivatives.append((high - low) / (above - below))
+    return np.array(derivatives).reshape(moved.shape)
 
 
-def _slant(shape: Sequence[int]) -> Array:
+def _linear_coefficients(shape: Sequence[int]) -> Array:
     return np.asarray(np.random.default_rng(0).choice([-1, -0.75, -0.5, 0.5, 0.75, 1], tuple(shape)))
 
 
@@ -50,10 +49,15 @@ def _agree(gradient: Array, estimate: Array, threshold: float) -> bool:
 
 
 class GradientChecker:
-    """Checks one operator, with the sum of y * y / 2 + r * y over its outputs as the loss.
+    """Checks one operator's gradient, with the sum of y * y / 2 + r * y over its outputs y as the loss.
 
     r is fixed, and is never zero. Without it, the gradient that comes in would be zero wherever the output is, and a
     gradient that forgot a mask would pass. Each run creates the operator anew with one seed, so masks repeat.
+
+    Args:
+        stepsize, threshold: The step of the finite differences, and the relative and absolute tolerance.
+        device_option, input_device_options: The operator's device, and by name those of any inputs that differ.
+        workspace_name: A scratch workspace, which is emptied before and after each check.
     """
 
     def __init__(
@@ -80,23 +84,28 @@ class GradientChecker:
         input_device_options: DeviceOptions = None,
         ensure_outputs_are_inferred: bool = False,
     ) -> tuple[bool, Array, Array]:
-        """Whether the gradient of one input is right, then that gradient and its estimate.
+        """Compares the gradient of one input with central differences.
 
-        `grad_ops` replaces the registered gradient: it reads `<output>_grad`, and writes `<input>_grad`.
+        Args:
+            inputs, input_to_check: A value for each of the operator's inputs, and the position of the one to check.
+            outputs_with_grads: The positions of the outputs that make up the loss.
+            grad_ops: Replace the registered gradient. They read `<output>_grad`, and write `<input>_grad`.
+            ensure_outputs_are_inferred: Also raises AssertionError unless shape inference is right for each output.
+        Returns:
+            Whether the two agree within the threshold, the gradient, and its estimate.
         """
-        op = harness.placed(op, caffe2_pb2.OperatorDef, self._device_option)
+        op = harness.seeded_copy(op, caffe2_pb2.OperatorDef, self._device_option)
         devices = input_device_options or self._input_device_options
         name, point = op.input[input_to_check], inputs[input_to_check]
         outputs = [op.output[position] for position in outputs_with_grads]
         result: Any = f"{name}_grad"
         if grad_ops is None:
-            grad_ops, gradients = core.GradientRegistry.GetBackwardPass(
-                [op], {each: f"{each}_grad" for each in outputs}
-            )
+            seeds = {each: f"{each}_grad" for each in outputs}
+            grad_ops, gradients = core.GradientRegistry.GetBackwardPass([op], seeds)
             if name not in gradients:
                 raise ValueError(f'{op.type} gives no gradient for input "{name}"')
             result = gradients[name]
-        grad_ops = [harness.placed(each, caffe2_pb2.OperatorDef, op.device_option) for each in grad_ops]
+        grad_ops = [harness.seeded_copy(each, caffe2_pb2.OperatorDef, op.device_option) for each in grad_ops]
         settle_modes([op, *grad_ops])
 
         def loss(value: Any) -> float:
@@ -104,7 +113,7 @@ class GradientChecker:
             harness.feed_inputs(op, values, devices)
             workspace.RunOperatorOnce(op)
             results = [workspace.FetchBlob(each).astype(np.float64) for each in outputs]
-            return sum(float((y * (y / 2 + _slant(y.shape))).sum()) for y in results)
+            return sum(float((y * (y / 2 + _linear_coefficients(y.shape))).sum()) for y in results)
 
         with harness.temp_workspace(self._workspace_name):
             if ensure_outputs_are_inferred:
@@ -113,7 +122,7 @@ class GradientChecker:
             loss(point)
             for output in outputs:
                 y = workspace.fetch_tensor(output)
-                workspace.feed_tensor(f"{output}_grad", y + torch.from_numpy(_slant(y.shape)).to(y))
+                workspace.feed_tensor(f"{output}_grad", y + torch.from_numpy(_linear_coefficients(y.shape)).to(y))
             workspace.RunOperatorsOnce(grad_ops)
             gradient = harness.fetch_gradient(result, point.shape)
             estimate = _estimate(loss, point, self._stepsize)
@@ -147,11 +156,15 @@ class NetGradientChecker:
         threshold: float = 0.05,
         print_net: bool = True,
     ) -> None:
-        """Raises AssertionError unless the gradient of the sum of these outputs is right for one input.
+        """Compares the gradient of the sum of `outputs_with_grad` with central differences. `net` is left as it is.
 
-        It runs in the current workspace, where the parameters are. `net` is left as it is.
+        Args:
+            input_values, input_to_check: Arrays by blob name, and the name of the one to check. They are fed to the
+                current workspace, which must hold the parameters.
+        Raises:
+            AssertionError: The gradient is absent, or not within `threshold`. `print_net` adds the net to a mismatch.
         """
-        forward = harness.placed(as_net_definition(net), caffe2_pb2.NetDef, None)
+        forward = harness.seeded_copy(as_net_definition(net), caffe2_pb2.NetDef, None)
         whole = core.Net(forward)
         gradients = whole.AddGradientOperators(outputs_with_grad)
         settle_modes([*forward.op, *whole.Proto().op[len(forward.op) :]])

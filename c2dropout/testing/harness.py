@@ -26,7 +26,7 @@ def temp_workspace(name: str | bytes = b"temp_ws") -> Iterator[None]:
             workspace.ResetWorkspace()
 
 
-def placed(message: Any, kind: Any, device_option: caffe2_pb2.DeviceOption | None) -> Any:
+def seeded_copy(message: Any, kind: Any, device_option: caffe2_pb2.DeviceOption | None) -> Any:
     """A copy of an operator or net on this device. If neither has a seed it gets one, so that its masks repeat."""
     copy = copy_of(as_message(message, kind))
     option = copy.device_option
