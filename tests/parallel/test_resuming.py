@@ -145,14 +145,13 @@ def test_load_still_misses_the_masks_and_parameters():
             resume(model, "saved")
 
 
-def test_a_step_records_only_the_state_that_differs():
-    def recorded(model):
-        operators = model.net.Proto().op
-        return [name for op in operators if op.type == "_RecordReplicas" for name in op.input]
+def test_a_checkpoint_records_each_replica_only_if_their_state_differs():
+    def has_record(model):
+        return any("_data_parallel_replicas" in str(blob) for blob in GetCheckpointParams(model))
 
-    assert recorded(build(["dropout", "noise", "made-up names"])) == []
-    assert recorded(build(["memory"], [0])) == []
-    assert recorded(build(["memory"])) == ["cpu_0/memory", "cpu_1/memory"]
+    assert not has_record(build(["dropout", "noise", "made-up names"]))
+    assert not has_record(build(["memory"], [0]))
+    assert has_record(build(["memory"]))
 
 
 @pytest.mark.parametrize("record", ["generators", "replicas"])
