@@ -118,7 +118,9 @@ def _fused(x: Tensor, bias: Tensor | None, activation: str | None, residual: Ten
         return y
     is_spread = any(map(dtensor.is_dtensor, (x, bias, residual)))
     enlarges = (
-        bool(is_spread or source.shard) and bias is not None and torch.broadcast_shapes(bias.shape, x.shape) != x.shape
+        (is_spread or len(source.shard) > 0)
+        and bias is not None
+        and torch.broadcast_shapes(bias.shape, x.shape) != x.shape
     )
     unfused = not is_spread and source.must_be_unfused(x, bias, residual)
     if enlarges and bias is not None and not is_spread:

@@ -137,7 +137,8 @@ class Plan:
 
     def call(self, function: Callable[..., object], *arguments: Operand | Address | None) -> None:
         """Calls a Python function on the tensors. It must not let autograd record anything."""
-        self.steps.append(Call(function, _slots(arguments)))
+        given = [None if each is KEY and not self.draws else each for each in arguments]
+        self.steps.append(Call(function, _slots(given)))
 
     def launch(self, kernel: _native.Kernel, blocks: int, layout: "Struct", fields: Mapping[str, Any]) -> None:
         """The fields are numbers, operands, addresses, and mappings or lists for inner structs. The rest are zero."""

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from c2dropout import Key
 from c2dropout import functional as F
-from c2dropout.kernels import _native, plans
+from c2dropout.kernels import _native, backends, plans
 from tests.functional.support import FORMS, captured, leaf, no_draws
 from tests.support import assert_same_bits, reference_mask
 
@@ -104,6 +104,15 @@ def test_both_routes_agree(device, name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
         torch.testing.assert_close(outcome(CALLS[name], tensors, 1), watched)
     assert not [event.name for event in profile.events() if event.name.startswith("c2dropout::")]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_portable_back_end_agrees(device, name, monkeypatch):
+    tensors = [(each - 1.5).detach().requires_grad_() for each in operands(device, torch.float64)]
+    expected = outcome(CALLS[name], tensors, 1)
+    monkeypatch.setattr(backends, "backend_for", choice := mock.Mock(return_value=backends.PortableBackend()))
+    torch.testing.assert_close(in_full(lambda: outcome(CALLS[name], tensors, 1)), expected)
+    assert choice.called
 
 
 @pytest.mark.parametrize("name", CALLS)
