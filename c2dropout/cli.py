@@ -42,7 +42,7 @@ def _facts() -> Iterator[tuple[str, str]]:
 
 
 def _check(path: str) -> int:
-    from c2dropout.core.passes.dropout_modes import INFERENCE_CURE
+    from c2dropout.core.passes.dropout_modes import INFERENCE_HINT
     from c2dropout.core.passes.survey import survey
     from c2dropout.proto import read_net
 
@@ -58,7 +58,7 @@ def _check(path: str) -> int:
     ]
     print(f'Net "{net.name}" has {len(net.op)} operators.')
     if found.training:
-        print(f"It drops {found.training} as in training, so a Predictor refuses it; {INFERENCE_CURE}.")
+        print(f"It drops {found.training} as in training, so a Predictor refuses it; {INFERENCE_HINT}.")
     if found.switched:
         print(f"A Predictor refuses it unless its blobs turn off the dropout of {found.switched}.")
     for title, lines in (("Dropout", found.dropouts), ("Warnings", found.warnings), ("Not supported", problems)):

@@ -1,32 +1,63 @@
-"""Checks and views that several operators need."""
+"""The ways of registering, checks and views that several operators need."""
 
+import functools
 import math
+import re
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from c2dropout.core import Arguments, Operator
-from c2dropout.core.runtime.blobs import Mask
-from c2dropout.core.runtime.index_checks import RangeCheck, check_range
+from c2dropout.core import Arguments, Gradient, Operator, register_gradient, register_operator, registry
+from c2dropout.core.runtime.blobs import unpacked
+from c2dropout.core.runtime.cuda_graph import RangeCheck, check_range
 from c2dropout.core.runtime.shapes import ValuesUnknownError
 
+_F = TypeVar("_F", bound=registry.Factory)
 EVERY_INPUT = range(sys.maxsize)
+FLOAT16_COMPUTE = {"float16_compute": "Must be 0: products are added up in float32 or wider"}
 
 
 def unknown_shapes(args: Arguments, *inputs: Tensor) -> Sequence[Tensor]:
     return ()
 
 
+register_io = functools.partial(register_operator, opaque=EVERY_INPUT, shapes=unknown_shapes, side_effects=True)
+"""For an operator that reaches outside the net, and takes blobs of any kind."""
+
+
+def gradient_rule(forward: str, kind: str, signature: str) -> None:
+    """Makes one operator of type `kind` the gradient of `forward`.
+
+    `signature` lists what it reads and writes, as in "dY, X0 -> dX0". X stands for the forward inputs, Y for the
+    outputs, and dX and dY for their gradients. "X0" is the first input, "X1:" the others, and "X" all of them.
+    """
+
+    def blobs(g: Gradient, words: str) -> Iterator[str]:
+        naming: dict[str, Callable[[int], str]]
+        naming = {"X": g.inputs.__getitem__, "Y": g.outputs.__getitem__, "dX": g.input_grad, "dY": g.output_grad}
+        for role, first, colon in re.findall(r"(d?[XY])(\d?)(:?)", words):
+            rest = range(int(first or 0), len(g.inputs if "X" in role else g.outputs))
+            yield from map(naming[role], rest if colon or not first else [int(first)])
+
+    reads, writes = signature.split("->")
+    register_gradient(forward)(lambda g: g.emit(kind, list(blobs(g, reads)), list(blobs(g, writes))))
+
+
+def gradient_of(forward: str, signature: str | None = None, **schema: Any) -> Callable[[_F], _F]:
+    """Registers `<forward>Gradient`, with `forward`'s arguments. A `signature` adds the rule that emits it."""
+    if signature is not None:
+        gradient_rule(forward, f"{forward}Gradient", signature)
+    return register_operator(f"{forward}Gradient", arguments=registry.entry(forward).schema.arguments, **schema)
+
+
 def host_array(value: object, name: str) -> NDArray[Any]:
     """A NumPy copy of an opaque input. bfloat16, which NumPy lacks, becomes float32."""
-    if isinstance(value, Mask):
-        value = value.to_bool()
-    if isinstance(value, Tensor):
+    if isinstance(value := unpacked(value), Tensor):
         return value.to("cpu", torch.float32 if value.dtype is torch.bfloat16 else value.dtype, copy=True).numpy()
     if not isinstance(value, np.ndarray | bytes):
         raise TypeError(f'input "{name}" must hold numbers or strings, got {type(value).__name__}')
@@ -64,6 +95,11 @@ def check_alike(tensors: Sequence[Tensor], name: str = "the inputs") -> None:
         if other.shape != first.shape or other.dtype is not first.dtype:
             found = [f"{tensor.dtype} {list(tensor.shape)}" for tensor in (first, other)]
             raise ValueError(f"{name} must have one shape and type, got {found[0]} and {found[1]}")
+
+
+def check_same_type(a: Tensor, b: Tensor, name: str = "the inputs") -> None:
+    if a.dtype is not b.dtype:
+        raise TypeError(f"{name} must have one type, got {a.dtype} and {b.dtype}")
 
 
 def check_floating(tensor: Tensor, name: str = "the input") -> None:
@@ -111,10 +147,3 @@ def read_integers(tensor: Tensor, name: str) -> list[int]:
         raise ValuesUnknownError
     check_integers(tensor, name)
     return tensor.reshape(-1).tolist()
-
-
-def check_unit_inputs(op: Operator, without_lengths: int) -> None:
-    """A recurrent unit, or its gradient, has one more input if it has sequence lengths."""
-    has_lengths = op.args.bool("sequence_lengths", True)
-    if op.input_count != (count := without_lengths + has_lengths):
-        raise ValueError(f"takes {count} inputs with sequence_lengths={int(has_lengths)}, got {op.input_count}")

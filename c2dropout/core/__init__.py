@@ -10,7 +10,7 @@ from c2dropout.core.building.plans import ExecutionStep, Plan, execution_step
 from c2dropout.core.building.python_functions import CreatePythonOperator
 from c2dropout.core.building.references import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
 from c2dropout.core.datatypes import DataType
-from c2dropout.core.devices import DeviceOption, IsGPUDeviceType
+from c2dropout.core.devices import DeviceOption, GlobalInit, IsGPUDeviceType
 from c2dropout.core.errors import OperatorError
 from c2dropout.core.passes.fusion import fuse_dropout
 from c2dropout.core.registry import (
@@ -25,10 +25,10 @@ from c2dropout.core.registry import (
     register_operator,
     stops_gradient,
 )
+from c2dropout.core.registry import Run as Run
 from c2dropout.core.runtime.blobs import Output
 from c2dropout.core.runtime.operator import Operator
 from c2dropout.core.scope import CurrentDeviceScope, CurrentNameScope, DeviceScope, NameScope
-from c2dropout.core.startup import GlobalInit
 from c2dropout.files import handles as C
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Device options, and the torch devices that they name."""
+"""Device options, the torch devices that they name, and the CPU's thread count."""
 
 from collections.abc import Iterable
 
@@ -48,3 +48,18 @@ def torch_device(option: caffe2_pb2.DeviceOption | None) -> torch.device:
     if not 0 <= option.device_id < count:
         raise RuntimeError(f"CUDA device {option.device_id} was asked for, but torch finds {count} CUDA devices")
     return torch.device("cuda", option.device_id)
+
+
+_THREAD_FLAGS = ("--caffe2_omp_num_threads", "--caffe2_mkl_num_threads")
+
+
+def GlobalInit(args: Iterable[str]) -> bool:
+    """Sets torch's thread count from Caffe2's two flags for it. Its other flags tune logs and allocators it lacks."""
+    for argument in args:
+        flag, _, value = argument.partition("=")
+        if flag in _THREAD_FLAGS:
+            if not value.isdecimal():
+                raise ValueError(f"GlobalInit: write {flag}=N, with N a number of threads, got {argument!r}")
+            if int(value):
+                torch.set_num_threads(int(value))
+    return True

@@ -111,13 +111,22 @@ def register_operator(
 ) -> Callable[[_F], _F]:
     """Adds an operator, with the decorated function as its DEFAULT engine.
 
-    That function gets an `Operator` when a net is created, and returns the function to call with the inputs at each
-    run. `inputs` and `outputs` are counts or (least, most) pairs, where a most of None is no limit. `in_place` has the
-    (input, output) pairs that may be one blob, or is True for all. Inputs at the positions in `any_device` may be on
-    another device than the operator; those in `opaque` arrive unchecked, and need not be tensors. Shapes are inferred
-    by a run on meta tensors, unless `shapes(args, *meta_inputs)` is given to return the outputs as meta tensors.
-    `writes_to_host` says that the outputs are on the CPU wherever the operator runs. `side_effects`, which may be a
-    function of the arguments, says that a run does more than write the outputs, so no CUDA graph may stand in for it.
+    That function gets an `Operator` when a net is created, and returns what each run calls with the inputs.
+
+    Args:
+        inputs, outputs: A count, or a (least, most) pair. A most of None is no limit.
+        arguments: The arguments' names, or a mapping from each name to its meaning.
+        in_place: The (input, output) positions that may be one blob, or True for all.
+        any_device: The positions of inputs that may be on another device than the operator.
+        opaque: The positions of inputs that arrive unchecked, and need not be tensors.
+        shapes: `shapes(args, *meta_inputs)` returns the outputs as meta tensors. By default, a run on those tells.
+        writes_to_host: Whether the outputs are on the CPU wherever the operator runs.
+        side_effects: Whether a run does more than write the outputs, which rules out a CUDA graph. It may be a
+            function of the `Arguments`.
+        devices: "cpu", "cuda" or both, in a list.
+
+    Raises:
+        ValueError: If the name is taken.
     """
 
     def decorate(factory: _F) -> _F:
@@ -217,14 +226,14 @@ def engines_to_try(
 
 
 def SetGlobalEnginePref(preferences: Mapping[int, Iterable[str]]) -> None:
-    """Replaces the engines that every operator tries after its own, by device type."""
+    """Sets the engines that every operator tries after its own, as in `{caffe2_pb2.CUDA: ["CUDNN"]}`."""
     chosen = {device_kind(device_type): _split(names) for device_type, names in preferences.items()}
     _global_preferences.clear()
     _global_preferences.update(chosen)
 
 
 def SetPerOpEnginePref(preferences: Mapping[int, Mapping[str, Iterable[str]]]) -> None:
-    """Replaces the engines that are tried before the global ones, by device type and then operator."""
+    """Sets the engines to try before the global ones, as in `{caffe2_pb2.CUDA: {"Dropout": ["CUDNN"]}}`."""
     chosen = {
         (entry(operator_type).schema.name, device_kind(device_type)): _split(names)
         for device_type, by_operator in preferences.items()

@@ -131,7 +131,7 @@ class DB:
 
 
 def create_db(db_type: str, source: str | os.PathLike[str], mode: Mode) -> DB:
-    """Opens a database. A minidb can be read or written, and an lmdb only read."""
+    """Opens the database at `source`. A `db_type` of "minidb" can be read or written, and "lmdb" only read."""
     if not isinstance(mode, Mode):
         raise TypeError(f"create_db: mode must be core.C.Mode.read, write or new, got {mode!r}")
     return DB(db_type, os.fspath(source), mode)

@@ -1,13 +1,18 @@
-"""Reads an lmdb, through the optional `lmdb` package."""
+"""Reads an lmdb, through the optional `lmdb` package.
+
+lmdb maps its file, where a read past the end kills the process, so this first checks that all the pages are there.
+The length alone cannot tell, since lmdb does not write the last pages if they are free, and the package has no call
+that lists those. So this reads the list itself, in the 64-bit layouts of LMDB 0.9 and 1.0.
+"""
 
 import contextlib
 import os
+import struct
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from c2dropout._forks import Guard
-from c2dropout.files.lmdb_pages import is_truncated
 from c2dropout.files.open_files import Database, Record
 
 # lmdb allows a process to open each file only once, so readers share it.
@@ -62,3 +67,67 @@ class Lmdb(Database):
                     raise ValueError(
                         f'"{self._source}" was changed or truncated while it was being read; finish writing it first'
                     )
+
+
+_MAGIC = struct.pack("=I", 0xBEEFC0DE)
+_HEADER_SIZES = (16, 24)
+"""Of a page, in 0.9 and in 1.0. Its last six bytes are the flags and the bounds of the free space."""
+_NO_PAGE = 2**64 - 1
+_BRANCH_PAGE = _VALUE_ELSEWHERE = 1
+
+
+class _Meta(NamedTuple):
+    page_size: int
+    free_list_root: int
+    last_page: int
+    transaction: int
+
+
+def _unpack(file: Database, layout: str, offset: int) -> tuple[int, ...]:
+    if offset + (count := struct.calcsize(layout)) > file.status().st_size:
+        raise EOFError
+    return struct.unpack(layout, file.read(offset, count))
+
+
+def _meta(file: Database, offset: int) -> _Meta:
+    return _Meta(*_unpack(file, "=24xI36xQ48xQQ", offset))
+
+
+def _free_pages(file: Database, header: int, meta: _Meta) -> Iterator[int]:
+    """The list is a B-tree, each of whose values is a count and so many page numbers."""
+    base = 0 if header == _HEADER_SIZES[0] else header  # What the offsets within a page start from.
+    waiting, seen = [meta.free_list_root], {_NO_PAGE}
+    while waiting:
+        if (page := waiting.pop()) in seen:
+            continue
+        seen.add(page)
+        start = page * meta.page_size
+        page_flags, offsets_end = _unpack(file, "=HH", start + header - 6)
+        for offset in _unpack(file, f"={max(base + offsets_end - header, 0) // 2}H", start + header):
+            size, flags, key_size = _unpack(file, "=IHH", node := start + base + offset)
+            if page_flags & _BRANCH_PAGE:
+                waiting.append(flags << 32 | size)  # A branch's node has a page number in their place.
+                continue
+            value = node + 8 + key_size
+            if flags & _VALUE_ELSEWHERE:
+                value = _unpack(file, "=Q", value)[0] * meta.page_size + header
+            count, *pages = _unpack(file, f"={max(size // 8, 1)}Q", value)
+            yield from pages[:count]
+
+
+def is_truncated(file: Database) -> bool:
+    """False too for a file that is no lmdb, which the package refuses."""
+    size = file.status().st_size
+    header = next((each for each in _HEADER_SIZES if file.read(each, len(_MAGIC)) == _MAGIC), None)
+    if header is None:
+        return size < max(_HEADER_SIZES) + len(_MAGIC)
+    try:
+        first = _meta(file, header)
+        meta = max(first, _meta(file, first.page_size + header), key=lambda each: each.transaction)
+        present = size // max(meta.page_size, 1)
+        if present > meta.last_page:
+            return False
+        absent_but_free = {page for page in _free_pages(file, header, meta) if present <= page <= meta.last_page}
+        return present + len(absent_but_free) <= meta.last_page
+    except EOFError:
+        return True

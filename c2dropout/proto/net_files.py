@@ -26,7 +26,7 @@ _VARINT, _BYTES = 0, 2
 
 
 def read_net(path: str | os.PathLike[str]) -> caffe2_pb2.NetDef:
-    """The net in a .pb or .pbtxt file, whatever its name. Raises ValueError, with the cause, if it holds none."""
+    """Returns the NetDef in a binary or text file, whatever its name. Raises ValueError if it holds none."""
     if (size := os.path.getsize(path)) > LARGEST_FILE:
         raise ValueError(f"{path} has {size} bytes, and protobuf cannot read more than {LARGEST_FILE}")
     net = parse_net(Path(path).read_bytes(), str(path))

@@ -6,6 +6,7 @@ from c2dropout.core import GlobalInit
 from c2dropout.core.registry import operator_types as RegisteredOperators
 from c2dropout.proto import caffe2_pb2
 from c2dropout.workspace.nets import (
+    BenchmarkNet,
     CreateNet,
     GetNetName,
     InferShapesAndTypes,
@@ -21,7 +22,6 @@ from c2dropout.workspace.nets import (
 )
 from c2dropout.workspace.plans import RunPlan
 from c2dropout.workspace.predictor import Predictor
-from c2dropout.workspace.serialization import DeserializeBlob, SerializeBlob
 from c2dropout.workspace.spaces import (
     CurrentWorkspace,
     ResetWorkspace,
@@ -30,15 +30,16 @@ from c2dropout.workspace.spaces import (
     WorkspaceGuard,
     Workspaces,
 )
-from c2dropout.workspace.timing import BenchmarkNet
 from c2dropout.workspace.values import (
     Blobs,
     CreateBlob,
+    DeserializeBlob,
     FeedBlob,
     FetchBlob,
     FetchBlobs,
     GetBlobSizeBytes,
     HasBlob,
+    SerializeBlob,
     blobs,
     feed_tensor,
     fetch_tensor,

@@ -1,8 +1,10 @@
-"""Creates and runs nets in the current workspace."""
+"""Creates, runs and times nets in the current workspace."""
 
+import collections
 import operator
+import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from c2dropout.core.building.references import BlobLike, blob_name
 from c2dropout.core.datatypes import data_type, torch_dtype
 from c2dropout.core.errors import OperatorError, suggestion
 from c2dropout.core.passes.dropout_modes import settle_modes
-from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core.runtime.blobs import PackedMask
 from c2dropout.core.runtime.executor import BoundNet, with_inner_operators
 from c2dropout.core.runtime.graphed_net import GraphedNet
 from c2dropout.core.runtime.randomness import Randomness
@@ -49,8 +51,13 @@ def CreateNet(
 ) -> bool:
     """Checks a net and binds its operators, for `RunNet`. Its masks and seeded fills start from the beginning.
 
-    Each input must be in the workspace, though it needs no value yet; `input_blobs` creates empty ones.
-    With `cuda_graph`, runs with unchanged shapes replay one CUDA graph. A net that cannot warns, and runs as usual.
+    Args:
+        overwrite: Replaces a created net of the same name, which otherwise raises RuntimeError.
+        input_blobs: Blobs to create empty. Each input must be in the workspace, though it needs no value yet.
+        cuda_graph: Replays one CUDA graph while shapes stay the same. A net that cannot warns, and runs as usual.
+
+    Raises:
+        OperatorError: If an operator is unknown, lacks an input or has a bad argument.
     """
     definition, space = as_net_definition(net), current()
     if definition.name in space.nets and not overwrite:
@@ -63,7 +70,11 @@ def CreateNet(
 
 
 def RunNet(name: NetLike, num_iter: int = 1, allow_fail: bool = False) -> bool:
-    """Runs a created net. With `allow_fail`, an operator's error gives a warning and False."""
+    """Runs a created net `num_iter` times, and returns True.
+
+    Raises:
+        OperatorError: If an operator fails. With `allow_fail`, it warns and returns False instead.
+    """
     net = created_net(name)
     if operator.index(num_iter) < 0:
         raise ValueError(f"RunNet: num_iter must not be negative, got {num_iter}")
@@ -123,12 +134,12 @@ def engines_used(net: NetLike) -> list[EngineUse]:
 
 
 def get_dropout_state(net: NetLike) -> dict[str, Any]:
-    """A created net's position in its masks, on any engine, and its seeded fills, as plain data for pickle."""
+    """Returns a created net's position in its masks and seeded fills, as plain data that can be pickled."""
     return created_net(net).randomness.get_state()
 
 
 def set_dropout_state(net: NetLike, state: Mapping[str, Any]) -> None:
-    """Makes a created net go on from a saved position. A state that does not fit raises, and changes nothing."""
+    """Restores a state from `get_dropout_state`. One that does not fit raises ValueError, and changes nothing."""
     created_net(net).randomness.set_state(state)
 
 
@@ -138,17 +149,23 @@ def InferShapesAndTypes(
     nets_proto: bool = False,
     blob_types: Mapping[Any, int] | None = None,
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
-    """The shape and DataType of each blob where they can be known without a run.
+    """Finds the shapes and types of blobs without running the nets.
 
-    It starts from `blob_dimensions`, with `blob_types` or float32, or else from the blobs in the workspace.
+    Args:
+        blob_dimensions: The shapes to start from. The default is those of the workspace's blobs.
+        nets_proto: Has no effect, since Nets and NetDefs are both accepted.
+        blob_types: The DataTypes that go with `blob_dimensions`. The default is float32.
+
+    Returns:
+        Two dicts by blob name, of shapes and of DataTypes. They leave out blobs whose shapes depend on values.
     """
     known: dict[str, torch.Tensor] = {}
     if blob_dimensions is None:
         if blob_types is not None:
             raise ValueError("InferShapesAndTypes: blob_types needs blob_dimensions")
         for name, blob in current().blobs.copy().items():
-            if isinstance(blob.value, Mask | torch.Tensor):
-                dtype = torch.bool if isinstance(blob.value, Mask) else blob.value.dtype
+            if isinstance(blob.value, PackedMask | torch.Tensor):
+                dtype = torch.bool if isinstance(blob.value, PackedMask) else blob.value.dtype
                 known[name] = torch.empty(blob.value.shape, dtype=dtype, device=META)
     else:
         types = {blob_name(name): torch_dtype(number) for name, number in (blob_types or {}).items()}
@@ -158,3 +175,37 @@ def InferShapesAndTypes(
     found = infer_shapes(map(as_net_definition, nets), known)
     shapes = {name: list(tensor.shape) for name, tensor in found.items()}
     return shapes, {name: data_type(tensor.dtype) for name, tensor in found.items()}
+
+
+def BenchmarkNet(name: NetLike, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
+    """Prints and returns the mean milliseconds of a run, and then those of each operator.
+
+    The operators' figures are 0 without `run_individual`, which takes another `main_runs` runs.
+    """
+    net = created_net(name)
+    if warmup_runs < 0 or main_runs < 1:
+        raise ValueError(f"BenchmarkNet needs warmup_runs >= 0 and main_runs >= 1, got {warmup_runs} and {main_runs}")
+    if run_individual and isinstance(net, GraphedNet):
+        raise ValueError("BenchmarkNet cannot time the operators of a CUDA graph; create the net without cuda_graph")
+    gpus = {op.device for op in with_inner_operators(net.operators) if op.device.type == "cuda"}
+
+    def milliseconds(work: Callable[[], None], count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            work()
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+        return 1000 * (time.perf_counter() - start)
+
+    milliseconds(net.run, warmup_runs)
+    whole, parts = milliseconds(net.run, main_runs) / main_runs, [0.0] * len(net.operators)
+    print(f'Net "{net.name}": {whole:.4g} ms a run')
+    if run_individual:
+        by_type: dict[str, float] = collections.defaultdict(float)
+        for _ in range(main_runs):
+            for position, op in enumerate(net.operators):
+                parts[position] += (share := milliseconds(op.run, 1) / main_runs)
+                by_type[op.definition.type] += share
+        for kind, total in sorted(by_type.items(), key=lambda item: -item[1]):
+            print(f"{total:>12.4g} ms  {kind}")
+    return [whole, *parts]

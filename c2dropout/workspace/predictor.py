@@ -107,9 +107,13 @@ class Predictor:
         self._positional = [name for name in self._inputs if name in data or not weights_first]
 
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
-        """Copies of the net's external outputs, for a list of arrays in the order of its external inputs, or a dict.
+        """Runs the net, and returns NumPy copies of its external outputs.
 
-        It must have every input that is not a weight. A weight that it has is replaced for this run alone.
+        Args:
+            inputs: A dict of arrays, or a list in the order of the external inputs. A weight lasts for this run alone.
+
+        Raises:
+            ValueError: If an input is unknown, or one that is not a weight is missing.
         """
         if isinstance(inputs, Mapping):
             given = {blob_name(name): value for name, value in inputs.items()}

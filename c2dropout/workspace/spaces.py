@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,37 +16,32 @@ class Workspace:
     nets: dict[str, BoundNet] = field(default_factory=dict)
 
 
-@dataclass
-class _Spaces:
-    by_name: dict[str, Workspace]
-    current: str
-
-
-_spaces = _Spaces({"default": Workspace()}, "default")
+_by_name = {"default": Workspace()}
+_current = types.SimpleNamespace(name="default")
 
 
 def current() -> Workspace:
-    return _spaces.by_name[_spaces.current]
+    return _by_name[_current.name]
 
 
 def CurrentWorkspace() -> str:
     """The name of the workspace in use."""
-    return _spaces.current
+    return str(_current.name)
 
 
 def Workspaces() -> list[str]:
     """The names of all workspaces."""
-    return list(_spaces.by_name)
+    return list(_by_name)
 
 
 def SwitchWorkspace(name: str | bytes, create_if_missing: bool = False) -> None:
     """Makes a workspace the current one, for all threads. It must exist, unless `create_if_missing` is set."""
     name = name.decode() if isinstance(name, bytes) else name
-    if name not in _spaces.by_name:
+    if name not in _by_name:
         if not create_if_missing:
             raise RuntimeError(f'there is no workspace "{name}"; pass create_if_missing=True to make it')
-        _spaces.by_name.setdefault(name, Workspace())
-    _spaces.current = name
+        _by_name.setdefault(name, Workspace())
+    _current.name = name
 
 
 @contextlib.contextmanager
@@ -60,11 +56,11 @@ def WorkspaceGuard(workspace_name: str | bytes) -> Iterator[None]:
 
 
 def ResetWorkspace(root_folder: str | os.PathLike[str] | None = None) -> bool:
-    """Forgets the current workspace's blobs and nets."""
+    """Forgets the current workspace's blobs and nets. `root_folder` becomes the `RootFolder`, and is created."""
     if root_folder is not None:
         os.makedirs(root_folder, exist_ok=True)
     folder = RootFolder() if root_folder is None else os.fspath(root_folder)
-    _spaces.by_name[_spaces.current] = Workspace(BlobTable(folder))
+    _by_name[_current.name] = Workspace(BlobTable(folder))
     return True
 
 

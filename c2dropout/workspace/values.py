@@ -1,5 +1,6 @@
 """Feeding and fetching blobs: NumPy arrays by copy, and torch tensors by sharing."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,16 +9,16 @@ import torch
 from google.protobuf.message import Message
 from torch import Tensor
 
+from c2dropout._forks import Guard
 from c2dropout.core import scope
 from c2dropout.core.building.references import BlobLike, blob_name
 from c2dropout.core.devices import torch_device
 from c2dropout.core.errors import suggestion
-from c2dropout.core.runtime.blobs import Blob, Mask, Output, adding_blobs
+from c2dropout.core.runtime.blobs import Blob, Output, PackedMask, adding_blobs, share_memory
 from c2dropout.core.runtime.cuda_graph import is_written_by_a_graph
 from c2dropout.files.tensors import Counter
 from c2dropout.kernels._native import check_plain
 from c2dropout.proto import as_message, caffe2_pb2
-from c2dropout.workspace import lending
 from c2dropout.workspace.spaces import current
 
 _NUMPY_DTYPES = {
@@ -61,7 +62,12 @@ def existing_blob(name: BlobLike) -> Blob:
 
 
 def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | None = None) -> bool:
-    """Copies an array, tensor, string or message into a blob, on `device_option` or else the current scope's device."""
+    """Copies a value into a blob.
+
+    Args:
+        arr: A NumPy array, tensor, string or protobuf message. Anything else raises TypeError.
+        device_option: Where numbers go. The default is the current device scope, or else the CPU.
+    """
     if isinstance(arr, Message):
         arr = arr.SerializeToString()
     if isinstance(arr, str | bytes):
@@ -75,7 +81,7 @@ def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | 
     source = as_tensor(name, arr)
     option = scope.CurrentDeviceScope() if device_option is None else as_message(device_option, caffe2_pb2.DeviceOption)
     device, blob = torch_device(option), created_blob(name)
-    lending.give_up_if_lent(blob)
+    _disown_if_lent(blob)
     before = blob.value
     try:
         Output(blob, device).copy(source)
@@ -115,12 +121,16 @@ def as_tensor(name: BlobLike, value: object) -> Tensor:
 
 
 def FetchBlob(name: BlobLike) -> Any:
-    """A NumPy copy of a blob. A mask comes as bools, and bfloat16, which NumPy lacks, as float32."""
+    """Returns a NumPy copy of a blob. A mask comes as bools, and bfloat16, which NumPy lacks, as float32.
+
+    Raises:
+        RuntimeError: If there is no such blob.
+    """
     return copy_of_value(existing_blob(name))
 
 
 def copy_of_value(blob: Blob) -> Any:
-    value = blob.value.to_bool() if isinstance(blob.value, Mask) else blob.checked_value()
+    value = blob.value.to_bool() if isinstance(blob.value, PackedMask) else blob.checked_value()
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.dtype is torch.bfloat16 else value.dtype
         return value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy(force=True)
@@ -149,7 +159,7 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
     shared = as_tensor(name, tensor)
     if shared.is_cuda and is_written_by_a_graph(shared, created_blob(name)):
         shared = shared.clone()  # A graph's addresses are fixed, so it cannot be told to write elsewhere.
-    lending.stop_writing_into(shared)
+    _stop_writing_into(shared)
     blob = created_blob(name)
     blob.expose()
     blob.value, blob.owned = shared, False
@@ -158,19 +168,19 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
 def fetch_tensor(name: BlobLike) -> Tensor:
     """A blob's own tensor, with no copy. It is valid until the next run. A mask is unpacked into a new bool tensor."""
     blob = existing_blob(name)
-    if isinstance(blob.value, Mask):
+    if isinstance(blob.value, PackedMask):
         return blob.value.to_bool()
     if not isinstance(blob.value, Tensor):
         raise RuntimeError(f'blob "{blob.name}" holds {"nothing yet" if blob.value is None else "no tensor"}')
     blob.expose()
-    lending.lend(blob, blob.value)
+    _note_lender(blob, blob.value)
     return blob.value.detach()
 
 
 def GetBlobSizeBytes(name: BlobLike) -> int:
     """The bytes of tensor data in a blob. For a mask, that is one bit per element."""
     value = existing_blob(name).value
-    tensor = value.bits if isinstance(value, Mask) else value
+    tensor = value.bits if isinstance(value, PackedMask) else value
     return tensor.nbytes if isinstance(tensor, Tensor) else 0
 
 
@@ -196,3 +206,55 @@ class _BlobMapping(Mapping[BlobLike, Any]):
 
 
 blobs = _BlobMapping()
+
+
+# The blobs whose memory fetch_tensor has handed out, which must not write into it if it is fed back.
+_lenders: "weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Blob]]" = weakref.WeakKeyDictionary()
+_lenders_guard = Guard()
+
+
+def _note_lender(blob: Blob, tensor: Tensor) -> None:
+    if blob.owned or blob.tie:
+        with _lenders_guard.lock:
+            _lenders[tensor.untyped_storage()] = weakref.ref(blob)
+
+
+def _disown_if_lent(blob: Blob) -> None:
+    if isinstance(value := blob.value, Tensor) and value.untyped_storage() in _lenders:
+        blob.owned = False
+
+
+def _stop_writing_into(tensor: Tensor) -> None:
+    """Makes the blob that lent this memory, if one did, take new memory at its next write."""
+    storage = tensor.untyped_storage()
+    with _lenders_guard.lock:
+        # Memory that has come through NumPy or DLPack has another storage, which is not resizable.
+        is_known = storage.resizable() or storage in _lenders
+        suspects = [_lenders.get(storage)] if is_known else list(_lenders.values())
+    for suspect in suspects:
+        blob = suspect() if suspect else None
+        if blob is not None and isinstance(value := blob.value, Tensor) and share_memory(value, tensor):
+            blob.owned = False
+
+
+def SerializeBlob(name: BlobLike) -> bytes:
+    """The bytes of one BlobProto that holds the blob, as Save would store it."""
+    from c2dropout.operators.io.saved_blobs import to_records  # Late, since it registers every operator.
+
+    blob = existing_blob(name)
+    if blob.value is None:
+        raise RuntimeError(f'blob "{blob.name}" holds nothing yet')
+    return next(to_records(blob.name, blob.checked_value(), None))[1]
+
+
+def DeserializeBlob(name: BlobLike, serialized: bytes) -> None:
+    """Gives a blob the value from SerializeBlob. A tensor goes to the device that it came from."""
+    from c2dropout.operators.io.saved_blobs import SavedBlob
+
+    saved = SavedBlob()
+    try:
+        saved.add(serialized)
+        value = saved.value(None)
+    except ValueError as error:
+        raise ValueError(f'blob "{blob_name(name)}" cannot be deserialized: {error}') from error
+    Output(created_blob(name), torch_device(None)).set(value)

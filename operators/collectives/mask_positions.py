@@ -14,13 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from c2dropout.core import Operator, Output, register_operator
-from c2dropout.core.registry import Run
+from c2dropout.core import Operator, Output, Run, register_operator
 from c2dropout.core.runtime.blobs import BlobTable
-from c2dropout.core.runtime.generators import Twisters
+from c2dropout.core.runtime.randomness import Twisters
 from c2dropout.kernels import Key
 from c2dropout.operators.collectives import parcels
-from c2dropout.operators.collectives.meetings import Meeting, agenda
+from c2dropout.operators.collectives.handshakes import Handshake, task_facts
 from c2dropout.operators.collectives.parcels import Parcels, Words
 from c2dropout.operators.collectives.world import ARGUMENTS, World
 from c2dropout.operators.common import unknown_shapes
@@ -136,19 +135,21 @@ def _replicas(op: Operator, world: World) -> Callable[[], tuple[dict[int, _Repli
     return find
 
 
-def _merged(positions: Parcels, meeting: Meeting) -> Parcels:
-    return positions | {replica: items for words in meeting.wait() for replica, items in parcels.unpack(words).items()}
+def _merged(positions: Parcels, handshake: Handshake) -> Parcels:
+    return positions | {
+        replica: items for words in handshake.wait() for replica, items in parcels.unpack(words).items()
+    }
 
 
 @_register("_SeekMasks", inputs=(1, 2), outputs=1, any_device=[0, 1])
 def seek_masks(op: Operator) -> Run:
     """pending = _SeekMasks(masks[, generators]). A run starts from those, unless its state has just been set."""
-    names, notes, own = op.definition.input, op.randomness.notes, _replicas(op, World(op))
+    names, shared, own = op.definition.input, op.randomness.shared, _replicas(op, World(op))
     blobs = _Positions(op, names[0])
 
     def run(table: Tensor, generators: Tensor | None = None) -> None:
         (replicas, width), positions = own(), blobs.read(table, generators, names[-1])
-        was_set, notes.was_set = notes.was_set, False
+        was_set, shared.was_set = shared.was_set, False
         if table.numel() and table.shape[1] != width:
             if not was_set:
                 raise ValueError(
@@ -173,8 +174,8 @@ def gather_masks(op: Operator) -> Run:
     def run(positions: Parcels) -> None:
         replicas, width = own()
         words = parcels.pack({number: each.position(width) for number, each in replicas.items()})
-        facts = agenda(world, _TASK, [("the number of dropouts", str(width))])
-        op.outputs[0].set((positions, Meeting(world, facts, words)))
+        facts = task_facts(world, _TASK, [("the number of dropouts", str(width))])
+        op.outputs[0].set((positions, Handshake(world, facts, words)))
 
     return run
 
@@ -184,7 +185,7 @@ def record_masks(op: Operator) -> Run:
     """masks, pending[, generators] = _RecordMasks(pending). Ends a run, with what _GatherMasks has brought."""
     blobs = _Positions(op, op.outputs[0].name)
 
-    def run(pending: tuple[Parcels, Meeting]) -> None:
+    def run(pending: tuple[Parcels, Handshake]) -> None:
         blobs.write(op.outputs[::2], _merged(*pending))
         op.outputs[1].set(b"")  # Save can write this.
 
@@ -200,6 +201,6 @@ def share_masks(op: Operator) -> Run:
     def run(table: Tensor, generators: Tensor) -> None:
         positions = blobs.read(table, generators, names[1])
         words = parcels.pack({number: positions[number] for number in world.replicas if number in positions})
-        blobs.write(op.outputs, _merged(positions, Meeting(world, agenda(world, _TASK), words)))
+        blobs.write(op.outputs, _merged(positions, Handshake(world, task_facts(world, _TASK), words)))
 
     return run

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from c2dropout.core import Operator, register_operator
-from c2dropout.core.registry import Run
+from c2dropout.core import Operator, Run
 from c2dropout.operators.collectives import parcels
-from c2dropout.operators.collectives.meetings import Meeting, agenda
+from c2dropout.operators.collectives.handshakes import Handshake, task_facts
 from c2dropout.operators.collectives.world import ARGUMENTS, World
-from c2dropout.operators.common import EVERY_INPUT, unknown_shapes
+from c2dropout.operators.common import register_io
 
 
 def _parcel(tensors: Mapping[str, Tensor]) -> list[parcels.Words]:
@@ -30,15 +29,8 @@ def tensors_in(parcel: list[parcels.Words]) -> dict[str, Tensor]:
         raise ValueError(f"the replicas' state in the checkpoint is damaged ({error})") from None
 
 
-@register_operator(
-    "_RecordReplicas",
-    inputs=(0, None),
-    outputs=1,
-    arguments=(*ARGUMENTS, "owners", "names"),
-    opaque=EVERY_INPUT,
-    shapes=unknown_shapes,
-    writes_to_host=True,
-    side_effects=True,
+@register_io(
+    "_RecordReplicas", inputs=(0, None), outputs=1, arguments=(*ARGUMENTS, "owners", "names"), writes_to_host=True
 )
 def record_replicas(op: Operator) -> Run:
     """`owners` has the position of each input's replica in this process, and `names` the name to keep it under."""
@@ -52,7 +44,7 @@ def record_replicas(op: Operator) -> Run:
             if isinstance(value, Tensor):
                 tensors[owner][name] = value
         words = parcels.pack(dict(zip(world.replicas, map(_parcel, tensors), strict=True)))
-        found = Meeting(world, agenda(world, "recording the replicas' state"), words, to_first=True).wait()
+        found = Handshake(world, task_facts(world, "recording the replicas' state"), words, to_first=True).wait()
         if not world.is_local:
             words = np.zeros(0, np.int64) if world.rank else np.concatenate(found)
         op.outputs[0].set(torch.from_numpy(words))

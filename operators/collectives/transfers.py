@@ -9,34 +9,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from c2dropout.core import Operator, register_operator
-from c2dropout.core.registry import Run
-from c2dropout.core.runtime.blobs import Mask
-from c2dropout.operators.collectives.buckets import Buckets
-from c2dropout.operators.collectives.meetings import Meeting, agenda, describe, exchange, gather_rows
-from c2dropout.operators.collectives.sums import History, Sums
+from c2dropout.core import Operator, Run, register_operator
+from c2dropout.core.runtime.blobs import unpacked
+from c2dropout.operators.collectives.buckets import Buckets, History, Sums
+from c2dropout.operators.collectives.handshakes import Handshake, describe, exchange, gather_rows, task_facts
 from c2dropout.operators.collectives.world import ARGUMENTS, FileStoreHandler, World
-from c2dropout.operators.common import EVERY_INPUT, check_integers, unknown_shapes
+from c2dropout.operators.common import EVERY_INPUT, check_integers, register_io, unknown_shapes
 
 _register = functools.partial(
     register_operator, arguments=ARGUMENTS, in_place=True, any_device=EVERY_INPUT, side_effects=True
 )
+_STORE_ARGUMENTS = {
+    "path": "The folder through which processes find each other",
+    "prefix": "Tells one run from another in that folder",
+}
 
 
 def _quoted(names: Sequence[str]) -> list[str]:
     return [f'"{name}"' for name in names]
 
 
-@register_operator(
-    "FileStoreHandlerCreate",
-    inputs=0,
-    outputs=1,
-    arguments=("path", "prefix"),
-    shapes=unknown_shapes,
-    side_effects=True,
-)
+@register_io("FileStoreHandlerCreate", inputs=0, outputs=1, arguments=_STORE_ARGUMENTS)
 def file_store_handler_create(op: Operator) -> Run:
-    """Names the folder through which processes find each other. `prefix` tells one run from another."""
     path, prefix = op.args.string("path"), op.args.string("prefix", "")
 
     def run() -> None:
@@ -86,13 +80,13 @@ def broadcast(op: Operator) -> Run:
     world, names, resize = World(op), _quoted(op.definition.input), op.args.bool("resize", False)
 
     def run(*values: Any) -> None:
-        tensors = [x.to_bool() if isinstance(x, Mask) else x for x in values]
+        tensors = list(map(unpacked, values))
         kinds = [
             describe(x.dtype, None if resize else x.shape, x.device) if isinstance(x, Tensor) else type(x).__name__
             for x in tensors
         ]
         own = [list(x.shape) for x in tensors if isinstance(x, Tensor)]
-        facts = agenda(world, "broadcasting", zip(names, kinds, strict=True))
+        facts = task_facts(world, "broadcasting", zip(names, kinds, strict=True))
         shapes = exchange(world, facts, own if resize else None)[0] or own
         for name, x in zip(names, tensors, strict=True):
             if not isinstance(x, Tensor):
@@ -122,7 +116,9 @@ def gather_slices(op: Operator) -> Run:
         joined = [torch.cat(rows), torch.cat(slices)]
         if not world.is_local:
             kinds = [f"rows of {describe(each.dtype, each.shape[1:], each.device)}" for each in joined]
-            counts = exchange(world, agenda(world, "joining slices", zip(names, kinds, strict=True)), len(joined[0]))
+            counts = exchange(
+                world, task_facts(world, "joining slices", zip(names, kinds, strict=True)), len(joined[0])
+            )
             joined = [torch.cat(gather_rows(world, each, counts)) for each in joined]
         for output, each in zip(op.outputs, joined, strict=True):
             output.set(each)
@@ -133,4 +129,4 @@ def gather_slices(op: Operator) -> Run:
 @_register("_Barrier", inputs=0, outputs=0, shapes=unknown_shapes)
 def barrier(op: Operator) -> Run:
     world = World(op)
-    return lambda: Meeting(world, agenda(world, "waiting for the others")).wait()
+    return lambda: Handshake(world, task_facts(world, "waiting for the others")).wait()

@@ -72,7 +72,7 @@ class World:
         self._timeout = 0.0 if self.is_local else op.args.float("timeout_sec")
 
     @contextlib.contextmanager
-    def talking(self) -> Iterator[None]:
+    def explaining_failures(self) -> Iterator[None]:
         """Says what a failure of the transport means."""
         try:
             yield

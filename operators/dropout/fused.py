@@ -1,5 +1,6 @@
 """FusedDropout and its gradient: dropout(activation(X + bias)) + residual, in one pass each way."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -8,17 +9,24 @@ import torch
 from torch import Tensor
 
 from c2dropout._warnings import warn_once
-from c2dropout.core import Arguments, Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.passes.dropout_arguments import MODE_ARGUMENTS, passes_through, shares_its_mask
-from c2dropout.core.registry import Run
-from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.core.passes.dropout_arguments import passes_through, shares_its_mask
+from c2dropout.core.runtime.blobs import PackedMask
 from c2dropout.kernels import fused, operands, plans, rule_for
 from c2dropout.kernels.backends.jobs import GATED
 from c2dropout.kernels.mask.shards import WHOLE
 from c2dropout.operators.common import check_shape
-from c2dropout.operators.dropout.mode import Mode, bits_for
+from c2dropout.operators.dropout.mode import MODE_ARGUMENTS, DropoutMode, reusable_bits
 
-_ARGUMENTS = (*MODE_ARGUMENTS, "activation", "has_bias", "has_residual", "broadcast", "broadcast_residual")
+_ARGUMENTS = {
+    **MODE_ARGUMENTS,
+    "activation": "`relu`, `gelu`, `gelu_tanh` or `silu`, applied before the dropout (none)",
+    "has_bias": "The input after X is a bias, added before the activation",
+    "has_residual": "The input after X and the bias is a residual, added last",
+    "broadcast": "As in Add, a bias of one element fits an input of any rank",
+    "broadcast_residual": "The residual may have another shape, and broadcasts",
+}
+_register = functools.partial(register_operator, arguments=_ARGUMENTS)
 _T = TypeVar("_T")
 _Bias = TypeVar("_Bias", Tensor, Tensor | None)
 
@@ -39,7 +47,7 @@ class _Inputs(Generic[_T]):
 
 
 @dataclass(slots=True)
-class _FusedMask(Mask):
+class _FusedMask(PackedMask):
     """The gradient cannot ask the operands for their shapes, since the output may have been written over them."""
 
     shapes: tuple[torch.Size | None, ...] = ()
@@ -75,15 +83,7 @@ def _gradient_shapes(args: Arguments, dy: Tensor, mask: Tensor, *_: Tensor) -> l
     return [operand for operand in vars(mask)["operands"] if operand is not None]
 
 
-@register_operator(
-    "FusedDropout",
-    inputs=(1, 5),
-    outputs=(1, 2),
-    arguments=_ARGUMENTS,
-    in_place=True,
-    any_device=range(1, 5),
-    shapes=_shapes,
-)
+@_register("FusedDropout", inputs=(1, 5), outputs=(1, 2), in_place=True, any_device=range(1, 5), shapes=_shapes)
 def fused_dropout(op: Operator) -> Run:
     """Y, mask = FusedDropout(X[, bias][, residual][, ratio[, is_test]]), as `has_bias` and `has_residual` say.
 
@@ -97,7 +97,7 @@ def fused_dropout(op: Operator) -> Run:
     if shares_its_mask(op.args):
         given = next(name for name in ("mask_axes", "axes", "variational") if name in op.args)
         raise ValueError(f"does not take {given}; use a separate Dropout")
-    mode, may_broadcast = Mode(op), op.args.bool("broadcast_residual", False)
+    mode, may_broadcast = DropoutMode(op), op.args.bool("broadcast_residual", False)
     masks = None if mode.is_test else op.mask_stream
 
     def run(*inputs: Tensor) -> None:
@@ -118,7 +118,7 @@ def fused_dropout(op: Operator) -> Run:
             afterwards, residual = residual, None
 
         has_mask = len(op.outputs) == 2
-        bits = bits_for(op.outputs[1], x) if has_mask and (p > 0 or activation == "relu") else None
+        bits = reusable_bits(op.outputs[1], x) if has_mask and (p > 0 or activation == "relu") else None
         key = masks.next_key() if masks is not None and p > 0 else None
         out = op.outputs[0].like(x) if afterwards is None else None
         (y,) = plans.run(fused.plan_forward, (activation, WHOLE), (x, bias, residual, out, bits), rule_for(p), key)
@@ -137,11 +137,10 @@ def _check_operands(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> 
             raise TypeError(f"{name} must be {x.dtype} on {x.device}, like X, got {operand.dtype} on {operand.device}")
 
 
-@register_operator(
+@_register(
     "FusedDropoutGrad",
     inputs=(2, 4),
     outputs=(1, 3),
-    arguments=_ARGUMENTS,
     opaque=[1],
     in_place=[(0, 0), (0, 1), (0, 2)],
     shapes=_gradient_shapes,
@@ -186,9 +185,9 @@ def fused_dropout_grad(op: Operator) -> Run:
         if like_x.shape == dy.shape and fused.fits_last_axes(aligned, dy):
             sums = backward(x, bias, dx.like(dy), (aligned.shape, dy.dtype))[1]
         else:
-            slope = backward(x if x is None or bias is None else x + bias, None, None)[0]
-            sums = slope.sum_to_size(aligned.shape)
-            dx.copy(slope.sum_to_size(like_x.shape))
+            grad = backward(x if x is None or bias is None else x + bias, None, None)[0]
+            sums = grad.sum_to_size(aligned.shape)
+            dx.copy(grad.sum_to_size(like_x.shape))
         dbias.empty(like_bias.shape, dy.dtype).copy_(sums.reshape(like_bias.shape))
 
     return run

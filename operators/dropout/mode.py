@@ -7,8 +7,8 @@ from torch import Tensor
 
 from c2dropout.core import Arguments, Operator, Output
 from c2dropout.core.passes.dropout_arguments import can_drop, has_no_mode, is_off, setting_blobs
-from c2dropout.core.passes.dropout_modes import INFERENCE_CURE
-from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core.passes.dropout_modes import INFERENCE_HINT
+from c2dropout.core.runtime.blobs import PackedMask
 from c2dropout.kernels.mask import layout, packing
 from c2dropout.kernels.mask.rules import check_ratio
 from c2dropout.operators.common import as_scalar
@@ -18,6 +18,12 @@ _DEFAULT_RATIO = 0.5
 _NAME_FOR_RATIO = re.compile(
     r"(dropout|drop|droppath|keep|retain|survival)*(p|prob|proba|probability|rate|ratio|fraction)?|.*p(drop(out)?|keep)"
 )
+MODE_ARGUMENTS = {
+    "ratio": "The chance that an element is dropped (0.5)",
+    "is_test": "1 drops nothing, and 0 trains",
+    "always": "Drops in test mode too, for Monte Carlo dropout",
+    "inference_only": "Raises if a run would drop without `always`. Predictors and exporters set it",
+}
 
 
 def ratio_in(args: Arguments) -> float:
@@ -33,7 +39,7 @@ def refuse_other_names_for_ratio(args: Arguments) -> None:
             raise ValueError(f"does not take {name}; give the chance that an element is dropped as ratio")
 
 
-class Mode:
+class DropoutMode:
     def __init__(self, op: Operator) -> None:
         self._ratio, self._always = ratio_in(op.args), op.args.bool("always", False)
         self._must_not_drop = op.args.bool("inference_only", False) and not self._always
@@ -62,14 +68,14 @@ class Mode:
         if self.is_test or (is_test is not None and as_scalar(is_test, "is_test").item() and not self._always):
             return 0.0
         if self._must_not_drop and p:
-            raise ValueError(f"is inference_only, but would drop with is_test=0 and ratio {p:.6g}; {INFERENCE_CURE}")
+            raise ValueError(f"is inference_only, but would drop with is_test=0 and ratio {p:.6g}; {INFERENCE_HINT}")
         return p
 
 
-def bits_for(mask: Output, x: Tensor, axes: layout.Axes = ()) -> Tensor:
+def reusable_bits(mask: Output, x: Tensor, axes: layout.Axes = ()) -> Tensor:
     """The last run's bits if they fit, or else new ones."""
     last = mask._previous()
-    fits = isinstance(last, Mask) and (last.shape, last.axes, last.device) == (x.shape, axes, x.device)
+    fits = isinstance(last, PackedMask) and (last.shape, last.axes, last.device) == (x.shape, axes, x.device)
     if fits and last.bits is not None:
         return last.bits  # type: ignore[no-any-return]
     with torch.inference_mode(False):

@@ -8,9 +8,9 @@ from torch import Tensor
 from c2dropout import kernels
 from c2dropout.core import Arguments, Gradient, Operator, register_engine, register_gradient, register_operator
 from c2dropout.core.devices import HOST
-from c2dropout.core.passes.dropout_arguments import MODE_ARGUMENTS, can_drop, is_off, passes_through, shares_its_mask
+from c2dropout.core.passes.dropout_arguments import can_drop, is_off, passes_through, shares_its_mask
 from c2dropout.core.registry import DEFAULT, Run, restrict_engine
-from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core.runtime.blobs import PackedMask
 from c2dropout.core.runtime.randomness import marked_replica
 from c2dropout.kernels import fused, operands, plans
 from c2dropout.kernels.backends import cudnn
@@ -19,11 +19,22 @@ from c2dropout.kernels.mask.key import AnyKey
 from c2dropout.kernels.mask.rules import Form
 from c2dropout.kernels.mask.shards import WHOLE
 from c2dropout.operators.common import check_alike, check_shape
-from c2dropout.operators.dropout.mode import Mode, bits_for, ratio_in, refuse_other_names_for_ratio
+from c2dropout.operators.dropout.mode import (
+    MODE_ARGUMENTS,
+    DropoutMode,
+    ratio_in,
+    refuse_other_names_for_ratio,
+    reusable_bits,
+)
 from c2dropout.proto import caffe2_pb2
 
 CUDNN = "CUDNN"
-_ARGUMENTS = (*MODE_ARGUMENTS, "variational", "axes", "mask_axes")
+_ARGUMENTS = {
+    **MODE_ARGUMENTS,
+    "variational": "All time steps share the mask: those of a step net's run, or else those along the first axis",
+    "axes": "The axes along which the mask is shared",
+    "mask_axes": "The axes along which the mask varies. It is shared along the others",
+}
 
 
 def _shapes(args: Arguments, x: Tensor, *_: Tensor) -> list[Tensor]:
@@ -34,34 +45,20 @@ _FORWARD: dict[str, Any] = dict(
     inputs=(1, 3), outputs=(1, 2), arguments=_ARGUMENTS, in_place=[(0, 0)], any_device=(1, 2), shapes=_shapes
 )
 _BACKWARD: dict[str, Any] = dict(
-    inputs=(1, 3),
-    outputs=1,
-    arguments=_ARGUMENTS,
-    in_place=[(0, 0), (2, 0)],
-    opaque=[1],
-    shapes=lambda args, dy, *_: [dy],
+    inputs=(1, 3), outputs=1, arguments=_ARGUMENTS, in_place=[(0, 0), (2, 0)], opaque=[1], shapes=lambda _, *xs: xs[:1]
 )
 
 
+@register_operator("AlphaDropout", **_FORWARD)
 @register_operator("Dropout", **_FORWARD)
 def dropout(op: Operator) -> Run:
-    """Y, mask = Dropout(X[, ratio[, is_test]]). The two optional inputs replace the arguments of those names.
-
-    The mask is shared along `axes`, or along all but `mask_axes`. With `variational`, all time steps share it: those
-    of a step net's run, or else those along the first axis. With `always`, test mode drops too.
-    """
-    return _Forward(op, "plain", use_cudnn=False)
-
-
-@register_operator("AlphaDropout", **_FORWARD)
-def alpha_dropout(op: Operator) -> Run:
-    """As Dropout, for SELU nets: it keeps a mean of 0 and a variance of 1."""
-    return _Forward(op, "alpha", use_cudnn=False)
+    """Y, mask = Dropout(X[, ratio[, is_test]]). The two optional inputs replace the arguments of those names."""
+    return _Forward(op, use_cudnn=False)
 
 
 @register_engine("Dropout", CUDNN)
 def dropout_cudnn(op: Operator) -> Run | None:
-    return _Forward(op, "plain", use_cudnn=True) if _has_cudnn(op, is_idle=not can_drop(op.definition)) else None
+    return _Forward(op, use_cudnn=True) if _has_cudnn(op, is_idle=not can_drop(op.definition)) else None
 
 
 def _has_cudnn(op: Operator, is_idle: bool) -> bool:
@@ -78,10 +75,10 @@ restrict_engine("Dropout", CUDNN, lambda op, option: _suits_cudnn(option) and no
 
 
 class _Forward:
-    def __init__(self, op: Operator, form: Form, use_cudnn: bool) -> None:
+    def __init__(self, op: Operator, use_cudnn: bool) -> None:
         self._op = op
-        self._form = form
-        self._mode = Mode(op)
+        self._form: Form = "alpha" if op.definition.type == "AlphaDropout" else "plain"
+        self._mode = DropoutMode(op)
         self._variational = op.args.bool("variational", False)
         self._axes, self._mask_axes = op.args.ints("axes", ()), op.args.ints("mask_axes", None)
         if self._axes and self._mask_axes is not None:
@@ -111,10 +108,10 @@ class _Forward:
         from_blob = ratio is not None
         if p == 0:
             y.copy(x)
-            mask.set(Mask(None, x.shape, op.device, p, from_blob))
+            mask.set(PackedMask(None, x.shape, op.device, p, from_blob))
             return
         axes = self._shared_axes(x.dim())
-        bits, key, state = bits_for(mask, x, axes), self._next_key(x), self._cudnn_state
+        bits, key, state = reusable_bits(mask, x, axes), self._next_key(x), self._cudnn_state
         if state is not None and cudnn.serves(x, p):
             op.engine = CUDNN
             cudnn.forward(x, p, state, bits=bits, out=y.like(x))
@@ -124,7 +121,7 @@ class _Forward:
         else:
             op.engine = DEFAULT
             kernels.run(x, kernels.rule_for(p, self._form), key, bits, y.like(x), axes)
-        mask.set(Mask(bits, x.shape, op.device, p, from_blob, axes))
+        mask.set(PackedMask(bits, x.shape, op.device, p, from_blob, axes))
 
     def _shared_axes(self, rank: int) -> layout.Axes:
         axes = layout.canonical_axes(self._axes, rank) if self._axes else ()
@@ -145,32 +142,28 @@ class _Forward:
         return self._held_key
 
 
+@register_operator("AlphaDropoutGrad", **_BACKWARD)
 @register_operator("DropoutGrad", **_BACKWARD)
 def dropout_grad(op: Operator) -> Run:
     """dX = DropoutGrad(dY, mask[, addend]), or DropoutGrad(dY) in test mode.
 
     The mask is Dropout's, or any bool tensor. Written over the addend, it adds into an existing gradient.
     """
-    return _backward(op, "plain", use_cudnn=False)
-
-
-@register_operator("AlphaDropoutGrad", **_BACKWARD)
-def alpha_dropout_grad(op: Operator) -> Run:
-    """As DropoutGrad, for AlphaDropout."""
-    return _backward(op, "alpha_slope", use_cudnn=False)
+    return _backward(op, use_cudnn=False)
 
 
 @register_engine("DropoutGrad", CUDNN)
 def dropout_grad_cudnn(op: Operator) -> Run | None:
     is_idle = passes_through(op.args) or ratio_in(op.args) == 0
-    return _backward(op, "plain", use_cudnn=not is_idle) if _has_cudnn(op, is_idle) else None
+    return _backward(op, use_cudnn=not is_idle) if _has_cudnn(op, is_idle) else None
 
 
 restrict_engine("DropoutGrad", CUDNN, lambda op, option: _suits_cudnn(option) and len(op.input) < 3)
 
 
-def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
+def _backward(op: Operator, use_cudnn: bool) -> Run:
     (dx,) = op.outputs
+    form: Form = "alpha_slope" if op.definition.type == "AlphaDropoutGrad" else "plain"
     ratio, ratio_is_given = ratio_in(op.args), "ratio" in op.args
 
     def pass_on(dy: Tensor, addend: Tensor | None = None) -> None:
@@ -190,8 +183,8 @@ def _backward(op: Operator, form: Form, use_cudnn: bool) -> Run:
         operands.check_dtype(dy.dtype)
         if isinstance(mask, Tensor) and mask.dtype is torch.bool:
             refuse_other_names_for_ratio(op.args)
-            mask = Mask(packing.pack(mask), mask.shape, mask.device, ratio, ratio_from_blob=False)
-        if not isinstance(mask, Mask):
+            mask = PackedMask(packing.pack(mask), mask.shape, mask.device, ratio, ratio_from_blob=False)
+        if not isinstance(mask, PackedMask):
             found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
             raise TypeError(f"the mask must come from Dropout or be a bool tensor, got {found}")
         if mask.device != dy.device:
@@ -237,7 +230,7 @@ def dropout_grad_gradient(g: Gradient) -> None:
 @register_engine("Dropout", "MT19937")
 def dropout_mt19937(op: Operator) -> Run:
     """Draws the masks of the original Caffe2's seeded CPU operator."""
-    mode = Mode(op)
+    mode = DropoutMode(op)
     twisters = op.randomness.twisters(op.mask_stream.seed if op.random_seed is None else op.random_seed)
     y, mask = op.outputs
 
@@ -252,7 +245,7 @@ def dropout_mt19937(op: Operator) -> Run:
                 part.uniform_(generator=twisters.at(step + (op.clock.step if op.clock else 0)))
             bits = packing.pack((draws < 1 - p).to(x.device))
             kernels.apply(x, p, bits, out=y.like(x))
-        mask.set(Mask(bits, x.shape, op.device, p, ratio is not None))
+        mask.set(PackedMask(bits, x.shape, op.device, p, ratio is not None))
 
     return run
 

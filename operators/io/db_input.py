@@ -3,22 +3,23 @@
 import numpy as np
 import torch
 
-from c2dropout.core.registry import Run, register_operator, stops_gradient
+from c2dropout.core.registry import Run, stops_gradient
 from c2dropout.core.runtime.operator import Operator
 from c2dropout.files import databases, tensors
 from c2dropout.files.databases import DBReader
-from c2dropout.operators.common import unknown_shapes
+from c2dropout.operators.common import register_io
 from c2dropout.proto import as_message, caffe2_pb2
 
+_READER_ARGUMENTS = {
+    "db": "The file, or an lmdb's folder",
+    "db_type": "`minidb` or `lmdb`",
+    "num_shards": "The reader gives one record in so many (1)",
+    "shard_id": "The first record that it gives (0)",
+}
+_INPUT_ARGUMENTS = {"batch_size": "How many records to stack. 0, the default, gives one record as it is"}
 
-@register_operator(
-    "CreateDB",
-    inputs=0,
-    outputs=1,
-    arguments=("db", "db_type", "num_shards", "shard_id"),
-    shapes=unknown_shapes,
-    side_effects=True,
-)
+
+@register_io("CreateDB", inputs=0, outputs=1, arguments=_READER_ARGUMENTS)
 def create_db(op: Operator) -> Run:
     # Caffe2's default type is one that cannot be read here, and the error should say which.
     source, db_type = op.args.string("db"), databases.checked_type(op.args.string("db_type", "leveldb"))
@@ -43,17 +44,9 @@ def _next_example(reader: DBReader, count: int) -> list[tensors.Array]:
         raise ValueError(f'record {key[:80]!r} of "{reader.source}" cannot be read: {error}') from error
 
 
-@register_operator(
-    "TensorProtosDBInput",
-    inputs=1,
-    outputs=(1, None),
-    arguments=["batch_size"],
-    opaque=[0],
-    shapes=unknown_shapes,
-    side_effects=True,
-)
+@register_io("TensorProtosDBInput", inputs=1, outputs=(1, None), arguments=_INPUT_ARGUMENTS)
 def tensor_protos_db_input(op: Operator) -> Run:
-    """Stacks the next `batch_size` records, with an output for each of their tensors. 0 gives one record as it is."""
+    """Has an output for each tensor of a record."""
     batch_size = op.args.int("batch_size", 0)
     if batch_size < 0:
         raise ValueError(f"batch_size must not be negative, got {batch_size}")

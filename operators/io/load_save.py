@@ -9,20 +9,36 @@ import torch
 from torch import Tensor
 
 from c2dropout.core.errors import suggestion
-from c2dropout.core.registry import Run, register_operator, stops_gradient
+from c2dropout.core.registry import Run, stops_gradient
 from c2dropout.core.runtime.blobs import Blob, Output
 from c2dropout.core.runtime.operator import Operator
 from c2dropout.files import databases, minidb
 from c2dropout.files.open_files import Database
-from c2dropout.operators.common import EVERY_INPUT, unknown_shapes
+from c2dropout.operators.common import register_io
 from c2dropout.operators.io import checkpoint_names
 from c2dropout.operators.io.saved_blobs import CHUNK_MARK, SavedBlob, to_records
 
-_SAVE_ARGUMENTS = ("db", "db_type", "absolute_path", "strip_prefix", "blob_name_overrides", "chunk_size")
-_LOAD_ARGUMENTS = (
-    *("db", "dbs", "db_type", "absolute_path", "load_all", "keep_device", "allow_incomplete"),
-    *("add_prefix", "strip_prefix", "source_blob_names"),
-)
+_FILE_ARGUMENTS = {
+    "db": "The file's name",
+    "db_type": "`minidb`. Load also reads `lmdb`",
+    "absolute_path": "Takes the name as it is, and not as one under `workspace.RootFolder()`",
+    "strip_prefix": "Removes the first match of this text, and all before it, from each blob's name",
+}
+_SAVE_ARGUMENTS = {
+    **_FILE_ARGUMENTS,
+    "blob_name_overrides": "The name to store each input under",
+    "chunk_size": "Elements in a record (a million). 0 stores each tensor whole",
+}
+_CHECKPOINT_ARGUMENTS = {**_SAVE_ARGUMENTS, "every": "Saves when the first input is a multiple of this (1)"}
+_LOAD_ARGUMENTS = {
+    **_FILE_ARGUMENTS,
+    "dbs": "Several files, in place of `db`",
+    "load_all": "Loads every blob, and not only the outputs",
+    "keep_device": "Puts each tensor on the device that it was saved from",
+    "allow_incomplete": "An output that is not in the file is no error, and keeps its value",
+    "add_prefix": "Goes before each stored name",
+    "source_blob_names": "The stored name of each output",
+}
 _CHUNK_SIZE = 1_000_000
 _ITERATION_FIELD = re.compile(r"%%|%(\d{0,2})l{0,2}[diu]")
 
@@ -83,29 +99,13 @@ def _saver(op: Operator) -> Callable[[str, Sequence[object]], None]:
     return write
 
 
-@register_operator(
-    "Save",
-    inputs=(1, None),
-    outputs=0,
-    arguments=_SAVE_ARGUMENTS,
-    opaque=EVERY_INPUT,
-    shapes=unknown_shapes,
-    side_effects=True,
-)
+@register_io("Save", inputs=(1, None), outputs=0, arguments=_SAVE_ARGUMENTS)
 def save(op: Operator) -> Run:
     write, path = _saver(op), _path(op, op.args.string("db"))
     return lambda *values: write(path, values)
 
 
-@register_operator(
-    "Checkpoint",
-    inputs=(1, None),
-    outputs=0,
-    arguments=(*_SAVE_ARGUMENTS, "every"),
-    opaque=EVERY_INPUT,
-    shapes=unknown_shapes,
-    side_effects=True,
-)
+@register_io("Checkpoint", inputs=(1, None), outputs=0, arguments=_CHECKPOINT_ARGUMENTS)
 def checkpoint(op: Operator) -> Run:
     """Saves its inputs when the first, a counter, is a multiple of `every`. A `%d` in `db` becomes the count."""
     write, pattern, every = _saver(op), op.args.string("db"), op.args.int("every", 1)
@@ -146,15 +146,7 @@ def _database_of(reader: object) -> Database:
     return reader.database()
 
 
-@register_operator(
-    "Load",
-    inputs=(0, None),
-    outputs=(0, None),
-    arguments=_LOAD_ARGUMENTS,
-    opaque=EVERY_INPUT,
-    shapes=unknown_shapes,
-    side_effects=True,
-)
+@register_io("Load", inputs=(0, None), outputs=(0, None), arguments=_LOAD_ARGUMENTS)
 def load(op: Operator) -> Run:
     """Reads its outputs, or with `load_all` every blob, from the files named or from its inputs' databases."""
     args, outputs = op.args, list(op.definition.output)

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from c2dropout.core import Operator, register_operator, stops_gradient
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import check_floating, host_array, unknown_shapes
+from c2dropout.core import Operator, Run, register_operator, stops_gradient
+from c2dropout.operators.common import check_floating, host_array, register_io
 
 _USUAL_LIMIT = 1000
 _TYPE_NAMES = {"float32": "float", "float64": "double", "int32": "int", "object": "string"}
+_TO_FILE = {"to_file": "Writes to a file in the root folder, named after the input"}
+_PRINT_ARGUMENTS = {**_TO_FILE, "limit": "How many values to show (1000)", "every_n": "Shows one run in so many (1)"}
 
 
 def _file_writer(op: Operator, suffix: str) -> Callable[[str], None]:
@@ -39,17 +40,8 @@ def _shown(item: object) -> str:
     return f"{item:g}" if isinstance(item, float) else f"{item:d}"
 
 
-@register_operator(
-    "Print",
-    inputs=1,
-    outputs=0,
-    arguments=["to_file", "limit", "every_n"],
-    opaque=[0],
-    shapes=unknown_shapes,
-    side_effects=True,
-)
+@register_io("Print", inputs=1, outputs=0, arguments=_PRINT_ARGUMENTS)
 def print_blob(op: Operator) -> Run:
-    """Shows the first `limit` values, at the first run and every `every_n` runs after it."""
     name, limit, period = op.definition.input[0], op.args.int("limit", 0), op.args.int("every_n", 1)
     if limit < 0 or period < 1:
         raise ValueError(f"limit must be at least 0 and every_n at least 1, got {limit} and {period}")
@@ -71,7 +63,7 @@ def print_blob(op: Operator) -> Run:
     "Summarize",
     inputs=1,
     outputs=(0, 1),
-    arguments=["to_file"],
+    arguments=_TO_FILE,
     shapes=lambda args, x: [torch.empty(4, dtype=x.dtype, device="meta")],
     side_effects=lambda args: args.bool("to_file", False),
 )

@@ -7,14 +7,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from c2dropout.core import Arguments, Gradient, Operator, Output, register_gradient, register_operator
+from c2dropout.core import Arguments, Gradient, Operator, Output, Run, register_gradient
 from c2dropout.core.building.python_functions import PROTECTED, Function, functions_for
 from c2dropout.core.datatypes import torch_dtype
-from c2dropout.core.registry import Run
-from c2dropout.core.runtime.blobs import Mask
-from c2dropout.operators.common import EVERY_INPUT, host_array, unknown_shapes
+from c2dropout.core.runtime.blobs import PackedMask
+from c2dropout.operators.common import host_array, register_io
 
-_ARGUMENTS = ("token", "grad_input_indices", "grad_output_indices", PROTECTED)
+_ARGUMENTS = {
+    "token": "Names the function within this process. `net.Python` sets it",
+    "grad_input_indices": "The inputs whose gradients `grad_f` writes (all)",
+    "grad_output_indices": "The outputs whose gradients `grad_f` reads (all)",
+    PROTECTED: "The inputs that the function must not change. `AddGradientOperators` sets it",
+}
 _CHANGED_BY = "_changed_by"
 """An attribute of a tensor that a function changed as its input: that operator's token, inputs and outputs."""
 
@@ -159,7 +163,7 @@ def _calling(op: Operator, function: Function, is_gradient: bool) -> Run:
                 )
         for tensor in changed:
             blob = only_read[tensor._name]
-            has_device = isinstance(tensor._value, torch.Tensor | Mask)
+            has_device = isinstance(tensor._value, torch.Tensor | PackedMask)
             tensor._store(Output(blob, tensor._value.device if has_device else op.device))
             if isinstance(blob.value, torch.Tensor) and not is_gradient:
                 setattr(blob.value, _CHANGED_BY, signature)
@@ -183,24 +187,13 @@ def _calling(op: Operator, function: Function, is_gradient: bool) -> Run:
     return run
 
 
-_OPTIONS: dict[str, Any] = dict(
-    inputs=(0, None),
-    outputs=(0, None),
-    arguments=_ARGUMENTS,
-    in_place=True,
-    opaque=EVERY_INPUT,
-    shapes=unknown_shapes,
-    side_effects=True,
-)
-
-
-@register_operator("Python", **_OPTIONS)
+@register_io("Python", inputs=(0, None), outputs=(0, None), arguments=_ARGUMENTS, in_place=True)
 def python(op: Operator) -> Run:
     """Calls the function that `token` names. `Net.Python` makes these operators."""
     return _calling(op, functions_for(_token(op.args)).forward, is_gradient=False)
 
 
-@register_operator("PythonGradient", **_OPTIONS)
+@register_io("PythonGradient", inputs=(0, None), outputs=(0, None), arguments=_ARGUMENTS, in_place=True)
 def python_gradient(op: Operator) -> Run:
     return _calling(op, _backward(op.args), is_gradient=True)
 
@@ -215,6 +208,6 @@ def _positions(g: Gradient, argument: str, count: int) -> Sequence[int]:
 @register_gradient("Python")
 def python_rule(g: Gradient) -> None:
     _backward(g.args)
-    slopes = [g.output_grad(position) for position in _positions(g, "grad_output_indices", len(g.outputs))]
+    grads = [g.output_grad(position) for position in _positions(g, "grad_output_indices", len(g.outputs))]
     results = [g.input_grad(position) for position in _positions(g, "grad_input_indices", len(g.inputs))]
-    g.emit("PythonGradient", [*g.inputs, *g.outputs, *slopes], results)
+    g.emit("PythonGradient", [*g.inputs, *g.outputs, *grads], results)

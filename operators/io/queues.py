@@ -1,7 +1,6 @@
 """Bounded queues of blobs, through which loader threads feed a net."""
 
 import collections
-import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +10,13 @@ import torch
 from torch import Tensor
 
 from c2dropout._forks import Renewable
-from c2dropout.core import Operator, register_operator, stops_gradient
+from c2dropout.core import Operator, Run, stops_gradient
 from c2dropout.core.devices import HOST
-from c2dropout.core.registry import Run
-from c2dropout.core.runtime.blobs import Mask
-from c2dropout.operators.common import EVERY_INPUT, unknown_shapes
+from c2dropout.core.runtime.blobs import PackedMask
+from c2dropout.operators.common import register_io
 
-_register = functools.partial(register_operator, opaque=EVERY_INPUT, shapes=unknown_shapes, side_effects=True)
+_QUEUE_ARGUMENTS = {"capacity": "The most records it holds (1)", "num_blobs": "The blobs in each record (1)"}
+_DEQUEUE_ARGUMENTS = {"timeout_secs": "Raises after waiting so long for a record. 0, the default, waits for ever"}
 
 
 class BlobsQueue(Renewable):
@@ -67,21 +66,20 @@ def _checked(queue: object, width: int | None = None) -> BlobsQueue:
 
 def _snapshot(value: object) -> object:
     """A copy, since the next run or feed may write into the blob's memory."""
-    if isinstance(value, Mask):
+    if isinstance(value, PackedMask):
         return value.to_bool()
     return value.clone() if isinstance(value, Tensor) else value.copy() if isinstance(value, np.ndarray) else value
 
 
-@_register("CreateBlobsQueue", inputs=0, outputs=1, arguments=["capacity", "num_blobs"])
+@register_io("CreateBlobsQueue", inputs=0, outputs=1, arguments=_QUEUE_ARGUMENTS)
 def create_queue(op: Operator) -> Run:
-    """A queue of at most `capacity` records, each of `num_blobs` blobs."""
     capacity, width = op.args.int("capacity", 1), op.args.int("num_blobs", 1)
     if min(capacity, width) < 1:
         raise ValueError(f"capacity and num_blobs must be at least 1, got {capacity} and {width}")
     return lambda: op.outputs[0].set(BlobsQueue(capacity, width))
 
 
-@_register("CloseBlobsQueue", inputs=1, outputs=0)
+@register_io("CloseBlobsQueue", inputs=1, outputs=0)
 def close_queue(op: Operator) -> Run:
     return lambda queue: _checked(queue).close()
 
@@ -96,7 +94,7 @@ def _report(op: Operator, safe: bool, failed: bool, state: str) -> None:
 def _register_ends(prefix: str, safe: bool) -> None:
     """The safe forms have a last output, which is true where the others would raise because the queue is closed."""
 
-    @_register(f"{prefix}EnqueueBlobs", inputs=(2, None), outputs=(1 + safe, None), in_place=True)
+    @register_io(f"{prefix}EnqueueBlobs", inputs=(2, None), outputs=(1 + safe, None), in_place=True)
     def enqueue(op: Operator) -> Run:
         """Waits for room, and adds copies of the inputs after the queue. Those blobs must be the outputs too."""
         blobs, outputs = list(op.definition.input[1:]), list(op.definition.output)
@@ -109,7 +107,7 @@ def _register_ends(prefix: str, safe: bool) -> None:
 
         return run
 
-    @_register(f"{prefix}DequeueBlobs", inputs=1, outputs=(1 + safe, None), arguments=["timeout_secs"])
+    @register_io(f"{prefix}DequeueBlobs", inputs=1, outputs=(1 + safe, None), arguments=_DEQUEUE_ARGUMENTS)
     def dequeue(op: Operator) -> Run:
         """Waits for the oldest record, for `timeout_secs` if that is positive. Tensors stay on their devices."""
         outputs, timeout = op.outputs[: len(op.outputs) - safe], op.args.float("timeout_secs", 0.0)

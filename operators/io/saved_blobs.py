@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from c2dropout.core.devices import torch_device
-from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core.runtime.blobs import unpacked
 from c2dropout.files import tensors
 from c2dropout.files.databases import DBReader
 from c2dropout.files.open_files import Record
-from c2dropout.operators.optim.counters import Mutex
+from c2dropout.operators.optim.learning_rate import Mutex
 from c2dropout.proto import as_message, caffe2_pb2, to_bytes
 
 CHUNK_MARK = "#%"
@@ -32,9 +32,7 @@ _STAND_INS = {
 
 
 def to_records(name: str, value: object, chunk_size: int | None) -> Iterator[Record]:
-    if isinstance(value, Mask):
-        value = value.to_bool()
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value := unpacked(value), Tensor | np.ndarray):
         try:
             yield from _tensor_records(name, value, chunk_size or sys.maxsize)
         except (TypeError, ValueError) as error:

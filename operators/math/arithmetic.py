@@ -5,12 +5,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator, stops_gradient
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import check_alike, check_shape
+from c2dropout.core import Gradient, Operator, Output, Run, register_gradient, register_operator, stops_gradient
+from c2dropout.operators.common import (
+    check_alike,
+    check_floating,
+    check_same_type,
+    check_shape,
+    gradient_of,
+    gradient_rule,
+)
+from c2dropout.operators.tensor.orders import ORDER
 
-_ARGUMENTS = ("broadcast", "axis", "axis_str", "order")
+_ARGUMENTS = {
+    **ORDER,
+    "broadcast": "Lines the second input up with the first from `axis`, and not as NumPy does",
+    "axis": "With `broadcast`, the first input's axis that faces the second's first (the last axes line up)",
+    "axis_str": "That axis as a letter of `order`, such as `C`",
+}
 Align = Callable[[Tensor, Tensor], Tensor]
+_POW_ARGUMENTS = {**_ARGUMENTS, "exponent": "The power, if there is no second input"}
 
 
 def _alignment(op: Operator) -> Align:
@@ -58,8 +71,7 @@ def _register_binary(name: str, function: Callable[..., object], dtype: torch.dt
         overwritten = [position for position, name in enumerate(op.definition.input) if name == c.name]
 
         def run(a: Tensor, b: Tensor) -> None:
-            if a.dtype is not b.dtype:
-                raise TypeError(f"the inputs must have one type, got {a.dtype} and {b.dtype}")
+            check_same_type(a, b)
             aligned = align(a, b)
             shape = _result_shape(a, aligned)
             for position in overwritten:
@@ -78,13 +90,13 @@ def _divide(a: Tensor, b: Tensor, out: Tensor) -> None:
     torch.div(torch.where(negates, -a, a), b.masked_fill(negates, 1), rounding_mode="trunc", out=out)
 
 
-def _reduce_into(output: Output, slope: Tensor, aligned: Tensor, original: Tensor) -> Tensor:
+def _reduce_into(output: Output, grad: Tensor, aligned: Tensor, original: Tensor) -> Tensor:
     """Sums a gradient over the axes along which its input was broadcast."""
-    return output.copy(slope.sum_to_size(aligned.shape).reshape(original.shape))
+    return output.copy(grad.sum_to_size(aligned.shape).reshape(original.shape))
 
 
-def _register_binary_gradient(name: str, slopes: Callable[..., tuple[Tensor, Tensor]], inputs: int = 3) -> None:
-    """dA, dB = <name>Gradient(dC, A, B[, C]), where `slopes` gives both in C's shape."""
+def _register_binary_gradient(name: str, grads: Callable[..., tuple[Tensor, Tensor]], inputs: int = 3) -> None:
+    """dA, dB = <name>Gradient(dC, A, B[, C]), where `grads` gives both in C's shape."""
 
     @register_operator(f"{name}Gradient", inputs=inputs, outputs=2, arguments=_ARGUMENTS, in_place=[(0, 0), (0, 1)])
     def binary_gradient(op: Operator) -> Run:
@@ -96,7 +108,7 @@ def _register_binary_gradient(name: str, slopes: Callable[..., tuple[Tensor, Ten
             if dc.shape != (shape := _result_shape(a, aligned)):
                 dc = dc.reshape(shape)  # FC's gradient of a bias is a vector, whatever the bias's shape.
             # Where an output is dC's blob, dC itself must be read before that output is written.
-            steps = list(zip((da, db), slopes(dc, a, aligned, *c), (a, aligned), (a, b), strict=True))
+            steps = list(zip((da, db), grads(dc, a, aligned, *c), (a, aligned), (a, b), strict=True))
             for step in steps if steps[0][1] is dc else reversed(steps):
                 _reduce_into(*step)
 
@@ -133,34 +145,34 @@ def sum_like(op: Operator) -> Run:
     return lambda a, b: _reduce_into(y, a, align(a, b), b)
 
 
-@register_operator("Scale", inputs=1, outputs=1, arguments=["scale"], in_place=True)
+@register_operator("Scale", inputs=1, outputs=1, arguments={"scale": "The factor (1)"}, in_place=True)
 def scale(op: Operator) -> Run:
     (y,) = op.outputs
     factor = op.args.float("scale", 1.0)
     return lambda x: torch.mul(x, factor, out=y.like(x))
 
 
-@register_operator("Negative", inputs=1, outputs=1, in_place=True)
-def negative(op: Operator) -> Run:
-    (y,) = op.outputs
-    return lambda x: torch.neg(x, out=y.like(x))
+def _register_unary(name: str, function: Callable[..., object], floats_only: bool, in_place: bool = True) -> None:
+    @register_operator(name, inputs=1, outputs=1, in_place=in_place)
+    def unary(op: Operator) -> Run:
+        (y,) = op.outputs
+
+        def run(x: Tensor) -> None:
+            if floats_only:
+                check_floating(x)
+            function(x, out=y.like(x))
+
+        return run
 
 
-@register_gradient("Scale", "Negative")
-def linear_rule(g: Gradient) -> None:
-    g.emit(g.forward.type, [g.output_grad()], [g.input_grad()])
-
-
-@register_operator("Sqr", inputs=1, outputs=1, in_place=True)
-def square(op: Operator) -> Run:
-    (y,) = op.outputs
-    return lambda x: torch.mul(x, x, out=y.like(x))
-
-
-@register_operator("Log", inputs=1, outputs=1, in_place=True)
-def logarithm(op: Operator) -> Run:
-    (y,) = op.outputs
-    return lambda x: torch.log(x, out=y.like(x))
+_register_unary("Negative", torch.neg, floats_only=False)
+_register_unary("Sqr", lambda x, out: torch.mul(x, x, out=out), floats_only=False)
+_register_unary("Log", torch.log, floats_only=False)
+_register_unary("Exp", torch.exp, floats_only=True)
+_register_unary("Sqrt", torch.sqrt, floats_only=True)
+_register_unary("Abs", torch.abs, floats_only=True, in_place=False)
+gradient_rule("Scale", "Scale", "dY -> dX")
+gradient_rule("Negative", "Negative", "dY -> dX")
 
 
 @register_gradient("Log")
@@ -168,7 +180,7 @@ def logarithm_rule(g: Gradient) -> None:
     g.emit("Div", [g.output_grad(), g.input_value(0)], [g.input_grad()], inherit=False)
 
 
-@register_operator("Pow", inputs=(1, 2), outputs=1, arguments=("exponent", *_ARGUMENTS), in_place=True)
+@register_operator("Pow", inputs=(1, 2), outputs=1, arguments=_POW_ARGUMENTS, in_place=True)
 def power(op: Operator) -> Run:
     """Y = Pow(X[, exponents]). A tensor of exponents has X's shape, unless `broadcast=1`."""
     (y,) = op.outputs
@@ -188,14 +200,14 @@ def power(op: Operator) -> Run:
     return run
 
 
-def _power_slopes(dy: Tensor, x: Tensor, exponents: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def _power_grads(dy: Tensor, x: Tensor, exponents: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     # At x = 0 both formulas can multiply 0 by infinity, where the slope is 0.
     by_base = torch.where(exponents == 0, 0, exponents * x.pow(exponents - 1))
     by_exponent = torch.where((x == 0) & (exponents >= 0), 0, y * x.log())
     return dy * by_base, dy * by_exponent
 
 
-_register_binary_gradient("Pow", _power_slopes, inputs=4)
+_register_binary_gradient("Pow", _power_grads, inputs=4)
 
 
 @register_gradient("Sqr", "Pow")
@@ -210,3 +222,24 @@ def power_rule(g: Gradient) -> None:
     g.emit("Pow", [x], [dx], exponent=exponent - 1 if exponent else 0.0)
     g.emit("Mul", [dx, dy], [dx], inherit=False)
     g.emit("Scale", [dx], [dx], inherit=False, scale=exponent)
+
+
+@gradient_of("Abs", "X, dY -> dX", inputs=2, outputs=1, in_place=[(1, 0)])
+def abs_gradient(op: Operator) -> Run:
+    def run(x: Tensor, dy: Tensor) -> None:
+        check_alike((x, dy), "the input and the gradient")
+        torch.mul(dy, x.sign(), out=op.outputs[0].like(x))
+
+    return run
+
+
+@register_gradient("Exp")
+def exp_rule(g: Gradient) -> None:
+    g.emit("Mul", [g.outputs[0], g.output_grad()], [g.input_grad()], inherit=False)
+
+
+@register_gradient("Sqrt")
+def sqrt_rule(g: Gradient) -> None:
+    dy, dx = g.output_grad(), g.input_grad()
+    g.emit("Scale", [dy], [dx], inherit=False, scale=0.5)
+    g.emit("Div", [dx, g.outputs[0]], [dx], inherit=False)

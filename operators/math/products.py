@@ -3,15 +3,21 @@
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_matrix
+from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.operators.common import as_matrix, check_same_type
+
+_TRANSPOSES = {"trans_a": "Transposes the first input", "trans_b": "Transposes the second input"}
+_MATMUL_ARGUMENTS = {
+    **_TRANSPOSES,
+    "axis_a": "The first input's columns are its axes from this one on (1)",
+    "axis_b": "The same for the second input (1)",
+}
+_BATCH_ARGUMENTS = {**_TRANSPOSES, "broadcast": "The axes before the last two broadcast as in NumPy"}
 
 
 def _factors(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> tuple[Tensor, Tensor]:
     """A and B, transposed where that is asked for, once they are known to fit. A vector is left as it is."""
-    if a.dtype is not b.dtype:
-        raise TypeError(f"the inputs must have one type, got {a.dtype} and {b.dtype}")
+    check_same_type(a, b)
     left = a.mT if transpose_a and a.dim() > 1 else a
     right = b.mT if transpose_b and b.dim() > 1 else b
     if not left.dim() or not right.dim() or left.shape[-1] != right.shape[-min(right.dim(), 2)]:
@@ -20,9 +26,9 @@ def _factors(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> tupl
     return left, right
 
 
-@register_operator("MatMul", inputs=(2, 3), outputs=1, arguments=("trans_a", "trans_b", "axis_a", "axis_b"))
+@register_operator("MatMul", inputs=(2, 3), outputs=1, arguments=_MATMUL_ARGUMENTS)
 def matmul(op: Operator) -> Run:
-    """Y = MatMul(A, B[, model]). A's columns start at `axis_a` and B's at `axis_b`. Y takes the shape of `model`."""
+    """Y = MatMul(A, B[, model]). Y takes the shape of `model`."""
     (y,) = op.outputs
     transposes = op.args.bool("trans_a", False), op.args.bool("trans_b", False)
     axis_a, axis_b = op.args.int("axis_a", 1), op.args.int("axis_b", 1)
@@ -37,9 +43,9 @@ def matmul(op: Operator) -> Run:
     return run
 
 
-@register_operator("BatchMatMul", inputs=2, outputs=1, arguments=("trans_a", "trans_b", "broadcast"))
+@register_operator("BatchMatMul", inputs=2, outputs=1, arguments=_BATCH_ARGUMENTS)
 def batch_matmul(op: Operator) -> Run:
-    """Multiplies the matrices in the last two axes. With `broadcast`, the axes before those broadcast as in NumPy."""
+    """Multiplies the matrices in the last two axes."""
     (y,) = op.outputs
     transposes = op.args.bool("trans_a", False), op.args.bool("trans_b", False)
     broadcast = op.args.bool("broadcast", False)
@@ -65,10 +71,10 @@ def product_rule(g: Gradient) -> None:
         raise ValueError("has no gradient with a third input; use ResizeLike for that")
     transpose_a, transpose_b = g.args.bool("trans_a", False), g.args.bool("trans_b", False)
     # Each factor is a blob, whether to transpose it, and the axis where its columns start.
-    slope = (g.output_grad(), False, 1)
+    grad = (g.output_grad(), False, 1)
     a_turned = (g.input_value(0), not transpose_a, g.args.int("axis_a", 1))
     b_turned = (g.input_value(1), not transpose_b, g.args.int("axis_b", 1))
-    for position, factors, turn in ((0, [slope, b_turned], transpose_a), (1, [a_turned, slope], transpose_b)):
+    for position, factors, turn in ((0, [grad, b_turned], transpose_a), (1, [a_turned, grad], transpose_b)):
         # A transposed input gets the transposed product: the factors swap places, and each is transposed.
         blobs, transposes, axes = zip(*(reversed(factors) if turn else factors), strict=True)
         arguments = {"trans_a": transposes[0] != turn, "trans_b": transposes[1] != turn}

@@ -1,13 +1,16 @@
 """Operators that combine any number of tensors of one shape, or all the elements of one."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_scalar, check_alike, check_floating, widened
+from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.operators.common import as_scalar, check_alike, check_floating, gradient_of, widened
+
+_AVERAGE = {"average": "Divides by the number of elements"}
+_GRAD_ON_W = {"grad_on_w": "Gives the weights gradients too (only if they depend on a blob that has one)"}
 
 
 @register_operator("Sum", inputs=(1, None), outputs=1, in_place=True)
@@ -41,7 +44,7 @@ def weighted_terms(inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor]]:
     return [(term, as_scalar(weight, "a weight")) for term, weight in zip(inputs[::2], inputs[1::2], strict=True)]
 
 
-@register_operator("WeightedSum", inputs=(2, None), outputs=1, arguments=["grad_on_w"], in_place=[(0, 0)])
+@register_operator("WeightedSum", inputs=(2, None), outputs=1, arguments=_GRAD_ON_W, in_place=[(0, 0)])
 def weighted_sum(op: Operator) -> Run:
     """Y = WeightedSum(X0, w0, X1, w1, ...)"""
     (y,) = op.outputs
@@ -59,9 +62,7 @@ def weighted_sum(op: Operator) -> Run:
     return run
 
 
-@register_operator(
-    "WeightedSumGradient", inputs=(3, None), outputs=(1, None), arguments=["grad_on_w"], in_place=[(0, 0)]
-)
+@gradient_of("WeightedSum", inputs=(3, None), outputs=(1, None), in_place=[(0, 0)])
 def weighted_sum_gradient(op: Operator) -> Run:
     """The gradients of the terms, and with `grad_on_w` of the weights after those."""
     count = op.input_count // 2
@@ -84,9 +85,9 @@ def weighted_sum_rule(g: Gradient) -> None:
     on_weights = g.args.bool("grad_on_w") if "grad_on_w" in g.args else g.wants(*weights)
     if on_weights:
         g.input_value(0)
-    slopes = [g.input_grad(position) for position in (*terms, *(weights if on_weights else ()))]
+    grads = [g.input_grad(position) for position in (*terms, *(weights if on_weights else ()))]
     arguments = {"grad_on_w": 1} if on_weights else {}
-    g.emit("WeightedSumGradient", [g.output_grad(), *g.inputs], slopes, inherit=True, **arguments)
+    g.emit("WeightedSumGradient", [g.output_grad(), *g.inputs], grads, inherit=True, **arguments)
 
 
 @register_operator("Max", inputs=(1, None), outputs=1, in_place=True)
@@ -120,26 +121,24 @@ def maximum_rule(g: Gradient) -> None:
     g.emit("MaxGradient", inputs, [g.input_grad(position) for position in positions])
 
 
-@register_operator("SumElements", inputs=1, outputs=1, arguments=["average"])
-def sum_elements(op: Operator) -> Run:
-    (y,) = op.outputs
-    average = op.args.bool("average", False)
-    return lambda x: y.empty((), x.dtype).copy_(x.mean() if average and x.numel() else x.sum())
+def _register_total(name: str, arguments: dict[str, str], averages: Callable[[Operator], bool]) -> None:
+    @register_operator(name, inputs=1, outputs=1, arguments=arguments)
+    def total(op: Operator) -> Run:
+        """The sum or the mean of all elements, or 0 of none."""
+        (y,), average = op.outputs, averages(op)
+        return lambda x: y.empty((), x.dtype).copy_(x.mean() if average and x.numel() else x.sum())
+
+    @gradient_of(name, "X, dY -> dX", inputs=2, outputs=1)
+    def total_gradient(op: Operator) -> Run:
+        (dx,), average = op.outputs, averages(op)
+        return lambda x, dy: dx.like(x).copy_(as_scalar(dy, "the gradient") / (max(x.numel(), 1) if average else 1))
 
 
-@register_operator("SumElementsGradient", inputs=2, outputs=1, arguments=["average"])
-def sum_elements_gradient(op: Operator) -> Run:
-    (dx,) = op.outputs
-    average = op.args.bool("average", False)
-    return lambda x, dy: dx.like(x).copy_(as_scalar(dy, "the gradient") / (max(x.numel(), 1) if average else 1))
+_register_total("SumElements", _AVERAGE, lambda op: op.args.bool("average", False))
+_register_total("AveragedLoss", {}, lambda op: True)
 
 
-@register_gradient("SumElements")
-def sum_elements_rule(g: Gradient) -> None:
-    g.emit("SumElementsGradient", [g.inputs[0], g.output_grad()], [g.input_grad()])
-
-
-@register_operator("SumSqrElements", inputs=1, outputs=1, arguments=["average"])
+@register_operator("SumSqrElements", inputs=1, outputs=1, arguments=_AVERAGE)
 def sum_of_squares(op: Operator) -> Run:
     (y,) = op.outputs
     average = op.args.bool("average", False)

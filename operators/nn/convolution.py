@@ -7,13 +7,19 @@ import torch
 from torch import Tensor
 
 from c2dropout._torch import aten
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import check_bias_type, check_shape, refuse_float16_compute
+from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.operators.common import (
+    FLOAT16_COMPUTE,
+    check_bias_type,
+    check_same_type,
+    check_shape,
+    gradient_of,
+    refuse_float16_compute,
+)
 from c2dropout.operators.nn.windows import (
     WINDOW_ARGUMENTS,
+    Geometry,
     LegacyPad,
-    Placement,
     Setting,
     Sizes,
     Window,
@@ -23,8 +29,16 @@ from c2dropout.operators.nn.windows import (
 )
 from c2dropout.operators.tensor.orders import Order
 
-_ARGUMENTS = (*WINDOW_ARGUMENTS, "group", "no_bias", "no_gradient_to_input", "float16_compute", "deterministic")
+_ARGUMENTS = {
+    **WINDOW_ARGUMENTS,
+    **FLOAT16_COMPUTE,
+    "group": "Splits the channels into so many separate convolutions (1)",
+    "no_bias": "Says that there is no bias input",
+    "no_gradient_to_input": "Gives the first input no gradient",
+    "deterministic": "On a GPU, raises unless torch's deterministic setting is on",
+}
 _NO_PADS: tuple[Sizes, Sizes] = (), ()
+_ADJUSTMENT = dict.fromkeys(spellings("adj"), "Extra output size at the end of each axis, less than the stride (0)")
 
 
 @dataclass(frozen=True)
@@ -72,8 +86,7 @@ class _Planner:
         found = f"shapes {list(x.shape)} and {list(filters.shape)}"
         if filters.dim() != x.dim() or not filters.numel():
             raise ValueError(f"the filters must have as many dimensions as the input, and none empty, got {found}")
-        if filters.dtype is not x.dtype:
-            raise TypeError(f"the input and the filters must have one type, got {x.dtype} and {filters.dtype}")
+        check_same_type(x, filters, "the input and the filters")
         shape, (count, depth, *kernel) = self.order.to_aten(x).shape, self.order.to_aten(filters).shape
         takes, gives = (count, depth * groups) if self._transposed else (depth * groups, count)
         if shape[1] != takes:
@@ -89,7 +102,7 @@ class _Planner:
         settings = at.stride, even, at.dilation, self._transposed, adjustment, groups
         return _Plan(settings, pads, crops, gives, self.order.shape(shape[0], gives, *at.output))
 
-    def _spread(self, shape: Sequence[int], of_filters: Sequence[int], adjustment: Sizes) -> Placement:
+    def _spread(self, shape: Sequence[int], of_filters: Sequence[int], adjustment: Sizes) -> Geometry:
         kernel, rank = self._window.kernel_for(shape, of_filters), len(of_filters)
         stride, pads = self._window.stride.expand(rank), self._window.pads.expand(2 * rank)
         if any(extra >= step for extra, step in zip(adjustment, stride, strict=True)):
@@ -103,11 +116,11 @@ class _Planner:
         )
         if min(output) < 1:
             raise ValueError(f"pads {list(pads)} leave no output from sizes {list(shape[2:])}")
-        return Placement(kernel, stride, (1,) * rank, pads[:rank], pads[rank:], output)
+        return Geometry(kernel, stride, (1,) * rank, pads[:rank], pads[rank:], output)
 
 
 def _register(name: str, rank: int | None = None, transposed: bool = False) -> None:
-    arguments = (*_ARGUMENTS, *spellings("adj")) if transposed else _ARGUMENTS
+    arguments = _ARGUMENTS | _ADJUSTMENT if transposed else _ARGUMENTS
 
     @register_operator(name, inputs=(2, 3), outputs=1, arguments=arguments)
     def convolution(op: Operator) -> Run:
@@ -130,7 +143,7 @@ def _register(name: str, rank: int | None = None, transposed: bool = False) -> N
 
         return run
 
-    @register_operator(f"{name}Gradient", inputs=3, outputs=(1, 3), arguments=arguments)
+    @gradient_of(name, inputs=3, outputs=(1, 3))
     def convolution_gradient(op: Operator) -> Run:
         """dfilters[, dbias][, dX] = ConvGradient(X, filters, dY), with dbias unless `no_bias` is set."""
         planner = _Planner(op, rank, transposed)
@@ -164,10 +177,10 @@ def _register(name: str, rank: int | None = None, transposed: bool = False) -> N
 
 def _rule(g: Gradient) -> None:
     positions = [*range(1, len(g.inputs)), *([] if g.args.bool("no_gradient_to_input", False) else [0])]
-    slopes = [g.input_grad(position) for position in positions]
+    grads = [g.input_grad(position) for position in positions]
     # An inherited no_bias must not contradict the inputs.
     no_bias = int(len(g.inputs) == 2) if len(g.inputs) == 2 or "no_bias" in g.args else None
-    g.emit(f"{g.forward.type}Gradient", [*g.inputs[:2], g.output_grad()], slopes, no_bias=no_bias)
+    g.emit(f"{g.forward.type}Gradient", [*g.inputs[:2], g.output_grad()], grads, no_bias=no_bias)
 
 
 _register("Conv")

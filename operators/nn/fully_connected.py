@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_matrix, check_bias_type, refuse_float16_compute
+from c2dropout.core import Operator, Run, register_operator
+from c2dropout.operators.common import FLOAT16_COMPUTE, as_matrix, check_bias_type, gradient_of, refuse_float16_compute
 
-_ARGUMENTS = ("axis", "axis_w", "float16_compute")
+_ARGUMENTS = {
+    **FLOAT16_COMPUTE,
+    "axis": "The input's features are its axes from this one on (1)",
+    "axis_w": "The same for the weights (1)",
+}
 
 
 def _axes(op: Operator) -> tuple[int, int]:
@@ -44,35 +47,19 @@ def fc(op: Operator) -> Run:
     return run
 
 
-def _gradient(op: Operator, of_parameters: list[Output], of_input: list[Output]) -> Run:
-    """Writes dW and db, or dX, or all three. The list of those that are not wanted is empty."""
+@gradient_of("FC", "X0, X1, dY -> dX1, dX2, dX0", inputs=3, outputs=(2, 3))
+@register_operator("_FCInputGradient", inputs=3, outputs=1, arguments=_ARGUMENTS)
+def fc_gradient(op: Operator) -> Run:
+    """Writes dW, db[, dX]. _FCInputGradient writes dX alone, which a data-parallel net works out while dW travels."""
     axis, axis_w = _axes(op)
 
     def run(x: Tensor, w: Tensor, dy: Tensor) -> None:
         rows, weights = _matrices(x, w, axis, axis_w)
         dy = dy.reshape(rows.shape[0], weights.shape[0])
-        if of_parameters:
-            dw, db = of_parameters
-            torch.mm(dy.t(), rows, out=dw.like(w).view(weights.shape))
-            torch.sum(dy, 0, out=db.empty(weights.shape[:1], w.dtype))
-        if of_input:
-            torch.mm(dy, weights, out=of_input[0].like(x).view(rows.shape))
+        if len(op.outputs) > 1:
+            torch.mm(dy.t(), rows, out=op.outputs[0].like(w).view(weights.shape))
+            torch.sum(dy, 0, out=op.outputs[1].empty(weights.shape[:1], w.dtype))
+        if len(op.outputs) != 2:
+            torch.mm(dy, weights, out=op.outputs[-1].like(x).view(rows.shape))
 
     return run
-
-
-@register_operator("FCGradient", inputs=3, outputs=(2, 3), arguments=_ARGUMENTS)
-def fc_gradient(op: Operator) -> Run:
-    """dW, db[, dX] = FCGradient(X, W, dY)"""
-    return _gradient(op, op.outputs[:2], op.outputs[2:])
-
-
-@register_operator("_FCInputGradient", inputs=3, outputs=1, arguments=_ARGUMENTS)
-def fc_input_gradient(op: Operator) -> Run:
-    """FCGradient's dX alone, which a data-parallel net works out while dW travels."""
-    return _gradient(op, [], op.outputs)
-
-
-@register_gradient("FC")
-def fc_rule(g: Gradient) -> None:
-    g.emit("FCGradient", [*g.inputs[:2], g.output_grad()], [g.input_grad(1), g.input_grad(2), g.input_grad(0)])

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
+from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
 from c2dropout.kernels.layers import images
 from c2dropout.kernels.layers.images import Response
-from c2dropout.operators.common import check_alike, check_floating
-from c2dropout.operators.tensor.orders import Order
+from c2dropout.operators.common import check_alike, check_floating, gradient_of
+from c2dropout.operators.tensor.orders import ORDER, Order
 
-_ARGUMENTS = ("size", "alpha", "beta", "bias", "order")
+_ARGUMENTS = {
+    **ORDER,
+    "size": "How many neighbouring channels the mean of squares covers",
+    **dict.fromkeys(("alpha", "beta", "bias"), "Y = X / (bias + alpha * mean of squares) ** beta (0, 0, 1)"),
+}
 
 
 def _response(op: Operator) -> Response:
@@ -70,7 +73,7 @@ def lrn(op: Operator) -> Run:
     return run
 
 
-@register_operator("LRNGradient", inputs=3, outputs=1, arguments=_ARGUMENTS)
+@gradient_of("LRN", inputs=3, outputs=1)
 def lrn_gradient(op: Operator) -> Run:
     (dx,), response = op.outputs, _response(op)
 

@@ -1,17 +1,33 @@
-"""Classification losses, and accuracy."""
+"""Losses, and accuracy."""
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import as_matrix, as_scalar, check_floating, check_integers, checked_indices, widened
+from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.operators.common import (
+    as_matrix,
+    as_scalar,
+    check_alike,
+    check_floating,
+    check_integers,
+    check_shape,
+    checked_indices,
+    gradient_of,
+    widened,
+)
 
 _LEAST_PROBABILITY = 1e-20
-# `only_loss` let Caffe2's gradient write over the probabilities, to save memory. It changes no result.
-_SOFTMAX_ARGUMENTS = ("axis", "scale", "label_prob", "average_by_batch_size", "only_loss", "spatial")
+_SOFTMAX_ARGUMENTS = {
+    "axis": "The classes are the axes from this one on (1)",
+    "scale": "Multiplies the loss (1)",
+    "label_prob": "The labels are probabilities of the classes, and not their indices",
+    "average_by_batch_size": "Divides by the number of rows, and not by the sum of their weights",
+    "only_loss": "Has no effect. In Caffe2 it saved memory",
+    "spatial": "Raises, unless the input is one pixel. Put the channels last and give `axis=3`",
+}
 
 
 def _check_label_count(labels: Tensor, rows: Tensor) -> None:
@@ -63,7 +79,7 @@ class _SoftmaxLoss:
         """Terms whose sum along each row is minus its cross entropy."""
         return torch.where(labels == 0, 0, logs * labels) if self.soft_labels else logs.gather(1, labels)
 
-    def weight_slopes(self, entropies: Tensor, weights: Tensor) -> Tensor:
+    def weight_grads(self, entropies: Tensor, weights: Tensor) -> Tensor:
         if self._by_batch_size:
             return entropies * (self._scale / max(len(entropies), 1))
         weights = widened(weights).reshape(-1)
@@ -91,7 +107,7 @@ def softmax_with_loss(op: Operator) -> Run:
     return run
 
 
-@register_operator("SoftmaxWithLossGradient", inputs=(4, 5), outputs=(1, 3), arguments=_SOFTMAX_ARGUMENTS)
+@gradient_of("SoftmaxWithLoss", inputs=(4, 5), outputs=(1, 3))
 def softmax_with_loss_gradient(op: Operator) -> Run:
     """dX[, dlabels][, dweights] = SoftmaxWithLossGradient(X, labels[, weights], P, dloss)
 
@@ -103,10 +119,10 @@ def softmax_with_loss_gradient(op: Operator) -> Run:
         raise ValueError(f"takes 1 output or {1 + count} with these inputs, got {len(op.outputs)}")
 
     def run(x: Tensor, given: Tensor, *rest: Tensor) -> None:
-        *weights, probabilities, slope = rest
-        rows, slope = form.rows(probabilities), as_scalar(slope, "the loss's gradient")
+        *weights, probabilities, grad = rest
+        rows, grad = form.rows(probabilities), as_scalar(grad, "the loss's gradient")
         labels = form.labels(given, rows)
-        factors = slope * form.row_factors(rows, weights[0] if weights else None)
+        factors = grad * form.row_factors(rows, weights[0] if weights else None)
         out = dx.like(x).view(rows.shape)
         if form.soft_labels:
             torch.mul(rows, labels.sum(1, keepdim=True), out=out).sub_(labels)  # They need not add up to 1.
@@ -120,7 +136,7 @@ def softmax_with_loss_gradient(op: Operator) -> Run:
             others[0].like(given).view(rows.shape).copy_(logs * -factors)
         if weights:
             entropies = -form.log_likelihoods(logs, labels).sum(1)
-            others[-1].like(weights[0]).view(-1).copy_(form.weight_slopes(entropies, weights[0]) * slope)
+            others[-1].like(weights[0]).view(-1).copy_(form.weight_grads(entropies, weights[0]) * grad)
 
     return run
 
@@ -131,8 +147,8 @@ def softmax_with_loss_rule(g: Gradient) -> None:
     uses_probabilities, uses_loss = (flow is not None for flow in g.output_flows)
     if uses_loss:
         targets = range(1 if g.args.bool("label_prob", False) else 2, len(g.inputs))
-        slopes = [dx, *(map(g.input_grad, targets) if g.wants(*targets) else ())]
-        g.emit("SoftmaxWithLossGradient", [*g.inputs, probabilities, g.output_grad(1)], slopes)
+        grads = [dx, *(map(g.input_grad, targets) if g.wants(*targets) else ())]
+        g.emit("SoftmaxWithLossGradient", [*g.inputs, probabilities, g.output_grad(1)], grads)
     if uses_probabilities:
         term = f"_{dx}_through_probabilities" if uses_loss else dx
         g.emit("SoftmaxGradient", [probabilities, g.output_grad(0)], [term], inherit=False, axis=g.args.int("axis", 1))
@@ -155,38 +171,20 @@ def label_cross_entropy(op: Operator) -> Run:
     return lambda x, labels: y.set(_label_probabilities(x, labels)[1].log_().neg_().to(x.dtype))
 
 
-@register_operator("LabelCrossEntropyGradient", inputs=3, outputs=1)
+@gradient_of("LabelCrossEntropy", "X, dY -> dX0", inputs=3, outputs=1)
 def label_cross_entropy_gradient(op: Operator) -> Run:
     (dx,) = op.outputs
 
     def run(x: Tensor, labels: Tensor, dy: Tensor) -> None:
         column, chosen = _label_probabilities(x, labels)
-        slopes = (-dy.reshape(chosen.shape) / chosen).to(x.dtype).unsqueeze(1)
+        grads = (-dy.reshape(chosen.shape) / chosen).to(x.dtype).unsqueeze(1)
         out = dx.like(x).zero_()
-        (as_matrix(out, 1) if x.dim() > 1 else out.view(1, -1)).scatter_(1, column, slopes)
+        (as_matrix(out, 1) if x.dim() > 1 else out.view(1, -1)).scatter_(1, column, grads)
 
     return run
 
 
-@register_operator("AveragedLoss", inputs=1, outputs=1)
-def averaged_loss(op: Operator) -> Run:
-    """The mean of all elements, or 0 of none."""
-    (y,) = op.outputs
-    return lambda x: y.empty((), x.dtype).copy_(x.mean() if x.numel() else x.sum())
-
-
-@register_operator("AveragedLossGradient", inputs=2, outputs=1)
-def averaged_loss_gradient(op: Operator) -> Run:
-    (dx,) = op.outputs
-    return lambda x, dy: dx.like(x).copy_(as_scalar(dy, "the loss's gradient") / max(x.numel(), 1))
-
-
-@register_gradient("LabelCrossEntropy", "AveragedLoss")
-def from_inputs(g: Gradient) -> None:
-    g.emit(f"{g.forward.type}Gradient", [*g.inputs, g.output_grad()], [g.input_grad()])
-
-
-@register_operator("Accuracy", inputs=2, outputs=1, arguments=["top_k"])
+@register_operator("Accuracy", inputs=2, outputs=1, arguments={"top_k": "How many best scores count (1)"})
 def accuracy(op: Operator) -> Run:
     """The share of rows whose label is among the `top_k` highest scores. Of equal scores, the earlier ranks higher.
 
@@ -210,3 +208,103 @@ def accuracy(op: Operator) -> Run:
         y.set(((rank < top_k) & (column == given) & ~own.isnan()).to(torch.float32).mean())
 
     return run
+
+
+_SIGMOID_FORMS = {
+    "log_D_trick": "Uses a GAN generator's loss, (1 - 2 * target) * log(sigmoid(X))",
+    "unjoined_lr_loss": "Uses -target * X - (1 - target) * log(sigmoid(-X))",
+}
+
+
+def _widened(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
+    check_alike([a, b], names)
+    check_floating(a, names)
+    return widened(a), widened(b)
+
+
+def _difference_rows(x: Tensor, y: Tensor) -> Tensor:
+    return torch.sub(*_widened(x, y, "the inputs")).reshape(len(x) if x.dim() else 1, math.prod(x.shape[1:]))
+
+
+@register_operator("SquaredL2Distance", inputs=2, outputs=1)
+def squared_l2_distance(op: Operator) -> Run:
+    """Half the sum of squared differences, for each index of the first axis."""
+    (distance,) = op.outputs
+    return lambda x, y: distance.set(_difference_rows(x, y).square_().sum(1).div_(2).to(x.dtype))
+
+
+@gradient_of("SquaredL2Distance", "X, dY -> dX", inputs=3, outputs=2)
+def squared_l2_distance_gradient(op: Operator) -> Run:
+    dx, dy = op.outputs
+
+    def run(x: Tensor, y: Tensor, grads: Tensor) -> None:
+        rows = _difference_rows(x, y)
+        check_shape(grads, rows.shape[:1], "the gradient")
+        torch.neg(dx.like(x).copy_(rows.mul_(grads.unsqueeze(1)).reshape(x.shape)), out=dy.like(y))
+
+    return run
+
+
+def _sigmoid_form(op: Operator) -> str | None:
+    chosen = [name for name in _SIGMOID_FORMS if op.args.bool(name, False)]
+    if len(chosen) > 1:
+        raise ValueError("takes log_D_trick or unjoined_lr_loss, not both")
+    return chosen[0] if chosen else None
+
+
+def _width(logits: Tensor) -> int:
+    return max(logits.shape[-1], 1) if logits.dim() else 1
+
+
+@register_operator("SigmoidCrossEntropyWithLogits", inputs=2, outputs=1, arguments=_SIGMOID_FORMS)
+def sigmoid_cross_entropy(op: Operator) -> Run:
+    """The binary cross entropy of sigmoid(logits) against the targets, averaged over the last axis."""
+    (y,) = op.outputs
+    form = _sigmoid_form(op)
+
+    def run(logits: Tensor, targets: Tensor) -> None:
+        x, t = _widened(logits, targets, "the logits and targets")
+        if form == "log_D_trick":
+            terms = (1 - 2 * t) * logsigmoid(x)
+        elif form == "unjoined_lr_loss":
+            terms = (t - 1) * logsigmoid(-x) - t * x
+        else:
+            terms = (t - 1) * logsigmoid(-x) - t * logsigmoid(x)
+        y.set(terms.sum(-1).div_(_width(x)).to(logits.dtype))
+
+    return run
+
+
+def _target_grads(form: str | None, x: Tensor) -> Tensor:
+    if form == "log_D_trick":
+        return -2 * logsigmoid(x)
+    return logsigmoid(-x) - x if form == "unjoined_lr_loss" else -x
+
+
+@gradient_of("SigmoidCrossEntropyWithLogits", inputs=3, outputs=(1, 2))
+def sigmoid_cross_entropy_gradient(op: Operator) -> Run:
+    """dlogits[, dtargets] = SigmoidCrossEntropyWithLogitsGradient(dY, logits, targets)"""
+    dx, *dtargets = op.outputs
+    form = _sigmoid_form(op)
+
+    def run(dy: Tensor, logits: Tensor, targets: Tensor) -> None:
+        x, t = _widened(logits, targets, "the logits and targets")
+        check_shape(dy, x.shape[:-1], "the gradient")
+        if form == "log_D_trick":
+            grads = (1 - 2 * t) * torch.sigmoid(-x)
+        elif form == "unjoined_lr_loss":
+            grads = (1 - t) * torch.sigmoid(x) - t
+        else:
+            grads = torch.sigmoid(x) - t
+        column = dy.unsqueeze(-1) if x.dim() else dy
+        dx.like(logits).copy_(grads.mul_(column).div_(_width(x)))
+        if dtargets:
+            dtargets[0].like(targets).copy_(_target_grads(form, x).mul_(column).div_(_width(x)))
+
+    return run
+
+
+@register_gradient("SigmoidCrossEntropyWithLogits")
+def sigmoid_cross_entropy_rule(g: Gradient) -> None:
+    grads = [g.input_grad(position) for position in range(1 + g.wants(1))]
+    g.emit("SigmoidCrossEntropyWithLogitsGradient", [g.output_grad(), *g.inputs], grads)

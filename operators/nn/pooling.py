@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from c2dropout._torch import aten
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
+from c2dropout.core import Operator, Run, register_operator
 from c2dropout.kernels.layers import images
-from c2dropout.operators.common import check_floating, check_shape
+from c2dropout.operators.common import check_floating, check_shape, gradient_of
 from c2dropout.operators.nn.windows import WINDOW_ARGUMENTS, Sizes, Window, crop, pad
 from c2dropout.operators.tensor.orders import Order
 
-_ARGUMENTS = (*WINDOW_ARGUMENTS, "count_include_pad")
+_ARGUMENTS = {**WINDOW_ARGUMENTS, "count_include_pad": "An average counts the padding as zeros"}
 
 
 @dataclass(frozen=True)
@@ -183,7 +182,7 @@ def _register(name: str, rank: int | None, forward: Callable[..., Tensor], backw
         (y,), planner = op.outputs, _Planner(op, rank)
         return lambda x: y.set(planner.call(forward, planner.plan(x)[0], x))
 
-    @register_operator(f"{name}Gradient", inputs=3, outputs=1, arguments=_ARGUMENTS)
+    @gradient_of(name, "X, Y, dY -> dX", inputs=3, outputs=1)
     def pooling_gradient(op: Operator) -> Run:
         (dx,), planner = op.outputs, _Planner(op, rank)
 
@@ -194,10 +193,6 @@ def _register(name: str, rank: int | None, forward: Callable[..., Tensor], backw
             dx.set(planner.call(backward, pool, x, y, dy))
 
         return run
-
-    @register_gradient(name)
-    def rule(g: Gradient) -> None:
-        g.emit(f"{name}Gradient", [g.inputs[0], g.outputs[0], g.output_grad()], [g.input_grad()])
 
 
 for _suffix, _rank in (("", None), ("1D", 1), ("2D", 2), ("3D", 3)):

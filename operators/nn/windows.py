@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Operator
+from c2dropout.operators.tensor.orders import ORDER
 
 Sizes = tuple[int, ...]
 
@@ -17,12 +18,15 @@ def spellings(name: str) -> list[str]:
     return [f"{name}s", name, *(f"{name}_{letter}" for letter in ("tlbr" if name == "pad" else "hw"))]
 
 
-WINDOW_ARGUMENTS = (
-    *(spelling for name in ("kernel", "stride", "dilation", "pad") for spelling in spellings(name)),
-    "legacy_pad",
-    "global_pooling",
-    "order",
-)
+WINDOW_ARGUMENTS = {
+    **dict.fromkeys(spellings("kernel"), "The window's size: a list by axis, one for all axes, or height and width"),
+    **dict.fromkeys(spellings("stride"), "The step between windows (1)"),
+    **dict.fromkeys(spellings("dilation"), "The step within a window (1). Only Conv allows another"),
+    **dict.fromkeys(spellings("pad"), "The padding (0): all starts then all ends, one for all, or by side"),
+    **ORDER,
+    "legacy_pad": "Chooses the pads: 1 is none (VALID), 2 is SAME, and 3 rounds up as Caffe's pooling does",
+    "global_pooling": "The window is the whole input",
+}
 
 
 class LegacyPad(enum.IntEnum):
@@ -85,7 +89,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Geometry:
     """Each field has a value for each spatial axis. A negative pad skips elements."""
 
     kernel: Sizes
@@ -142,7 +146,7 @@ class Window:
             self.kernel.refuse_unused(of_filters)
         return tuple(of_filters) or kernel
 
-    def place(self, shape: Sequence[int], of_filters: Sequence[int] = ()) -> Placement:
+    def place(self, shape: Sequence[int], of_filters: Sequence[int] = ()) -> Geometry:
         """`shape` is the input's, channels first. `of_filters` is the kernel that a convolution's weights have."""
         kernel = self.kernel_for(shape, of_filters)
         rank = len(kernel)
@@ -153,7 +157,7 @@ class Window:
         before, after, output = zip(*axes, strict=True)
         if min(*output, *shape[2:]) < 1:
             raise ValueError(f"a window of {spans} does not fit in sizes {list(shape[2:])} with pads {list(pads)}")
-        return Placement(kernel, strides, dilations, before, after, output)
+        return Geometry(kernel, strides, dilations, before, after, output)
 
     def _along_axis(self, size: int, span: int, stride: int, before: int, after: int) -> tuple[int, int, int]:
         """The two pads, and the number of windows."""

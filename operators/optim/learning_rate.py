@@ -1,4 +1,4 @@
-"""LearningRate: `base_lr` times a factor that its policy gives for the iteration."""
+"""The iteration counter, and LearningRate: `base_lr` times a factor that its policy gives for the iteration."""
 
 import bisect
 import itertools
@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from c2dropout.core import Arguments, Operator, register_operator
+from c2dropout._forks import Guard
+from c2dropout.core import Arguments, Operator, Output, Run, register_operator
+from c2dropout.core.devices import HOST
 from c2dropout.core.errors import suggestion
-from c2dropout.core.registry import Run
 from c2dropout.operators.common import as_scalar, check_integers
-from c2dropout.proto import caffe2_pb2
+from c2dropout.proto import copy_of
 
 Policy = Callable[[int], float]
 
@@ -171,14 +172,36 @@ _POLICIES: dict[str, Callable[[Arguments], Policy]] = {
     "compositeCyclical": _composite_cyclical,
     "compositeCosine": lambda args: _after_warmup(args, _cosine(args, "cosine_")),
 }
-_ARGUMENTS = (
-    *("base_lr", "policy", "stepsize", "gamma", "power", "max_iter", "num_iter", "multiplier", "start_multiplier"),
-    *("end_multiplier", "active_period", "inactive_period", "active_first", "multiplier_1", "multiplier_2"),
-    *("m1", "m2", "m3", "n1", "n2", "num_iter_1", "num_iter_2", "decay", "sub_policy_num_iters"),
-    *(prefix + name for prefix in ("", "cosine_") for name in ("min_lr", "max_lr", "period", "t_mult", "lr_shrink")),
-    *("start_warmup_multiplier", "constant_warmup_num_iter", "linear_warmup_num_iter"),
-    *("cyclical_max_lr", "cyclical_step_size", "cyclical_decay"),
-)
+_COSINE_ARGUMENTS = ("min_lr", "max_lr", "period", "t_mult", "lr_shrink")
+_ARGUMENTS = {
+    "base_lr": "The rate that the policy's factor multiplies. It is negative if the update adds its step",
+    "policy": f"One of {', '.join(f'`{name}`' for name in _POLICIES)} or `composite`",
+    "stepsize": "`step`: the iterations between falls. `cyclical`: half a cycle",
+    "gamma": "`step`, `exp`: the factor of each fall. `inv`, `hill`: the factor is (1 + gamma * i) ** -power",
+    "power": "`inv`, `hill`, `poly`: the exponent",
+    "max_iter": "`poly`: the iteration at which the rate is 0",
+    "num_iter": "`linearWarmup`, `constantWarmup`, `hill`, `gate`: the length of the first phase",
+    "multiplier": "`constantWarmup`: the factor during the warm-up (0.5)",
+    "start_multiplier": "`linearWarmup`, `hill`: the first factor (0)",
+    "end_multiplier": "`hill`: the least factor after the peak (0)",
+    **dict.fromkeys(("active_period", "inactive_period"), "`alter`: the iterations at a factor of 1, and at 0"),
+    "active_first": "`alter`: starts with the active period (1)",
+    **dict.fromkeys(("multiplier_1", "multiplier_2"), "`gate`, `slope`: the factors before and after"),
+    **dict.fromkeys(("num_iter_1", "num_iter_2"), "`slope`: where the change starts and ends"),
+    **dict.fromkeys(("m1", "m2", "m3", "n1", "n2"), "`pieceWarmup`: m1 before iteration n1, m2 before n2, then m3"),
+    "decay": "`cyclical`: each cycle's height over that of the one before (1)",
+    **dict.fromkeys(("min_lr", "max_lr"), "`cosine`: the range of the factor. `cyclical`: the peak rate is `max_lr`"),
+    "period": "`cosine`: the iterations before the first restart (50)",
+    **dict.fromkeys(("t_mult", "lr_shrink"), "`cosine`: multiply the period (1) and the factor (0.99) at a restart"),
+    "start_warmup_multiplier": "`constantThenLinearWarmup`, `compositeCyclical`, `compositeCosine`: the first factor",
+    "constant_warmup_num_iter": "Those three: how long that factor lasts",
+    "linear_warmup_num_iter": "Those three: how long it then takes to rise to 1",
+    "cyclical_max_lr": "`compositeCyclical`: the peak rate (0.05)",
+    "cyclical_step_size": "`compositeCyclical`: half a cycle",
+    "cyclical_decay": "`compositeCyclical`: as `decay`",
+    "sub_policy_num_iters": "`composite`: how long each part lasts. Part n's arguments start with `sub_policy_<n>_`",
+    **{f"cosine_{name}": "`compositeCosine`: as for `cosine`, without the prefix" for name in _COSINE_ARGUMENTS},
+}
 
 
 def _simple(args: Arguments, others: Sequence[str] = ()) -> Policy:
@@ -200,8 +223,7 @@ def _composite(op: Operator) -> Policy:
         messages = [each for each in op.definition.arg if each.name == "base_lr"]
         for message in op.definition.arg:
             if message.name.startswith(prefix):
-                messages.append(renamed := caffe2_pb2.Argument())
-                renamed.CopyFrom(message)
+                messages.append(renamed := copy_of(message))
                 renamed.name = message.name.removeprefix(prefix)
                 op.args._mark_read(message.name)
         try:
@@ -238,5 +260,46 @@ def learning_rate(op: Operator) -> Run:
         check_integers(iteration, "the iteration")
         rate = base * policy(int(as_scalar(iteration, "the iteration")))
         y.empty((), torch.float32).fill_(rate)
+
+    return run
+
+
+class Mutex(Guard):
+    """The value of a mutex blob."""
+
+
+@register_operator("CreateMutex", inputs=0, outputs=1)
+def create_mutex(op: Operator) -> Run:
+    return lambda: op.outputs[0].set(Mutex())
+
+
+def _count(output: Output, count: Tensor) -> None:
+    if count.dtype is not torch.int64 or count.numel() != 1:
+        raise TypeError(f"the counter must be one int64, got {count.dtype} of shape {list(count.shape)}")
+    output.copy(count, HOST).add_(1)
+
+
+@register_operator("Iter", inputs=(0, 1), outputs=1, in_place=True, any_device=[0], shapes=lambda args, *count: count)
+def iterate(op: Operator) -> Run:
+    """Adds one to a counter, which stays on the CPU. With no input the output is the counter, and starts from 0."""
+
+    def run(count: Tensor | None = None) -> None:
+        count = op.output_blobs[0].value if count is None else count
+        _count(op.outputs[0], torch.zeros(1, dtype=torch.int64, device=HOST) if count is None else count)
+
+    return run
+
+
+@register_operator(
+    "AtomicIter", inputs=2, outputs=1, in_place=[(1, 0)], any_device=[1], opaque=[0], shapes=lambda args, *ins: ins[1:]
+)
+def iterate_atomically(op: Operator) -> Run:
+    """counter = AtomicIter(mutex, counter)"""
+
+    def run(mutex: object, count: Tensor) -> None:
+        if not isinstance(mutex, Mutex):
+            raise TypeError(f"the first input must come from CreateMutex, got {type(mutex).__name__}")
+        with mutex.lock:
+            _count(op.outputs[0], count)
 
     return run

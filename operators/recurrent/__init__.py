@@ -15,16 +15,16 @@ from c2dropout.core import (
     Gradient,
     Operator,
     OperatorError,
+    Run,
     register_engine,
     register_gradient,
     register_operator,
 )
 from c2dropout.core.passes.dataflow import changed_by_steps
-from c2dropout.core.registry import Run
 from c2dropout.operators.common import EVERY_INPUT, check_shape
 from c2dropout.operators.recurrent import layerwise, stepwise
+from c2dropout.operators.recurrent.layerwise import NotLayeredError, SequenceNet, as_sequence_net
 from c2dropout.operators.recurrent.layout import ARGUMENTS, Layout
-from c2dropout.operators.recurrent.rewrite import NotLayeredError, SequenceNet, as_sequence_net
 
 LAYERWISE, STEPWISE = "LAYERWISE", "STEPWISE"
 
@@ -94,10 +94,10 @@ def _backward(op: Operator) -> Run:
     backward = stepwise.Backward(op, layout) if plan is None else layerwise.Backward(op, layout, plan, with_gradients)
 
     def run(*values: Any) -> None:
-        inputs, slopes = values[first:end], dict(zip(with_gradients, values, strict=False))
-        for position, slope in slopes.items():
-            check_shape(slope, values[end + position].shape, f"like output {position}, its gradient")
-        results = backward(inputs, values[op.input_count - 1], slopes)
+        inputs, grads = values[first:end], dict(zip(with_gradients, values, strict=False))
+        for position, grad in grads.items():
+            check_shape(grad, values[end + position].shape, f"like output {position}, its gradient")
+        results = backward(inputs, values[op.input_count - 1], grads)
         for output, position in zip(op.outputs, positions, strict=False):
             output.copy(results[position]) if position in results else output.like(inputs[position]).zero_()
 

@@ -12,12 +12,24 @@ from c2dropout.core.passes.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.operators.common import checked_indices
 from c2dropout.proto import caffe2_pb2, copy_of
 
-ARGUMENTS = (
-    *("step_net", "backward_step_net", "timestep", "recurrent_states", "initial_recurrent_state_ids"),
-    *("link_internal", "link_external", "link_offset", "link_window", "alias_src", "alias_dst", "alias_offset"),
-    *("backward_link_internal", "backward_link_external", "backward_link_offset", "param", "param_grads"),
-    *("outputs_with_grads", "recompute_blobs_on_backward", "enable_rnn_executor"),
-)
+ARGUMENTS = {
+    "step_net": "The net that runs at each step. `recurrent.recurrent_net` writes all these arguments",
+    "backward_step_net": "The gradient of one step",
+    "timestep": "The blob in which a step finds its number",
+    "recurrent_states": "The names of the states' histories",
+    "initial_recurrent_state_ids": "For each state, the position of the input that it starts from",
+    "link_internal": "For each link, a blob of the step net, which is a slice of a state or an input",
+    "link_external": "For each link, that state or input",
+    **dict.fromkeys(("link_offset", "link_window"), "At step t, the slice starts at t + offset and is a window long"),
+    **dict.fromkeys(
+        ("backward_link_internal", "backward_link_external", "backward_link_offset"), "The same, for gradients"
+    ),
+    **dict.fromkeys(("alias_src", "alias_offset"), "For each output, a state, and where in its history it starts"),
+    "param": "The positions of the inputs that are parameters",
+    "param_grads": "The blob in which the backward net leaves each one's gradient",
+    "outputs_with_grads": "The outputs that pass a gradient back. Any other that has one does too",
+    **dict.fromkeys(("alias_dst", "recompute_blobs_on_backward", "enable_rnn_executor"), "Accepted and not read"),
+}
 
 
 class Link(NamedTuple):
@@ -91,8 +103,8 @@ class Layout:
         for position in (*params, *positions):
             if not 0 <= position < len(inputs):
                 raise ValueError(f"its arguments name input {position}, but it has {len(inputs)} inputs")
-        slopes = args.strings("param_grads", ()) or [f"{inputs[position]}_grad" for position in params]
-        self.params: dict[int, str] = dict(_rows(param=params, param_grads=slopes))
+        grads = args.strings("param_grads", ()) or [f"{inputs[position]}_grad" for position in params]
+        self.params: dict[int, str] = dict(_rows(param=params, param_grads=grads))
         """The blob in the backward net with each parameter's gradient for one step, by position among the inputs."""
 
         for name in (*sources, *(link.external for link in self.links)):
@@ -134,11 +146,11 @@ class Layout:
 
     def differentiable_inputs(self) -> list[int]:
         """Positions of the inputs with a gradient, in the gradient operator's order. Caffe2's stops at the states."""
-        slopes = {link.external for link in self.backward_links}
+        grads = {link.external for link in self.backward_links}
         sequences = dict.fromkeys(
             self.inputs.index(link.external) for link in self.reads if link.external not in self.states
         )
-        more = [position for position in sequences if position and f"{self.inputs[position]}_grad" in slopes]
+        more = [position for position in sequences if position and f"{self.inputs[position]}_grad" in grads]
         return [0, *self.params, *self.states.values(), *more]
 
     def check(self, inputs: Sequence[Any]) -> int:

@@ -12,7 +12,7 @@ from c2dropout.core import Operator, Output
 from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.devices import HOST
 from c2dropout.core.passes.dataflow import changed_blobs, python_inputs
-from c2dropout.core.runtime.blobs import Blob, show, untie
+from c2dropout.core.runtime.blobs import Blob, bind_read_only, untie
 from c2dropout.core.runtime.executor import bind_inner_net
 from c2dropout.core.runtime.operator import Clock
 from c2dropout.operators.recurrent.layout import Layout, Link
@@ -50,8 +50,8 @@ class _StepNet:
         op.output_blobs += self._updated
 
     def start(self, inputs: Sequence[Any]) -> None:
-        self.show(dict(zip(self._inputs, inputs, strict=True)))
-        self.show({blob.name: blob.value for blob in self._unlisted})
+        self.bind(dict(zip(self._inputs, inputs, strict=True)))
+        self.bind({blob.name: blob.value for blob in self._unlisted})
 
     def finish(self) -> None:
         for blob in self._updated:
@@ -59,12 +59,12 @@ class _StepNet:
                 output = Output(blob, HOST)
                 output.copy(value, value.device) if isinstance(value, Tensor) else output.set(value)
 
-    def show(self, values: Mapping[str, Any]) -> None:
-        show(self.blobs, values)
+    def bind(self, values: Mapping[str, Any]) -> None:
+        bind_read_only(self.blobs, values)
 
     def run(self, step: int) -> None:
         self._clock.step = step
-        self.show({self._timestep: _timestep(step)})
+        self.bind({self._timestep: _timestep(step)})
         self._net.run()
 
     def result(self, name: str, like: Tensor, role: str) -> Tensor:
@@ -103,7 +103,7 @@ class Forward:
         sequences = {**dict(zip(layout.inputs, inputs, strict=True)), **tape.histories}
         net.start(inputs)
         for step in range(steps):
-            net.show(_views(layout.reads, sequences, step))
+            net.bind(_views(layout.reads, sequences, step))
             targets = {link: link.view(sequences[link.external], step) for link in layout.updates.values()}
             for name, link in self._written_in_place.items():
                 blob = net.blobs[name]
@@ -117,7 +117,7 @@ class Forward:
                     tape.shapes[link.external] = net.blobs[link.internal].value.shape
             if layout.backward_net is not None:
                 tape.steps.append({name: net.blobs[name].value for name in self._kept})
-                net.show(tape.steps[-1])  # So that the next step does not write over them.
+                net.bind(tape.steps[-1])  # So that the next step does not write over them.
         net.finish()
         return [tape.histories[alias.state][alias.offset :] for alias in layout.aliases], tape
 
@@ -140,24 +140,24 @@ class Backward:
         self._leaving = [link for link in links if link not in self._arriving and link.internal in self._net.blobs]
         self._params = {position: name for position, name in layout.params.items() if name in self._net.blobs}
 
-    def __call__(self, inputs: Sequence[Any], tape: object, slopes: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    def __call__(self, inputs: Sequence[Any], tape: object, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
         if not isinstance(tape, StepTape):
             raise TypeError("its last input must come from a RecurrentNetwork that ran on the same engine")
         layout, net = self._layout, self._net
         sequences = {**dict(zip(layout.inputs, inputs, strict=True)), **tape.histories}
         linked = {*layout.states, *(link.external for link in self._leaving)}
         totals = {name: torch.zeros_like(sequences[name]) for name in linked}
-        for position, slope in slopes.items():
-            totals[layout.aliases[position].state][layout.aliases[position].offset :] += slope
+        for position, grad in grads.items():
+            totals[layout.aliases[position].state][layout.aliases[position].offset :] += grad
         results = {position: torch.zeros_like(inputs[position]) for position in self._params}
 
         read = {link.internal for link in layout.reads}
         net.start(inputs)
         for step, kept in reversed(list(enumerate(tape.steps))):
-            net.show({**_views(layout.links, sequences, step), **kept, **_views(self._arriving, totals, step)})
+            net.bind({**_views(layout.links, sequences, step), **kept, **_views(self._arriving, totals, step)})
             for link in (*layout.updates.values(), *self._arriving):
                 if link.external in tape.shapes and link.internal not in read:
-                    net.show({link.internal: net.blobs[link.internal].value.view(tape.shapes[link.external])})
+                    net.bind({link.internal: net.blobs[link.internal].value.view(tape.shapes[link.external])})
             net.run(step)
             for link in self._leaving:
                 target = link.view(totals[link.external], step)

@@ -1,11 +1,13 @@
-"""Copies, within a device and between the CPU and a GPU."""
+"""Copies: within a device, between the CPU and a GPU, and to another element type."""
 
+import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator, stops_gradient
+from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient, register_operator, stops_gradient
+from c2dropout.core.datatypes import DataType, torch_dtype
 from c2dropout.core.devices import HOST
-from c2dropout.core.registry import Run
 from c2dropout.core.runtime.blobs import Sharing, tie_to
+from c2dropout.operators.common import gradient_rule
 
 _OPPOSITES = {
     "Copy": "Copy",
@@ -32,7 +34,7 @@ def _to_host(op: Operator) -> Run:
     return lambda x: op.outputs[0].copy(x, HOST)
 
 
-for _name in _OPPOSITES:
+for _name, _opposite in _OPPOSITES.items():
     _is_to_host = _name in ("CopyGPUToCPU", "EnsureCPUOutput")
     register_operator(
         _name,
@@ -44,14 +46,10 @@ for _name in _OPPOSITES:
         writes_to_host=_is_to_host,
         devices=["cuda"] if "GPU" in _name else ["cpu", "cuda"],
     )(_to_host if _is_to_host else _to_own_device)
+    gradient_rule(_name, _opposite, "dY -> dX")
 
 register_operator("StopGradient", inputs=1, outputs=1, in_place=True)(_to_own_device)
 stops_gradient("StopGradient")
-
-
-@register_gradient(*_OPPOSITES)
-def copy_rule(g: Gradient) -> None:
-    g.emit(_OPPOSITES[g.forward.type], [g.output_grad()], [g.input_grad()])
 
 
 @register_operator("Alias", inputs=1, outputs=1, in_place=True, opaque=[0], shapes=lambda args, x: [x])
@@ -77,6 +75,59 @@ def copy_beside(op: Operator) -> Run:
     return lambda x, model: op.outputs[0].copy(x, model.device)
 
 
-@register_gradient("CopyOnDeviceLike")
-def copy_beside_rule(g: Gradient) -> None:
-    g.emit("CopyOnDeviceLike", [g.output_grad(), g.inputs[0]], [g.input_grad()])
+gradient_rule("CopyOnDeviceLike", "CopyOnDeviceLike", "dY, X0 -> dX0")
+
+
+_CAST_ARGUMENTS = {
+    "to": "The new type: a `core.DataType`, or its name (FLOAT)",
+    "from_type": "The input's type, which only the gradient needs",
+}
+
+
+def _type_number(args: Arguments, name: str) -> int:
+    """An argument that gives a member of core.DataType, or its name in either case."""
+    if args.field(name) != "s":
+        return args.int(name, int(DataType["FLOAT"]))
+    word = args.string(name)
+    if word.upper() not in DataType.__members__:
+        raise ValueError(f"{name} must name one of core.DataType's types, got {word!r}")
+    return int(DataType[word.upper()])
+
+
+@register_operator("Cast", inputs=1, outputs=1, arguments=_CAST_ARGUMENTS, in_place=True)
+def cast(op: Operator) -> Run:
+    (y,) = op.outputs
+    dtype = torch_dtype(_type_number(op.args, "to"))
+    return lambda x: y.empty(x.shape, dtype).copy_(x)
+
+
+@register_gradient("Cast")
+def cast_rule(g: Gradient) -> None:
+    target = _type_number(g.args, "to")
+    if not torch_dtype(target).is_floating_point:
+        return  # The result is constant between its steps.
+    if "from_type" not in g.args:
+        raise ValueError("its gradient needs the input's type as from_type; give that, or put a StopGradient after it")
+    g.emit("Cast", [g.output_grad()], [g.input_grad()], to=_type_number(g.args, "from_type"), from_type=target)
+
+
+def _register_half(name: str, inverse: str, source: torch.dtype, target: torch.dtype, **meanings: str) -> None:
+    @register_operator(name, inputs=1, outputs=1, arguments=meanings)
+    def convert(op: Operator) -> Run:
+        (y,), clip = op.outputs, "clip" in meanings and op.args.bool("clip", False)
+
+        def run(x: Tensor) -> None:
+            # Shape inference takes every blob for float32 unless it is told otherwise.
+            if x.dtype is not source and not x.is_meta:
+                raise TypeError(f"the input must be {source}, got {x.dtype}; Cast converts from any type")
+            out = y.empty(x.shape, target).copy_(x)
+            if clip:
+                out.clamp_(torch.finfo(target).min, torch.finfo(target).max)
+
+        return run
+
+    gradient_rule(name, inverse, "dY -> dX")
+
+
+_register_half("FloatToHalf", "HalfToFloat", torch.float32, torch.float16, clip="Clamps to float16's finite range")
+_register_half("HalfToFloat", "FloatToHalf", torch.float16, torch.float32)

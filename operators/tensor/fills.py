@@ -2,22 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from c2dropout.core import Arguments, Gradient, Operator, register_gradient, register_operator, stops_gradient
+from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient, register_operator, stops_gradient
 from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.devices import HOST
-from c2dropout.core.registry import Run
 from c2dropout.operators.common import as_scalar, check_integers, read_integers
 from c2dropout.proto import caffe2_pb2
 
 RANDOM_FILLS = ("UniformFill", "UniformIntFill", "GaussianFill", "XavierFill", "MSRAFill")
-_SHAPE_ARGUMENTS = ("shape", "extra_shape", "input_as_shape")
+_SHAPE_ARGUMENTS = {
+    "shape": "The output's shape. With an input, the output has that input's shape instead",
+    "extra_shape": "Further axes, after those that come from the input",
+    "input_as_shape": "The shape is the input's values, and not its shape",
+}
 Shape = Callable[..., Sequence[int]]
 Sampler = Callable[[Tensor, torch.Generator | None], object]
+_VALUES = {"values": "The elements, in row-major order"}
+_DTYPE = {"dtype": "The output's `core.DataType`"}
 
 
 def _shape_source(op: Operator) -> Shape:
@@ -35,22 +41,16 @@ def _shape_source(op: Operator) -> Shape:
     return lambda model, *_: (*(read_integers(model, "the shape") if from_values else model.shape), *extra)
 
 
-def _register_fill(name: str, most_inputs: int, *arguments: str) -> Callable[[Callable[[Operator], Run]], object]:
+def _register_fill(name: str, most_inputs: int, **meanings: str) -> Callable[[Callable[[Operator], Run]], object]:
     def decorate(factory: Callable[[Operator], Run]) -> None:
-        register_operator(
-            name,
-            inputs=(0, most_inputs),
-            outputs=1,
-            arguments=(*_SHAPE_ARGUMENTS, *arguments),
-            in_place=[(0, 0)],
-            any_device=range(most_inputs),
-        )(factory)
+        schema: dict[str, Any] = dict(inputs=(0, most_inputs), outputs=1, arguments=_SHAPE_ARGUMENTS | meanings)
+        register_operator(name, in_place=[(0, 0)], any_device=range(most_inputs), **schema)(factory)
         stops_gradient(name)
 
     return decorate
 
 
-@_register_fill("ConstantFill", 2, "value", "dtype")
+@_register_fill("ConstantFill", 2, value="The value of every element (0.0). An integer gives int64", **_DTYPE)
 def constant_fill(op: Operator) -> Run:
     """Fills with `value`, or with the second input.
 
@@ -82,14 +82,14 @@ def _constant_strings(op: Operator, shape: Shape) -> Run:
     return lambda *inputs: op.outputs[0].set(np.broadcast_to(value, shape(*inputs)).copy())
 
 
-def _holding(shape: Sequence[int], count: int) -> tuple[int, ...]:
+def _checked_shape(shape: Sequence[int], count: int) -> tuple[int, ...]:
     if math.prod(shape) != count:
         raise ValueError(f"shape {list(shape)} needs {math.prod(shape)} values, got {count}")
     return tuple(shape)
 
 
 def _register_given(name: str, usual_dtype: torch.dtype) -> None:
-    @_register_fill(name, 1, "values", "dtype")
+    @_register_fill(name, 1, **_VALUES, **_DTYPE)
     def given_tensor_fill(op: Operator) -> Run:
         (y,) = op.outputs
         shape = _shape_source(op)
@@ -98,7 +98,7 @@ def _register_given(name: str, usual_dtype: torch.dtype) -> None:
         values = torch.tensor(numbers, dtype=dtype, device=op.device)
 
         def run(*inputs: Tensor) -> None:
-            y.copy(values.view(_holding(shape(*inputs), len(values))))
+            y.copy(values.view(_checked_shape(shape(*inputs), len(values))))
 
         return run
 
@@ -111,26 +111,25 @@ _register_given("GivenTensorInt16Fill", torch.int16)
 _register_given("GivenTensorBoolFill", torch.bool)
 
 
-@_register_fill("GivenTensorStringFill", 1, "values")
+@_register_fill("GivenTensorStringFill", 1, **_VALUES)
 def given_strings_fill(op: Operator) -> Run:
     """The result is an array of bytes objects, in the CPU's memory wherever the operator runs."""
     (y,) = op.outputs
     shape, values = _shape_source(op), np.array(op.args.byte_strings("values"), dtype=object)
-    return lambda *inputs: y.set(values.reshape(_holding(shape(*inputs), len(values))).copy())
+    return lambda *inputs: y.set(values.reshape(_checked_shape(shape(*inputs), len(values))).copy())
 
 
-@_register_fill("GivenTensorByteStringToUInt8Fill", 1, "values")
+@_register_fill("GivenTensorByteStringToUInt8Fill", 1, values="One string, whose bytes are the elements")
 def given_bytes_fill(op: Operator) -> Run:
-    """The bytes of the one string in `values`."""
     (y,) = op.outputs
     shape, strings = _shape_source(op), op.args.byte_strings("values")
     if len(strings) != 1:
         raise ValueError(f"values must hold one string, got {len(strings)}")
     values = torch.tensor(np.frombuffer(strings[0], np.uint8), device=op.device)
-    return lambda *inputs: y.copy(values.view(_holding(shape(*inputs), len(values))))
+    return lambda *inputs: y.copy(values.view(_checked_shape(shape(*inputs), len(values))))
 
 
-def _drawer(op: Operator, dtype: torch.dtype) -> Callable[[Sequence[int], Sampler], None]:
+def _random_writer(op: Operator, dtype: torch.dtype) -> Callable[[Sequence[int], Sampler], None]:
     (y,) = op.outputs
     own = op.randomness.fill(op.random_seed, y.name, op.device)
     generator = None if own is None else own.generator
@@ -147,10 +146,10 @@ def _drawer(op: Operator, dtype: torch.dtype) -> Callable[[Sequence[int], Sample
     return draw
 
 
-def _register_random(name: str, make_sampler: Callable[[Arguments], Sampler], *arguments: str) -> None:
-    @_register_fill(name, 1, *arguments)
+def _register_random(name: str, make_sampler: Callable[[Arguments], Sampler], **meanings: str) -> None:
+    @_register_fill(name, 1, **meanings)
     def random_fill(op: Operator) -> Run:
-        shape, sample, draw = _shape_source(op), make_sampler(op.args), _drawer(op, torch.float32)
+        shape, sample, draw = _shape_source(op), make_sampler(op.args), _random_writer(op, torch.float32)
         return lambda *inputs: draw(shape(*inputs), sample)
 
 
@@ -165,10 +164,10 @@ def _between(least: float, most: float) -> Sampler:
 
 
 def _register_uniform(name: str, dtype: torch.dtype) -> None:
-    @_register_fill(name, 3, "min", "max")
+    @_register_fill(name, 3, min="The lower bound (0)", max="The upper bound (1), which an integer fill can give")
     def uniform_fill(op: Operator) -> Run:
         """The bounds are `min` and `max`, or two more inputs. As in Caffe2, inputs that cross give no rows."""
-        shape, draw = _shape_source(op), _drawer(op, dtype)
+        shape, draw = _shape_source(op), _random_writer(op, dtype)
         if op.input_count < 2:
             read = op.args.float if dtype.is_floating_point else op.args.int
             least, most = read("min", 0), read("max", 1)
@@ -212,7 +211,7 @@ def _msra(out: Tensor, generator: torch.Generator | None) -> None:
 
 _register_uniform("UniformFill", torch.float32)
 _register_uniform("UniformIntFill", torch.int32)
-_register_random("GaussianFill", _gaussian, "mean", "std")
+_register_random("GaussianFill", _gaussian, mean="The mean (0)", std="The standard deviation (1)")
 _register_random("XavierFill", lambda args: _xavier)
 _register_random("MSRAFill", lambda args: _msra)
 

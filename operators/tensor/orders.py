@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
+from c2dropout.core import Operator, Run, register_operator
+from c2dropout.operators.common import gradient_rule
+
+ORDER = {"order": "Where the channels are: `NCHW`, the default, or `NHWC`"}
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,7 @@ def _register(name: str, inverse: str, source: int, destination: int) -> None:
 
         return run
 
-    @register_gradient(name)
-    def rule(g: Gradient) -> None:
-        g.emit(inverse, [g.output_grad()], [g.input_grad()])
+    gradient_rule(name, inverse, "dY -> dX")
 
 
 _register("NCHW2NHWC", "NHWC2NCHW", 1, -1)

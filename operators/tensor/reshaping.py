@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator, stops_gradient
+from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator, stops_gradient
 from c2dropout.core.devices import HOST
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import canonical_axis, read_integers
+from c2dropout.operators.common import canonical_axis, gradient_rule, read_integers
+
+_NEW_SHAPE = {"shape": "The new shape, unless it is an input. 0 keeps an axis's size, and -1 takes what is left"}
+_DIMS = {"dims": "The axes of size 1 to add or remove, by their positions in the tensor that has them"}
 
 
 def _resolve(wanted: Sequence[int], x: Tensor) -> list[int]:
@@ -25,7 +27,7 @@ def _resolve(wanted: Sequence[int], x: Tensor) -> list[int]:
     return sizes
 
 
-@register_operator("Reshape", inputs=(1, 2), outputs=(1, 2), arguments=["shape"], in_place=[(0, 0)], any_device=[1])
+@register_operator("Reshape", inputs=(1, 2), outputs=(1, 2), arguments=_NEW_SHAPE, in_place=[(0, 0)], any_device=[1])
 def reshape(op: Operator) -> Run:
     """Y, old_shape = Reshape(X[, shape]). The old shape stays on the CPU."""
     y, *old_shape_output = op.outputs
@@ -49,9 +51,8 @@ def reshape_rule(g: Gradient) -> None:
     g.emit("Reshape", [g.output_grad(), g.outputs[1]], [g.input_grad(), f"_{g.input_grad()}_dims"], inherit=False)
 
 
-@register_operator("Flatten", inputs=1, outputs=1, arguments=["axis"])
+@register_operator("Flatten", inputs=1, outputs=1, arguments={"axis": "The axes before it become rows (1)"})
 def flatten(op: Operator) -> Run:
-    """A matrix, whose rows are the axes before `axis`."""
     (y,) = op.outputs
     axis = op.args.int("axis", 1)
 
@@ -81,9 +82,8 @@ def resize_like(op: Operator) -> Run:
     return run
 
 
-@register_gradient("Flatten", "FlattenToVec", "ResizeLike")
-def resize_rule(g: Gradient) -> None:
-    g.emit("ResizeLike", [g.output_grad(), g.inputs[0]], [g.input_grad()])
+for _name in ("Flatten", "FlattenToVec", "ResizeLike"):
+    gradient_rule(_name, "ResizeLike", "dY, X0 -> dX0")
 
 
 def _dims(op: Operator) -> list[int]:
@@ -93,9 +93,8 @@ def _dims(op: Operator) -> list[int]:
     return sorted(set(dims))
 
 
-@register_operator("ExpandDims", inputs=1, outputs=1, arguments=["dims"], in_place=True)
+@register_operator("ExpandDims", inputs=1, outputs=1, arguments=_DIMS, in_place=True)
 def expand_dims(op: Operator) -> Run:
-    """Adds axes of size 1. `dims` has their positions in the output."""
     (y,) = op.outputs
     dims = _dims(op)
 
@@ -109,7 +108,7 @@ def expand_dims(op: Operator) -> Run:
     return run
 
 
-@register_operator("Squeeze", inputs=1, outputs=1, arguments=["dims"], in_place=True)
+@register_operator("Squeeze", inputs=1, outputs=1, arguments=_DIMS, in_place=True)
 def squeeze(op: Operator) -> Run:
     (y,) = op.outputs
     dims = _dims(op)
@@ -122,14 +121,12 @@ def squeeze(op: Operator) -> Run:
     return run
 
 
-@register_gradient("ExpandDims", "Squeeze")
-def dims_rule(g: Gradient) -> None:
-    g.emit("ExpandDims" if g.forward.type == "Squeeze" else "Squeeze", [g.output_grad()], [g.input_grad()])
+gradient_rule("ExpandDims", "Squeeze", "dY -> dX")
+gradient_rule("Squeeze", "ExpandDims", "dY -> dX")
 
 
-@register_operator("Transpose", inputs=1, outputs=1, arguments=["axes"])
+@register_operator("Transpose", inputs=1, outputs=1, arguments={"axes": "The new order of the axes (reversed)"})
 def transpose(op: Operator) -> Run:
-    """Puts the axes in the order of `axes`, or else in reverse."""
     (y,) = op.outputs
     axes = op.args.ints("axes", ())
     if sorted(axes) != list(range(len(axes))):
@@ -150,7 +147,7 @@ def transpose_rule(g: Gradient) -> None:
     g.emit("Transpose", [g.output_grad()], [g.input_grad()], axes=inverse or None)
 
 
-@register_operator("Shape", inputs=1, outputs=1, arguments=["axes"], any_device=[0])
+@register_operator("Shape", inputs=1, outputs=1, arguments={"axes": "The axes to measure (all)"}, any_device=[0])
 def shape_of(op: Operator) -> Run:
     """The sizes of all axes, or of those in `axes`, as int64 on the CPU."""
     (y,) = op.outputs

@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
-from c2dropout.operators.common import canonical_axis, check_integers, check_shape, checked_indices
+from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.operators.common import canonical_axis, check_integers, check_shape, checked_indices, gradient_rule
 
 # How a masked element's column compares with its row's number, or in the first mode with its row's length.
 _COMPARISONS = {
@@ -18,6 +17,15 @@ _COMPARISONS = {
     "lowerdiag": torch.le,
 }
 _ROW_INPUTS = {"sequence": "lengths", "window": "window centres"}
+_MASK_ARGUMENTS = {
+    "mode": "What to mask: `sequence` (past a row's length), `window`, `upper`, `upperdiag`, `lower` or `lowerdiag`",
+    "axis": "The input is a matrix whose columns start at this axis (1)",
+    "batch": "There is one such matrix for each index of the axes up to this one",
+    "repeat_from_axis": "The mask repeats along the axes from this one on",
+    "radius": "`window`: columns further than this from a row's centre are masked (10)",
+    "fill_val": "The value of masked elements (minus infinity)",
+    "grad": "Fills with 0, as the gradient does",
+}
 
 
 @register_operator("ReversePackedSegs", inputs=2, outputs=1)
@@ -37,9 +45,7 @@ def reverse_sequences(op: Operator) -> Run:
     return run
 
 
-@register_gradient("ReversePackedSegs")
-def reverse_sequences_rule(g: Gradient) -> None:
-    g.emit("ReversePackedSegs", [g.output_grad(), g.inputs[1]], [g.input_grad()])
+gradient_rule("ReversePackedSegs", "ReversePackedSegs", "dY, X1 -> dX0")
 
 
 def _grid(x: Tensor, batch: int | None, axis: int, repeat_from: int | None) -> list[int]:
@@ -56,19 +62,9 @@ def _grid(x: Tensor, batch: int | None, axis: int, repeat_from: int | None) -> l
     return [math.prod(x.shape[start:stop]) for start, stop in zip(starts, (*starts[1:], rank), strict=True)]
 
 
-@register_operator(
-    "SequenceMask",
-    inputs=(1, 2),
-    outputs=1,
-    arguments=("mode", "axis", "batch", "repeat_from_axis", "radius", "fill_val", "grad"),
-    in_place=[(0, 0)],
-)
+@register_operator("SequenceMask", inputs=(1, 2), outputs=1, arguments=_MASK_ARGUMENTS, in_place=[(0, 0)])
 def sequence_mask(op: Operator) -> Run:
-    """Y = SequenceMask(X[, lengths or window centres]): X with `fill_val` in the masked places, or with `grad` zeros.
-
-    X is taken as a matrix whose columns start at `axis`, or as one for each index of the axes up to `batch`. The modes
-    mask the columns past each row's length, those more than `radius` from its centre, or a triangle.
-    """
+    """Y = SequenceMask(X[, lengths or window centres]): X with `fill_val` in the masked places."""
     (y,) = op.outputs
     mode = op.args.string("mode")
     if mode != "window" and mode not in _COMPARISONS:

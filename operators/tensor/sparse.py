@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, GradientSlice, Operator, register_gradient, register_operator
-from c2dropout.core.registry import Run
+from c2dropout.core import Gradient, GradientSlice, Operator, Run, register_gradient, register_operator
 from c2dropout.operators.common import (
     as_scalar,
     canonical_axis,
@@ -14,6 +13,15 @@ from c2dropout.operators.common import (
     widened,
 )
 from c2dropout.operators.math.sums import weighted_terms
+
+_GATHER_ARGUMENTS = {
+    "axis": "The axis that the indices choose along (0)",
+    "dense_gradient": "On axis 0, gives a dense gradient and not a `GradientSlice`",
+    "match_outer": "Must be 0",
+    "wrap_indices": "Negative indices count from the end (1)",
+}
+_ROW_COUNT = {"output_first_dim": "The output's rows (the third input's, or the greatest index plus 1)"}
+_SEGMENT_COUNT = {"num_segments": "The output's rows (the greatest segment id plus 1)"}
 
 
 def row_indices(indices: Tensor, table: Tensor, axis: int = 0, wrap: bool = True) -> Tensor:
@@ -39,7 +47,7 @@ def _gather_axis(op: Operator, default: int) -> int:
     return op.args.int("axis", default)
 
 
-@register_operator("Gather", inputs=2, outputs=1, arguments=("axis", "dense_gradient", "match_outer", "wrap_indices"))
+@register_operator("Gather", inputs=2, outputs=1, arguments=_GATHER_ARGUMENTS)
 def gather(op: Operator) -> Run:
     (y,) = op.outputs
     given_axis, wrap = _gather_axis(op, 0), op.args.bool("wrap_indices", True)
@@ -84,7 +92,7 @@ def _row_count(indices: Tensor) -> int:
     return int(indices.max()) + 1 if indices.numel() else 0
 
 
-@register_operator("SparseToDense", inputs=(2, 3), outputs=1, arguments=["output_first_dim"], any_device=[2])
+@register_operator("SparseToDense", inputs=(2, 3), outputs=1, arguments=_ROW_COUNT, any_device=[2])
 def sparse_to_dense(op: Operator) -> Run:
     """Y = SparseToDense(indices, values[, model]): adds slices into zeros with as many rows as `model` has."""
     (y,) = op.outputs
@@ -116,7 +124,7 @@ def unique(op: Operator) -> Run:
 
 
 def _register_segments(name: str, mean: bool) -> None:
-    @register_operator(name, inputs=2, outputs=1, arguments=["num_segments"])
+    @register_operator(name, inputs=2, outputs=1, arguments=_SEGMENT_COUNT)
     def reduce_segments(op: Operator) -> Run:
         (y,) = op.outputs
         fixed_count = op.args.int("num_segments", -1)

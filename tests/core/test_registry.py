@@ -1,14 +1,15 @@
 """Adding operators, engines and gradients, and choosing among engines."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
 
 from c2dropout import core, workspace
-from c2dropout.core import registry
 from c2dropout.proto import caffe2_pb2
 from c2dropout.testing import GradientChecker
-from tests.support import run_operator, run_python
+from tests.support import ROOT, run_operator, run_python
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
 X = np.array([[1.0, -2.0]], np.float32)
@@ -78,10 +79,16 @@ def test_the_environment_forces_an_engine(cube, monkeypatch):
         chosen()
 
 
-def test_dropout_has_its_engines_on_both_devices():
-    for kind, engines in [("Dropout", ("DEFAULT", "CUDNN", "MT19937")), ("DropoutGrad", ("DEFAULT", "CUDNN"))]:
-        assert set(registry.entry(kind).engines) == {(d, e) for d in ("cpu", "cuda") for e in engines}
-        assert core.IsOperatorWithEngine(kind, "CUDNN")
+def test_every_argument_of_a_listed_operator_has_a_meaning():
+    page = runpy.run_path(str(ROOT / "docs" / "operator_table.py"))["page"]
+    assert "| `ratio` | The chance that an element is dropped" in page()
+    core.register_operator("Vague", inputs=1, outputs=1, arguments=["beta"])(lambda op: None)
+    with pytest.raises(ValueError, match="Vague must say what beta means"):
+        page()
+
+
+def test_asking_for_an_operators_engines():
+    assert core.IsOperatorWithEngine("Dropout", "CUDNN") and core.IsOperatorWithEngine("DropoutGrad", "CUDNN")
     assert not core.IsOperatorWithEngine("Relu", "CUDNN")
 
 

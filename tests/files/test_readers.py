@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from c2dropout import core, workspace
-from c2dropout.files import lmdb_pages, minidb
+from c2dropout.files import lmdb_folder, minidb
 from c2dropout.files.open_files import Database
 from c2dropout.proto import caffe2_pb2
 from tests.files.support import load, run, save
@@ -211,11 +211,11 @@ def test_every_free_page_of_an_lmdb_is_found(new_lmdb):
         counts, last = environment.stat(), environment.info()["last_pgno"]
     file = Database("data/data.mdb")
     header = file.read(0, 32).index(struct.pack("=I", 0xBEEFC0DE))
-    start = max((header, counts["psize"] + header), key=lambda at: lmdb_pages._meta(file, at).transaction)
+    start = max((header, counts["psize"] + header), key=lambda at: lmdb_folder._meta(file, at).transaction)
     of_the_list = struct.unpack("=3Q", file.read(start + 32, 24))  # Its branch, leaf and overflow pages.
     assert all(of_the_list)
     used = 2 + sum(of_the_list) + sum(counts[f"{kind}_pages"] for kind in ("branch", "leaf", "overflow"))
-    free = set(lmdb_pages._free_pages(file, header, lmdb_pages._meta(file, start)))
+    free = set(lmdb_folder._free_pages(file, header, lmdb_folder._meta(file, start)))
     assert (len(free) + used, max(free) <= last) == (last + 1, True)
 
 

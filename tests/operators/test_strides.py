@@ -9,7 +9,7 @@ import torch
 
 from c2dropout import core, workspace
 from c2dropout.core import registry
-from c2dropout.core.runtime.blobs import Mask
+from c2dropout.core.runtime.blobs import PackedMask
 from tests.operators.stride_cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
@@ -98,7 +98,7 @@ class Trace:
 
     def _keep(self, op):
         for position, blob in enumerate(op.output_blobs):
-            value = blob.value.to_bool() if isinstance(blob.value, Mask) else blob.value
+            value = blob.value.to_bool() if isinstance(blob.value, PackedMask) else blob.value
             if isinstance(value, torch.Tensor):
                 self.results.append((f"output {position} of {op.definition.type}", value.clone()))
                 if blob.owned:  # The next operator may write into it, so it must not be a view of a fed tensor.

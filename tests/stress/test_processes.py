@@ -17,7 +17,7 @@ from c2dropout.core.building import net
 from c2dropout.core.runtime import blobs
 from c2dropout.core.runtime.randomness import Randomness
 from c2dropout.files import databases, minidb
-from c2dropout.workspace import lending
+from c2dropout.workspace.values import _lenders_guard
 from tests.stress.support import PATIENCE, checked_run, dropout_net, in_child, in_new_interpreter
 from tests.support import reference_mask
 
@@ -96,7 +96,7 @@ def test_a_child_does_not_wait_for_locks_that_its_parents_threads_held(tmp_path)
     reader, predict = databases.DBReader(str(tmp_path / "db"), "minidb"), core.Net("predict")
     predict.Relu("input", "output")
     predictor, values = workspace.Predictor(core.Net("init"), predict), workspace.spaces.current().blobs
-    guards = [blobs.adding_blobs, net._net_names._guard, lending._guard, predictor._guard, values["mutex"].value]
+    guards = [blobs.adding_blobs, net._net_names._guard, _lenders_guard, predictor._guard, values["mutex"].value]
 
     def use_everything():
         checked_run(dropout_net("cpu"))

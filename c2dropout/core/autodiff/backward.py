@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from c2dropout.core import registry
-from c2dropout.core.autodiff.constants import Read, varying_reads
-from c2dropout.core.autodiff.gradient import Flow, Gradient, operator_beside
+from c2dropout.core.autodiff.gradient import Flow, Gradient, Read, operator_beside, varying_reads
 from c2dropout.core.autodiff.overwrites import Overwrites
 from c2dropout.core.building.references import BlobLike, BlobReference, GradientSlice, as_list, blob_name
 from c2dropout.core.devices import DeviceOption
@@ -55,12 +54,12 @@ def _names(flow: Flow | None) -> tuple[str, ...]:
     return () if flow is None else (flow,) if isinstance(flow, str) else flow
 
 
-def _on_trial(earlier: list[str], blob: str) -> str:
+def _trial_name(earlier: list[str], blob: str) -> str:
     earlier.append(blob)
     return f"{blob}_grad on trial {earlier.count(blob)}"
 
 
-def _can_give_way(trial: Gradient, arriving: str) -> bool:
+def _can_overwrite(trial: Gradient, arriving: str) -> bool:
     """Whether the rule could write an input's gradient over this blob, which holds an output's."""
     if any(arriving in _names(flow) for flow in trial.input_flows):
         return False
@@ -148,9 +147,9 @@ class _Walk:
 
         if not set(forward.input).isdisjoint(forward.output):
             # The name of such an output's gradient is free for the input's, unless the rule is not done with it.
-            trial = Gradient(forward, flows, functools.partial(_on_trial, []), varies)
+            trial = Gradient(forward, flows, functools.partial(_trial_name, []), varies)
             rule(trial)
-            claimed += [name for flow in flows for name in _names(flow) if not _can_give_way(trial, name)]
+            claimed += [name for flow in flows for name in _names(flow) if not _can_overwrite(trial, name)]
             self._holders.update(claimed)
         gradient = Gradient(forward, flows, claim, varies)
         rule(gradient)

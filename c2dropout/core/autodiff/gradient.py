@@ -1,8 +1,9 @@
 """What a gradient rule works with: one operator's names, and a list of the operators that compute its gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.building.references import GradientSlice
 from c2dropout.proto import caffe2_pb2
@@ -30,7 +31,7 @@ class Gradient:
         forward: caffe2_pb2.OperatorDef,
         output_flows: Sequence[Flow | None],
         claim: Callable[[str], str],
-        varies: Callable[[str], bool] = lambda blob: False,
+        varies: Callable[[str], bool],
     ) -> None:
         self.forward = forward
         self.inputs: list[str] = list(forward.input)
@@ -89,3 +90,33 @@ class Gradient:
             if self.forward.HasField("engine"):
                 made.engine = self.forward.engine
         self.operators.append(made)
+
+
+Read = tuple[int, str]
+"""An operator's position, and the name of one of its inputs."""
+
+
+def varying_reads(operators: Sequence[caffe2_pb2.OperatorDef], reached: Collection[Read]) -> set[Read]:
+    """The reads of each value that a read in `reached` gives a gradient to, and of all that is computed from those.
+
+    An input that is usually a constant, such as a loss's labels, needs a gradient if it is among these: Caffe2 gives it
+    none, and so loses a term. StopGradient's output does not count, since its user has no use for that gradient.
+    """
+    writers: dict[str, int] = {}
+    sources: dict[Read, tuple[int | None, str]] = {}
+    for position, operator in enumerate(operators):
+        sources.update({(position, name): (writers.get(name), name) for name in operator.input})
+        writers.update(dict.fromkeys(operator.output, position))
+
+    varying = {sources[read] for read in reached}
+    for position, operator in enumerate(operators):
+        outputs = [(position, name) for name in operator.output]
+        if operator.type == "StopGradient":
+            varying.difference_update(outputs)
+        elif any(sources[position, name] in varying for name in operator.input) and _passes_gradients(operator.type):
+            varying.update(outputs)
+    return {read for read, source in sources.items() if source in varying}
+
+
+def _passes_gradients(kind: str) -> bool:
+    return registry.IsOperator(kind) and registry.entry(kind).gradient not in (None, registry.pass_nothing_back)

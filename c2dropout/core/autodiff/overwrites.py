@@ -6,15 +6,21 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from c2dropout.core.arguments import Arguments
 from c2dropout.core.building.python_functions import PROTECTED, PYTHON_OPERATORS
 from c2dropout.core.errors import OperatorError
-from c2dropout.core.passes.aliases import leaves_as_it_is, ties_at, written_through
-from c2dropout.core.passes.dataflow import changed_by_steps, editable_inner_nets, python_inputs
+from c2dropout.core.passes.dataflow import (
+    changed_by_steps,
+    editable_inner_nets,
+    is_unchanged_in_place,
+    python_inputs,
+    ties_at,
+    written_through,
+)
 from c2dropout.core.runtime.blobs import tied_groups
 from c2dropout.core.runtime.operator import Operator
 from c2dropout.proto import caffe2_pb2
 
 # These ask only whether an output is positive. Dropout keeps that answer wherever it lets a gradient through.
 _SIGN_READERS = ("ReluGradient", "LeakyReluGradient")
-_ALIAS_CURE = "use Copy in place of Alias, or give that operator's output a name of its own"
+_ALIAS_HINT = "use Copy in place of Alias, or give that operator's output a name of its own"
 
 _Input = tuple[int, str]
 """A Python operator's position, and a blob that its function could change."""
@@ -69,7 +75,7 @@ class Overwrites:
         self._protected: set[_Input] = set()
 
     def note_writes(self, op: caffe2_pb2.OperatorDef) -> None:
-        self._change(op, {name: name for name in op.output if not leaves_as_it_is(op, name)})
+        self._change(op, {name: name for name in op.output if not is_unchanged_in_place(op, name)})
 
     def _change(self, op: caffe2_pb2.OperatorDef, through: Mapping[str, str]) -> None:
         for name, output in through.items():
@@ -83,7 +89,7 @@ class Overwrites:
             if name in with_gradient:
                 raise ValueError(
                     f'writing "{output}" changes "{name}" too, which an Alias ties to it, and the gradient of '
-                    f'"{name}" cannot come back that way; {_ALIAS_CURE}'
+                    f'"{name}" cannot come back that way; {_ALIAS_HINT}'
                 )
         for name in changed_by_steps(op):
             if name in with_gradient:
@@ -109,7 +115,7 @@ class Overwrites:
         raise ValueError(
             f'the gradient needs blob "{name}" at version {seen[name]}, but a later {kind} overwrites it{route}, '
             f"leaving version {self._versions[name]}; "
-            + (_ALIAS_CURE if route else "give that operator's output a name of its own")
+            + (_ALIAS_HINT if route else "give that operator's output a name of its own")
         )
 
     def note_term(self, name: str, is_first: bool) -> None:
@@ -117,9 +123,9 @@ class Overwrites:
         op, version = self._operators[self._position], self._versions[name]
         self._protected.update(self._exposed_outputs)
         self._masked.pop(name, None)
-        if is_first and name in op.output[:1] and (_only_masks(op) or leaves_as_it_is(op, name)):
+        if is_first and name in op.output[:1] and (_only_masks(op) or is_unchanged_in_place(op, name)):
             is_final = self._seen[self._position][name] == version
-            if name in self._signs_survive or (is_final and not leaves_as_it_is(op, name)):
+            if name in self._signs_survive or (is_final and not is_unchanged_in_place(op, name)):
                 self._masked[name] = version
 
     def protect(self, emitted: Sequence[caffe2_pb2.OperatorDef], shared_results: Collection[str]) -> None:
@@ -158,7 +164,7 @@ def check_outer_ties(operators: Sequence[Operator]) -> None:
             if last_read.get(name, -1) > position and (op.input_count or name in named):
                 raise OperatorError(
                     f'{op.label}: writing "{output}" changes "{name}" too, which an Alias in another net ties to it, '
-                    f'and a gradient depends on "{name}"; {_ALIAS_CURE}'
+                    f'and a gradient depends on "{name}"; {_ALIAS_HINT}'
                 )
         op.protected_inputs = [
             name

@@ -24,7 +24,14 @@ def CreateOperator(
     debug_info: str | None = None,
     **kwargs: Any,
 ) -> caffe2_pb2.OperatorDef:
-    """An OperatorDef in the current name and device scopes. Other keywords become its arguments, unless None."""
+    """Returns an OperatorDef in the current name and device scopes.
+
+    Args:
+        inputs, outputs: A blob or a list of them. A string gets the name scope, and a BlobReference does not.
+        arg: Arguments that are already messages.
+        engine: The engines to try, separated by commas.
+        **kwargs: The operator's arguments. None leaves one out, and `random_seed` goes to the device option.
+    """
     random_seed = kwargs.pop("random_seed", None)
     if device_option is None:
         device_option = scope.CurrentDeviceScope()

@@ -12,14 +12,7 @@ from c2dropout.core.autodiff.backward import GradientMap, Targets, backward_pass
 from c2dropout.core.building.definitions import CreateOperator
 from c2dropout.core.building.names import BlobIndex, UniqueNames
 from c2dropout.core.building.python_functions import Function, FunctionOrBuilder, python_arguments
-from c2dropout.core.building.references import (
-    BlobLike,
-    BlobReference,
-    Blobs,
-    GradientSlice,
-    ScopedName,
-    blob_name,
-)
+from c2dropout.core.building.references import BlobLike, BlobReference, Blobs, GradientSlice, ScopedName, blob_name
 from c2dropout.core.errors import suggestion
 from c2dropout.core.passes.dataflow import editable_inner_nets
 from c2dropout.proto import as_message, caffe2_pb2, copy_of
@@ -95,10 +88,14 @@ class Net:
         grad_output_indices: Sequence[int] | None = None,
         grad_input_indices: Sequence[int] | None = None,
     ) -> Callable[..., Any]:
-        """`net.Python(f)(inputs, outputs)` adds an operator that calls `f(inputs, outputs)` at each run.
+        """Returns a function that adds an operator, as in `net.Python(f)(inputs, outputs)`.
 
-        `grad_f` reads the inputs, the outputs and the outputs' gradients, and writes the inputs' gradients. The two
-        lists of indices narrow those gradients down. A `(builder, args, kwargs)` tuple is called now, for a function.
+        Args:
+            f: Each run calls `f(inputs, outputs)`. A `(builder, args, kwargs)` tuple is called now, to make `f`.
+            grad_f: Reads the inputs, the outputs and the outputs' gradients, and writes the inputs' gradients.
+            python_func_type: Wraps `f` in an object with `forward` and `backward`, in place of `grad_f`.
+            pass_workspace: Must be False.
+            grad_output_indices, grad_input_indices: The only gradients that `grad_f` reads, and writes.
         """
         given = python_arguments(f, grad_f, python_func_type, pass_workspace, grad_output_indices, grad_input_indices)
         return functools.partial(self._add_operator, "Python", **given)
@@ -108,9 +105,14 @@ class Net:
         self._net.op.extend(as_message(definition, caffe2_pb2.OperatorDef) for definition in new_ops)
 
     def AddGradientOperators(self, ys: Targets, skip: int = 0) -> GradientMap:
-        """Appends the backward pass of all but the first `skip` operators, and returns each blob's gradient.
+        """Appends the backward pass, and returns a dict from each blob to its gradient.
 
-        `ys` lists the blobs to differentiate, or maps each to the blob that holds its gradient.
+        Args:
+            ys: The blobs to differentiate, or a mapping from each to the blob that holds its gradient.
+            skip: How many operators at the start of the net to leave out.
+
+        Raises:
+            OperatorError: If an operator has no gradient, or a blob that a gradient needs is overwritten.
         """
         operators, gradients = backward_pass(self._net.op[skip:], ys, self.Name(), skip)
         self.extend_ops(operators)
@@ -143,7 +145,7 @@ class Net:
                 definition.engine = "CUDNN"
 
     def set_rand_seed(self, seed: int = 100, sequence_seed: bool = True, seed_on_op_def: bool = False) -> None:
-        """Seeds the operators that the net has now: each with `seed` plus its position, or all through the net."""
+        """Seeds each present operator with `seed` plus its position, or without `sequence_seed` the net as a whole."""
         if seed_on_op_def:
             raise ValueError("seed_on_op_def is not supported; operators already derive their seeds from their names")
         if not sequence_seed:

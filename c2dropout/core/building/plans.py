@@ -48,7 +48,7 @@ class ExecutionStep:
         return self._step
 
     def Nets(self) -> list[Net]:
-        """Those of its substeps too."""
+        """The nets that the step and its substeps run."""
         return list(self._nets.values())
 
     def Substeps(self) -> list["ExecutionStep"]:
@@ -101,7 +101,13 @@ def execution_step(
     should_stop_blob: BlobLike | None = None,
     **options: Any,
 ) -> ExecutionStep:
-    """A step that runs nets, steps, or a mixture of them."""
+    """Returns a step that runs nets, steps, or a mixture of them, in order.
+
+    Args:
+        num_iter: How many times to run them. The default is once.
+        should_stop_blob: Repeats them until this blob is true.
+        **options: Caffe2's options for concurrency and reports, which raise ValueError if set.
+    """
     for name, value in options.items():
         if name not in _UNSUPPORTED_OPTIONS:
             raise TypeError(f"execution_step has no argument {name}")

@@ -4,7 +4,6 @@ from c2dropout.core.arguments import Arguments
 from c2dropout.proto import caffe2_pb2
 
 DROPOUTS = ("Dropout", "AlphaDropout", "FusedDropout")
-MODE_ARGUMENTS = ("ratio", "is_test", "always", "inference_only")
 
 
 def passes_through(args: Arguments) -> bool:

@@ -8,7 +8,7 @@ from c2dropout.core.passes.dataflow import editable_inner_nets
 from c2dropout.core.passes.dropout_arguments import DROPOUTS, can_drop, has_no_mode, setting_blobs
 from c2dropout.proto import caffe2_pb2
 
-INFERENCE_CURE = "set is_test=1, or always=1 for Monte Carlo dropout"
+INFERENCE_HINT = "set is_test=1, or always=1 for Monte Carlo dropout"
 _MASK_GRADIENTS = {f"{kind}Grad" for kind in DROPOUTS}
 
 
@@ -62,7 +62,7 @@ def forbid_dropping(operators: Iterable[caffe2_pb2.OperatorDef], caller: str) ->
                 found = "no is_test" if has_no_mode(op) else "is_test=0"
                 raise ValueError(
                     f"{caller}: the {op.type} that writes {list(op.output)} has {found}, so answers would be random; "
-                    f"{INFERENCE_CURE}"
+                    f"{INFERENCE_HINT}"
                 )
             kept = [each for each in op.arg if each.name != "inference_only"]
             op.ClearField("arg")

@@ -8,8 +8,7 @@ from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.building.net import Net, as_net_definition
 from c2dropout.core.building.references import BlobLike, Blobs, as_list, blob_name
 from c2dropout.core.errors import suggestion
-from c2dropout.core.passes.aliases import ties_at, written_through
-from c2dropout.core.passes.dataflow import editable_inner_nets
+from c2dropout.core.passes.dataflow import editable_inner_nets, ties_at, written_through
 from c2dropout.core.passes.dropout_arguments import DROPOUTS
 from c2dropout.core.passes.dropout_modes import forbid_dropping
 from c2dropout.proto import caffe2_pb2, copy_of
@@ -23,11 +22,18 @@ def ExtractPredictorNet(
     renames: Mapping[Any, BlobLike] | None = None,
     disabled_inputs: Iterable[BlobLike] | None = None,
 ) -> tuple[Net, list[str]]:
-    """A net that computes the outputs from the inputs, and the names of the other blobs it reads, such as weights.
+    """Cuts out the operators from the first that reads an input to the last that writes an output.
 
-    It runs from the first operator that reads an input to the last that writes an output, less those that need an
-    earlier result or one of the `disabled_inputs`, such as labels. `device` moves every operator, and `renames`
-    applies last. An operator that would train raises, unless it is a dropout that says `always`.
+    Args:
+        device: Moves every operator there.
+        renames: New names for blobs, applied last.
+        disabled_inputs: Blobs, such as labels, whose readers are left out. So are those of earlier results.
+
+    Returns:
+        The new net, and the names of the other blobs that it reads, such as weights.
+
+    Raises:
+        ValueError: If an output is out of reach, or an operator would train. A dropout may if it says `always`.
     """
     source = as_net_definition(net_proto)
     inputs, outputs = ([blob_name(blob) for blob in as_list(blobs)] for blobs in (input_blobs, output_blobs))

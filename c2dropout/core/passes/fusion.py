@@ -40,11 +40,16 @@ def _require(condition: object, reason: str) -> None:
 
 
 def fuse_dropout(net: Net | caffe2_pb2.NetDef, keep: Blobs = ()) -> list[Outcome]:
-    """Edits a net that has no gradients yet, and says what became of each Dropout, in order.
+    """Replaces each chain of a bias Add, an activation, a Dropout and an Add or Sum with one FusedDropout.
 
-    A chain of a bias Add, an activation, a Dropout and an Add or Sum becomes one FusedDropout, with the same mask and
-    results. A Dropout in test mode is removed. A blob in between goes only if nothing else reads it, and it is neither
-    an external output nor in `keep`: list those that you will fetch, or take gradients of.
+    Masks and results stay the same. A Dropout in test mode is removed.
+
+    Args:
+        net: A net that has no gradients yet. It is edited in place.
+        keep: Blobs that you will fetch or differentiate. External outputs, and blobs read elsewhere, stay anyway.
+
+    Returns:
+        For each Dropout, whether it was fused, removed or left, and why.
     """
     if not isinstance(net, Net | caffe2_pb2.NetDef):
         raise TypeError(f"fuse_dropout edits a Net or a NetDef, got {type(net).__name__}")

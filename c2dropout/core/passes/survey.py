@@ -45,7 +45,8 @@ def survey(net: caffe2_pb2.NetDef) -> Survey:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                _bind(op, owner, label)
+                # As CreateNet does. It opens no file and calls no user's function: only a run does.
+                Operator(op, device_option_of(op, owner), label, _AnyBlobs(), Randomness(), META).choose_engine()
             except OperatorError as error:
                 in_step_nets.setdefault(str(error.__cause__ or error), []).append(label)
             except Exception as error:  # CreateNet refuses an operator whatever its set-up raises.
@@ -85,11 +86,6 @@ class _AnyBlobs(BlobTable):
 
     def __missing__(self, name: str) -> Blob:
         return Blob(name)
-
-
-def _bind(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef, label: str) -> None:
-    """Sets the operator up as CreateNet does. That opens no file and calls no user's function: only a run does."""
-    Operator(op, device_option_of(op, net), label, _AnyBlobs(), Randomness(), META).choose_engine()
 
 
 def _describe(op: caffe2_pb2.OperatorDef, net: caffe2_pb2.NetDef) -> str:

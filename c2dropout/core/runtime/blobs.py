@@ -149,7 +149,7 @@ class BlobTable(dict[str, Blob]):
 
 
 @dataclass(slots=True)
-class Mask:
+class PackedMask:
     """The value of a mask blob: one bit per element, and what the gradient needs to know of the forward pass."""
 
     bits: Tensor | None
@@ -167,6 +167,11 @@ class Mask:
         return kernels.unpack(self.bits, layout.mask_shape(self.shape, self.axes)).expand(self.shape).contiguous()
 
 
+def unpacked(value: Any) -> Any:
+    """A blob's value, with a mask as a bool tensor."""
+    return value.to_bool() if isinstance(value, PackedMask) else value
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     # A tensor made in inference mode could not be written to by a later run outside it.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
@@ -175,7 +180,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return tensor
 
 
-def show(blobs: Mapping[str, Blob], values: Mapping[str, Any]) -> None:
+def bind_read_only(blobs: Mapping[str, Blob], values: Mapping[str, Any]) -> None:
     """Gives blobs, by name, values that operators may read but will not write into. That ends their ties."""
     for name, value in values.items():
         blob = blobs[name]

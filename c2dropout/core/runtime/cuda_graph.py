@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import re
+import threading
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +15,47 @@ from torch.autograd.graph import increment_version
 
 from c2dropout._forks import Guard
 from c2dropout.core.errors import OperatorError, blaming
-from c2dropout.core.runtime import index_checks
 from c2dropout.core.runtime.blobs import Blob, allocate, share_memory
 from c2dropout.core.runtime.collector import collector_paused
 from c2dropout.core.runtime.executor import with_inner_operators
 from c2dropout.core.runtime.operator import Operator
 from c2dropout.kernels.backends.cuda.captures import restart_if_broken
+
+
+class RangeCheck(NamedTuple):
+    """These values, of which there is at least one, must lie in [lowest, limit)."""
+
+    values: Tensor
+    lowest: int
+    limit: int
+    name: str
+
+    def verify(self, found: Sequence[int]) -> None:
+        least, most = min(found), max(found)
+        if least < self.lowest or most >= self.limit:
+            bad = least if least < self.lowest else most
+            raise ValueError(f"{self.name} must be between {self.lowest} and {self.limit - 1}, got {bad}")
+
+    def summary(self) -> Tensor:
+        """Values with the same least and greatest. For a batch of labels, Python finds those faster than ATen."""
+        return self.values if len(self.values) <= 256 else torch.stack(torch.aminmax(self.values))
+
+
+class _Deferred(threading.local):
+    checks: list[RangeCheck] | None = None
+    """Not None while this thread captures a graph."""
+
+
+_deferred = _Deferred()
+
+
+def check_range(check: RangeCheck) -> None:
+    """A graph cannot check values while it runs, so during a capture the check is put off until before each replay."""
+    if _deferred.checks is not None and check.values.is_cuda:
+        _deferred.checks.append(check)
+    else:
+        check.verify(check.summary().tolist())
+
 
 _TORCH_WAITING = re.compile(
     r"(CUDA error: operation not permitted when stream is capturing|Cannot copy between CPU and CUDA).*", re.DOTALL
@@ -86,7 +123,7 @@ class Graph:
         self._sources = {
             blob: blob.value if blob.owned else allocate(blob.value.shape, blob.value.dtype, device) for blob in inputs
         }
-        self._checks: list[tuple[str, index_checks.RangeCheck]] = []
+        self._checks: list[tuple[str, RangeCheck]] = []
         self._graph, self.stream = torch.cuda.CUDAGraph(), _free_stream(device)
         try:
             for blob, source in self._sources.items():
@@ -114,11 +151,11 @@ class Graph:
         return any(0 <= address - start < size and blob is not holder for blob, start, size in self._places)
 
     def _capture(self, op: Operator) -> None:
-        checks = index_checks.deferred.checks = []
+        checks = _deferred.checks = []
         try:
             op.run()
         finally:
-            index_checks.deferred.checks = None
+            _deferred.checks = None
         untouched = [source for blob, source in self._sources.items() if blob not in self._written]
         for check in checks:
             if not any(share_memory(check.values, source) for source in untouched):
@@ -159,6 +196,6 @@ class Graph:
             blob.value, blob.owned = value, owned
 
 
-def _same_check(a: index_checks.RangeCheck, b: index_checks.RangeCheck) -> bool:
+def _same_check(a: RangeCheck, b: RangeCheck) -> bool:
     first, second = ((each.values.data_ptr(), len(each.values), each.lowest, each.limit) for each in (a, b))
     return first == second

@@ -9,7 +9,7 @@ from torch import Tensor
 from c2dropout import kernels
 from c2dropout._warnings import PerformanceWarning
 from c2dropout.core.passes.dataflow import python_inputs
-from c2dropout.core.runtime.blobs import Blob, Mask
+from c2dropout.core.runtime.blobs import Blob, PackedMask
 from c2dropout.core.runtime.cuda_graph import Graph, NotCapturedError
 from c2dropout.core.runtime.executor import BoundNet, with_inner_operators
 from c2dropout.core.runtime.operator import Operator
@@ -17,11 +17,11 @@ from c2dropout.core.runtime.randomness import DeviceKeys, Randomness
 from c2dropout.kernels.backends.cuda import CudaBackend
 from c2dropout.proto import caffe2_pb2
 
-_PATIENCE = 10  # Runs in a row with new shapes, after which the user hears that the graph is of no use.
+_MOST_SHAPE_CHANGES = 10  # Runs in a row with new shapes, after which the user hears that the graph is of no use.
 
 
-def _is_heavy(value: object) -> bool:
-    return isinstance(value, Mask) or (isinstance(value, Tensor) and value.is_cuda and value.is_floating_point())
+def _needs_the_graph(value: object) -> bool:
+    return isinstance(value, PackedMask) or (isinstance(value, Tensor) and value.is_cuda and value.is_floating_point())
 
 
 class GraphedNet(BoundNet):
@@ -99,7 +99,7 @@ class GraphedNet(BoundNet):
             changeable = python_inputs(op.definition)
             changed = [*op.output_blobs, *(blob for blob in op.input_blobs if blob.name in changeable)]
             waits = not written.isdisjoint(op.input_blobs) or any(b in written or b in inputs for b in changed)
-            if waits or any(_is_heavy(blob.value) for blob in op.input_blobs):
+            if waits or any(_needs_the_graph(blob.value) for blob in op.input_blobs):
                 body.append(op)
                 inputs.update({blob: self._describe(blob) for blob in op.input_blobs if blob not in written})
                 written.update(op.output_blobs)
@@ -130,7 +130,7 @@ class GraphedNet(BoundNet):
         if signature != self._signature:
             self._signature, self._graph = signature, None
             self._changes += 1
-            if self._changes == _PATIENCE:
+            if self._changes == _MOST_SHAPE_CHANGES:
                 message = (
                     f'net "{self.name}" gains nothing from cuda_graph: its shapes or CPU inputs change at every run'
                 )

@@ -14,7 +14,7 @@ from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments
 from c2dropout.core.devices import device_kind, torch_device
 from c2dropout.core.errors import OperatorError, blame, suggestion
-from c2dropout.core.runtime.blobs import Blob, BlobTable, Mask, Output
+from c2dropout.core.runtime.blobs import Blob, BlobTable, Output, unpacked
 from c2dropout.core.runtime.randomness import MaskStream, Randomness
 from c2dropout.proto import caffe2_pb2
 
@@ -114,31 +114,29 @@ class Operator:
         try:
             for position, value in enumerate(values):
                 if type(value) is not Tensor or value.device != device:
-                    values[position] = self._admit(position, value)
+                    values[position] = self._convert_input(position, value)
             self._run(*values)
         except BaseException as error:
-            self._put_back(values)
+            self._restore_inputs(values)
             if isinstance(error, OperatorError) or not isinstance(error, Exception):
                 raise
             blame(self.label, error)
 
-    def _put_back(self, values: list[Any]) -> None:
+    def _restore_inputs(self, values: list[Any]) -> None:
         """A failed run may have swapped the value of a blob that it updates for new memory, and not filled that."""
         written = set(self.output_blobs)
         for blob, value in zip(self.input_blobs, values, strict=True):
             if blob in written and blob.value is not value:
                 blob.value, blob.owned = value, False
 
-    def _admit(self, position: int, value: Any) -> Any:
+    def _convert_input(self, position: int, value: Any) -> Any:
         """Handles an input that is not a tensor on the operator's device."""
         name = self.input_blobs[position].name
         if value is None:
             raise ValueError(f'input "{name}" has no value: nothing has fed or written it')
         if position in self.schema.opaque:
             return value
-        if isinstance(value, Mask):
-            value = value.to_bool()
-        if not isinstance(value, Tensor):
+        if not isinstance(value := unpacked(value), Tensor):
             raise TypeError(f'input "{name}" must be a tensor of numbers, got {type(value).__name__}')
         if value.device != self.device and position not in self.schema.any_device and self.device.type != "meta":
             raise ValueError(f'input "{name}" is on {value.device}, but the operator runs on {self.device}')

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,66 @@ from torch import Tensor
 
 from c2dropout.core.devices import HOST
 from c2dropout.core.runtime.blobs import allocate
-from c2dropout.core.runtime.generators import Fill, Twisters, as_bytes
 from c2dropout.kernels import Key
 from c2dropout.kernels.backends import cudnn
 from c2dropout.kernels.backends.cuda.stream_order import StreamOrdered
 from c2dropout.kernels.mask import stream
 from c2dropout.kernels.mask.key import AnyKey, DeviceKey
+
+_CUDA_STATE_BYTES = 16
+
+
+def as_bytes(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def _restored(generator: torch.Generator, content: bytes, kind: str) -> torch.Generator:
+    try:
+        return generator.set_state(torch.from_numpy(np.frombuffer(content, np.uint8).copy()))
+    except RuntimeError as error:
+        raise ValueError(f"the dropout state holds a damaged {kind} generator ({error})") from None
+
+
+@dataclass
+class FillGenerator:
+    """The generator of one random fill."""
+
+    output_name: str
+    generator: torch.Generator
+    replica: int | None
+
+    def mark_from(self, content: bytes) -> Tensor:
+        """The state that lets this generator go on from a saved one.
+
+        The CPU's and a GPU's cannot continue each other, so there the saved state seeds a new sequence.
+        """
+        trial = torch.Generator(self.generator.device)
+        if (len(content) == _CUDA_STATE_BYTES) != (trial.device.type == "cuda"):
+            return trial.manual_seed(int.from_bytes(hashlib.sha256(content).digest()[:8], "little")).get_state()
+        return _restored(trial, content, "fill").get_state()
+
+
+class Twisters:
+    """One operator's Mersenne Twisters. The original has one for each step of a recurrent net, all seeded alike."""
+
+    def __init__(self, seed: int, replica: int | None = None) -> None:
+        self.seed, self.replica = seed, replica
+        self.generators: list[torch.Generator] = []
+
+    def at(self, step: int) -> torch.Generator:
+        while len(self.generators) <= step:
+            self.generators.append(torch.Generator().manual_seed(self.seed))
+        return self.generators[step]
+
+    def get_state(self) -> dict[str, Any]:
+        return {"seed": self.seed, "steps": [as_bytes(each) for each in self.generators]}
+
+    @staticmethod
+    def from_state(saved: Mapping[str, Any]) -> "Twisters":
+        made = Twisters(Key(saved["seed"]).seed)
+        made.generators = [_restored(torch.Generator(), content, "MT19937") for content in saved["steps"]]
+        return made
+
 
 REPLICA_MARK = "replica:"
 """In a device option's `extra_info`, this precedes the index of the operator's replica, counted over all hosts."""
@@ -54,7 +109,7 @@ class MaskStream:
 
 
 @dataclass
-class Notes:
+class SharedState:
     """What all replicas of a net know."""
 
     drawn_seed: int | None = None
@@ -66,14 +121,14 @@ class Randomness:
     """Hands out seeds to the operators of one net, in the order in which they ask."""
 
     def __init__(self) -> None:
-        self.notes = Notes()
+        self.shared = SharedState()
         self._occurrences: collections.Counter[tuple[int, str]] = collections.Counter()
         self._cudnn_seeds: dict[tuple[torch.device, int | None], int] = {}
         self.replica: int | None = None
         self.streams: list[MaskStream] = []
         self.cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
         self.all_twisters: list[Twisters] = []
-        self.fills: list[Fill] = []
+        self.fills: list[FillGenerator] = []
 
     def within(self, extra_info: Sequence[str]) -> "Randomness":
         """This, as the operators of the replica that `extra_info` names see it. All replicas share its lists."""
@@ -85,9 +140,9 @@ class Randomness:
 
     def _next_seed(self, random_seed: int | None, name: str) -> int:
         if random_seed is None:
-            if self.notes.drawn_seed is None:
-                self.notes.drawn_seed = int(torch.randint(2**63 - 1, (), device=HOST))
-            random_seed = self.notes.drawn_seed
+            if self.shared.drawn_seed is None:
+                self.shared.drawn_seed = int(torch.randint(2**63 - 1, (), device=HOST))
+            random_seed = self.shared.drawn_seed
         replica = self.replica or 0
         counted = replica, stream.without_device_scope(name)
         self._occurrences[counted] += 1
@@ -98,7 +153,7 @@ class Randomness:
         self.streams.append(made)
         return made
 
-    def fill(self, random_seed: int | None, output_name: str, device: torch.device) -> Fill | None:
+    def fill(self, random_seed: int | None, output_name: str, device: torch.device) -> FillGenerator | None:
         """A random fill's own generator. None leaves it to torch's default ones, which all ranks may have seeded alike.
 
         A seeded one is on the CPU, so that every device gets the same values.
@@ -110,7 +165,7 @@ class Randomness:
             seed = self._next_seed(None, f"unseeded {output_name}")
         else:
             return None
-        self.fills.append(Fill(output_name, torch.Generator(device).manual_seed(seed), self.replica))
+        self.fills.append(FillGenerator(output_name, torch.Generator(device).manual_seed(seed), self.replica))
         return self.fills[-1]
 
     def twisters(self, seed: int) -> Twisters:
@@ -147,7 +202,7 @@ class Randomness:
                 own.seed, own.generators = other.seed, other.generators
         for key in self.cudnn_states.keys() & earlier.cudnn_states.keys():
             self.cudnn_states[key].memory.claim().copy_(earlier.cudnn_states[key].memory.claim())
-        self.notes.was_set = earlier.notes.was_set
+        self.shared.was_set = earlier.shared.was_set
 
     def _cudnn_in_order(self) -> list[cudnn.State]:
         return [self.cudnn_states[key] for key in self._cudnn_seeds if key in self.cudnn_states]
@@ -199,7 +254,7 @@ class Randomness:
         for own, restored in zip(self.all_twisters, twisters, strict=True):
             own.seed, own.generators = restored.seed, restored.generators
         self.rewind_fills(fills)
-        self.notes.was_set = True
+        self.shared.was_set = True
 
     def _saved_fills(self, saved: Mapping[str, Any]) -> list[Tensor]:
         """Marks for `rewind_fills`. Version 1 knows of no fills, and leaves them where they are."""

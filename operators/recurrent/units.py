@@ -1,15 +1,26 @@
-"""LSTMUnit, which is one step of an LSTM after its matrix products, and a whole layer for RecurrentNetwork's use."""
+"""LSTMUnit and GRUUnit, which are one step after its matrix products, and a whole LSTM layer for RecurrentNetwork."""
 
 import torch
 from torch import Tensor
 
-from c2dropout.core import Gradient, Operator, Output, register_gradient, register_operator, stops_gradient
-from c2dropout.core.registry import Run
+from c2dropout._torch import aten
+from c2dropout.core import Gradient, Operator, Output, Run, register_gradient, register_operator, stops_gradient
 from c2dropout.core.runtime.blobs import Blob
 from c2dropout.kernels.layers import lstm
-from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_shape, check_unit_inputs
+from c2dropout.operators.common import as_scalar, check_alike, check_integers, check_same_type, check_shape, gradient_of
 
-_ARGUMENTS = ("forget_bias", "drop_states", "sequence_lengths")
+_ARGUMENTS = {
+    "forget_bias": "Added to an LSTM's forget gate (0). A GRU has no such gate",
+    "drop_states": "A sequence that has ended gets zeros, and does not keep its last state",
+    "sequence_lengths": "There is an input with each sequence's length (1)",
+}
+
+
+def _check_input_count(op: Operator, without_lengths: int) -> None:
+    """A recurrent unit, or its gradient, has one more input if it has sequence lengths."""
+    has_lengths = op.args.bool("sequence_lengths", True)
+    if op.input_count != (count := without_lengths + has_lengths):
+        raise ValueError(f"takes {count} inputs with sequence_lengths={int(has_lengths)}, got {op.input_count}")
 
 
 def _new_tape(op: Operator, gates: Tensor, h: Tensor, c: Tensor, lengths: Tensor | None, step: int) -> lstm.Tape:
@@ -55,7 +66,7 @@ def _one_step(op: Operator, h: Tensor, c: Tensor, gates: Tensor, *rest: Tensor) 
 @register_operator("LSTMUnit", inputs=(4, 5), outputs=2, arguments=_ARGUMENTS, any_device=(3, 4))
 def lstm_unit(op: Operator) -> Run:
     """h, c = LSTMUnit(h_before, c_before, gates[, lengths], timestep), with the gates in the order i, f, o, g."""
-    check_unit_inputs(op, 4)
+    _check_input_count(op, 4)
 
     def run(*inputs: Tensor) -> None:
         tape = _one_step(op, *inputs)
@@ -65,10 +76,10 @@ def lstm_unit(op: Operator) -> Run:
     return run
 
 
-@register_operator("LSTMUnitGradient", inputs=(8, 9), outputs=3, arguments=_ARGUMENTS, any_device=(3, 4))
+@gradient_of("LSTMUnit", "X, Y, dY -> dX0, dX1, dX2", inputs=(8, 9), outputs=3, any_device=(3, 4))
 def lstm_unit_gradient(op: Operator) -> Run:
     """dh_before, dc_before, dgates = LSTMUnitGradient(LSTMUnit's inputs, h, c, dh, dc)"""
-    check_unit_inputs(op, 8)
+    _check_input_count(op, 8)
 
     def run(*inputs: Tensor) -> None:
         tape, (dh, dc) = _one_step(op, *inputs[:-4]), inputs[-2:]
@@ -77,12 +88,6 @@ def lstm_unit_gradient(op: Operator) -> Run:
         lstm.backward(tape, lstm.LstmGradients(op.outputs[2].like(tape.gates), *carried, None, None), None)
 
     return run
-
-
-@register_gradient("LSTMUnit")
-def lstm_unit_rule(g: Gradient) -> None:
-    inputs = [*g.inputs, *g.outputs, g.output_grad(0), g.output_grad(1)]
-    g.emit("LSTMUnitGradient", inputs, [g.input_grad(position) for position in range(3)])
 
 
 # Names that start with an underscore are internal. These appear only in the nets that recurrent/layerwise.py writes.
@@ -124,11 +129,11 @@ def lstm_layer_gradient(op: Operator) -> Run:
 
     def run(tape: lstm.Tape, h0: Tensor, c0: Tensor, weight: Tensor, *rest: Tensor) -> None:
         factors = rest[0] if has_factors else None
-        above = {position: slope.contiguous() for position, slope in zip(given, rest[has_factors:], strict=True)}
+        above = {position: grad.contiguous() for position, grad in zip(given, rest[has_factors:], strict=True)}
         dh, dc = (above[last][0].clone() if last in above else torch.zeros_like(tape.h[0]) for last in (1, 3))
-        slopes = lstm.LstmGradients(dgates.like(tape.gates), dh, dc, above.get(0), above.get(2))
-        lstm.backward(tape, slopes, weight, factors)
-        rows, inputs = slopes.gates.flatten(0, 1), tape.h[:-1] if factors is None else tape.h[:-1] * factors
+        grads = lstm.LstmGradients(dgates.like(tape.gates), dh, dc, above.get(0), above.get(2))
+        lstm.backward(tape, grads, weight, factors)
+        rows, inputs = grads.gates.flatten(0, 1), tape.h[:-1] if factors is None else tape.h[:-1] * factors
         torch.mm(rows.t(), inputs.flatten(0, 1), out=dweight.like(weight))
         torch.sum(rows, 0, out=dbias.empty(weight.shape[:1], weight.dtype))
         dh0.copy(dh.unsqueeze(0).sum_to_size(h0.shape))
@@ -152,3 +157,66 @@ def ones_for_states(op: Operator) -> Run:
 
 
 stops_gradient("_OnesForStates")
+
+
+def _gru_activations(previous: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    """The update gate and the candidate state. The first third of the gates is the reset gate, already applied."""
+    if previous.dim() != 3 or previous.shape[0] != 1:
+        raise ValueError(f"the previous state must have shape [1, batch, width], got {list(previous.shape)}")
+    _, batch, width = previous.shape
+    check_shape(gates, (1, batch, 3 * width), "the gates")
+    check_same_type(previous, gates, "the state and the gates")
+    _, update, candidate = gates.tensor_split(3, 2)
+    return update.sigmoid(), candidate.tanh()
+
+
+def _running(previous: Tensor, lengths: Tensor, timestep: Tensor) -> Tensor:
+    """A column that is true for the sequences that have not ended."""
+    check_integers(lengths, "the sequence lengths")
+    check_shape(lengths, previous.shape[1:2], "the sequence lengths")
+    if lengths.device != previous.device:
+        raise ValueError(f"the sequence lengths are on {lengths.device}, but the operator runs on {previous.device}")
+    check_integers(timestep, "the timestep")
+    step = as_scalar(timestep, "the timestep")
+    return (lengths > (int(step) if step.is_cpu else step)).unsqueeze(1)
+
+
+@register_operator("GRUUnit", inputs=(3, 4), outputs=1, arguments=_ARGUMENTS, any_device=[2, 3])
+def gru_unit(op: Operator) -> Run:
+    """state = GRUUnit(previous, gates[, lengths], timestep)"""
+    (state,) = op.outputs
+    _check_input_count(op, 3)
+    drop_states = op.args.bool("drop_states", False)
+
+    def run(previous: Tensor, gates: Tensor, *timing: Tensor) -> None:
+        update, candidate = _gru_activations(previous, gates)
+        out = torch.lerp(candidate, previous, update, out=state.like(previous))
+        if len(timing) == 2:
+            torch.where(_running(previous, *timing), out, out.new_zeros(()) if drop_states else previous, out=out)
+
+    return run
+
+
+@gradient_of("GRUUnit", "X, Y, dY -> dX0, dX1", inputs=(5, 6), outputs=2, any_device=[2, 3])
+def gru_unit_gradient(op: Operator) -> Run:
+    """dprevious, dgates = GRUUnitGradient(previous, gates[, lengths], timestep, state, dstate)"""
+    previous_output, gates_output = op.outputs
+    _check_input_count(op, 5)
+    drop_states = op.args.bool("drop_states", False)
+
+    def run(previous: Tensor, gates: Tensor, *rest: Tensor) -> None:
+        *timing, _, grad = rest
+        update, candidate = _gru_activations(previous, gates)
+        check_alike((previous, grad), "the state and its gradient")
+        dprevious = torch.mul(grad, update, out=previous_output.like(previous))
+        dgates = gates_output.like(gates)
+        dreset, dupdate, dcandidate = dgates.tensor_split(3, 2)
+        dreset.zero_()
+        aten.sigmoid_backward.grad_input(grad * (previous - candidate), update, grad_input=dupdate)
+        aten.tanh_backward.grad_input(grad - dprevious, candidate, grad_input=dcandidate)
+        if len(timing) == 2:
+            running, zero = _running(previous, *timing), grad.new_zeros(())
+            torch.where(running, dprevious, zero if drop_states else grad, out=dprevious)
+            torch.where(running, dgates, zero, out=dgates)
+
+    return run

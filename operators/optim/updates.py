@@ -1,20 +1,111 @@
-"""Update rules that scale each element's step by the history of its gradient: Adagrad, Adam and RmsProp."""
+"""The update rules of optimizers: SGD with momentum, LARS, Adagrad, Adam and RmsProp."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from c2dropout.core import Arguments, Operator, register_operator
-from c2dropout.core.registry import Run
+from c2dropout.core import Arguments, Operator, Run, register_operator
 from c2dropout.operators.common import as_scalar, check_alike, check_integers
-from c2dropout.operators.optim.sgd import rounds_without_repeats
 from c2dropout.operators.tensor.sparse import as_slices, row_indices
 
-_ADAGRAD_ARGUMENTS = ("epsilon", "decay", "weight_decay")
-_ADAM_ARGUMENTS = ("beta1", "beta2", "epsilon")
+_MOMENTUM_ARGUMENTS = {"momentum": "The velocity's decay (0)", "nesterov": "Uses Nesterov's momentum"}
+_LARS_ARGUMENTS = {"offset": "Added to the divisor (0.5)", "lr_min": "The least result (0.02)"}
+
+
+def _momentum_step(
+    grad: Tensor, velocity: Tensor, rate: Tensor, momentum: float, nesterov: bool, step: Tensor, new_velocity: Tensor
+) -> None:
+    """Writes the step to subtract, and the velocity. As in Caffe2, the velocity has the learning rate in it."""
+    torch.mul(grad, rate, out=step)
+    torch.add(step, velocity, alpha=momentum, out=new_velocity)
+    if nesterov:
+        step.add_(new_velocity, alpha=momentum)
+    else:
+        step.copy_(new_velocity)
+
+
+@register_operator("MomentumSGD", inputs=3, outputs=2, arguments=_MOMENTUM_ARGUMENTS, in_place=[(0, 0), (1, 1)])
+@register_operator(
+    "MomentumSGDUpdate", inputs=4, outputs=3, arguments=_MOMENTUM_ARGUMENTS, in_place=[(0, 0), (1, 1), (3, 2)]
+)
+def momentum_sgd(op: Operator) -> Run:
+    """step, velocity[, param] = MomentumSGD[Update](grad, velocity, lr[, param]). Only the second applies the step."""
+    step_output, velocity_output, *param_outputs = op.outputs
+    momentum, nesterov = op.args.float("momentum", 0.0), op.args.bool("nesterov", False)
+    subject = "the gradient, momentum and parameter" if param_outputs else "the gradient and the momentum"
+
+    def run(grad: Tensor, velocity: Tensor, rate: Tensor, *params: Tensor) -> None:
+        check_alike((grad, velocity, *params), subject)
+        rate, step = as_scalar(rate, "the learning rate"), step_output.like(grad)
+        _momentum_step(grad, velocity, rate, momentum, nesterov, step, velocity_output.like(grad))
+        if params:
+            torch.sub(params[0], step, out=param_outputs[0].like(params[0]))
+
+    return run
+
+
+@register_operator(
+    "SparseMomentumSGDUpdate",
+    inputs=5,
+    outputs=3,
+    arguments=_MOMENTUM_ARGUMENTS,
+    in_place=[(0, 0), (1, 1), (3, 2)],
+    shapes=lambda args, grad, velocity, rate, param, indices: [grad, velocity, param],
+)
+def sparse_momentum_sgd_update(op: Operator) -> Run:
+    """The same for the rows in a fifth input. A row that is listed twice takes two steps, one after the other."""
+    step_output, velocity_output, param_output = op.outputs
+    momentum, nesterov = op.args.float("momentum", 0.0), op.args.bool("nesterov", False)
+
+    def run(grad: Tensor, velocity: Tensor, rate: Tensor, param: Tensor, indices: Tensor) -> None:
+        check_alike((velocity, param), "the momentum and parameter")
+        rows, rate = row_indices(indices, param), as_scalar(rate, "the learning rate")
+        slices = as_slices(grad, rows, param)
+        steps = step_output.like(grad).view(slices.shape)
+        velocity, param = velocity_output.copy(velocity), param_output.copy(param)
+        for positions in rounds_without_repeats(rows):
+            chosen = rows[positions]
+            step, speed = slices[positions], velocity[chosen]
+            _momentum_step(step, speed, rate, momentum, nesterov, step, speed)
+            steps[positions], velocity[chosen] = step, speed
+            param[chosen] -= step
+
+    return run
+
+
+def rounds_without_repeats(rows: Tensor) -> tuple[Tensor, ...]:
+    """The positions of each row's first listing, then those of each second listing, and so on."""
+    ordered, order = rows.sort(stable=True)
+    listing = torch.arange(len(rows), device=rows.device) - torch.searchsorted(ordered, ordered)
+    return order[listing.argsort(stable=True)].split_with_sizes(torch.bincount(listing).tolist())
+
+
+@register_operator("Lars", inputs=5, outputs=1, arguments=_LARS_ARGUMENTS)
+def lars(op: Operator) -> Run:
+    """A layer's own factor for the learning rate: Lars(param, grad, weight_decay, trust, lr_max)."""
+    (y,) = op.outputs
+    offset, least = op.args.float("offset", 0.5), op.args.float("lr_min", 0.02)
+
+    def run(param: Tensor, grad: Tensor, decay: Tensor, trust: Tensor, most: Tensor) -> None:
+        check_alike((param, grad), "the parameter and its gradient")
+        size = torch.linalg.vector_norm(param)
+        factor = torch.where(size > 0, trust / (torch.linalg.vector_norm(grad) / size + decay + offset), 1)
+        y.copy(torch.minimum(factor, most).clamp_min(least).reshape(1))
+
+    return run
+
+
+_EPSILON = {"epsilon": "Keeps the divisor of the step away from 0 (1e-5)"}
+_ADAGRAD_ARGUMENTS = {
+    **_EPSILON,
+    "decay": "Multiplies the sum of squares at each step (1). SparseAdagrad allows only 1",
+    "weight_decay": "Adds this multiple of the parameter to the gradient (0)",
+}
+_ADAM_ARGUMENTS = {**_EPSILON, "beta1": "The mean's decay (0.9)", "beta2": "The mean square's decay (0.999)"}
 _TWO_IN_PLACE = [(0, 0), (1, 1)]
 _THREE_IN_PLACE = [*_TWO_IN_PLACE, (2, 2)]
+_RMS_ARGUMENTS = {**_EPSILON, "decay": "The mean square's decay (0.9)", "momentum": "The velocity's decay (0)"}
 
 
 def _epsilon(args: Arguments) -> float:
@@ -166,7 +257,7 @@ def adam(op: Operator) -> Run:
     "SparseAdam",
     inputs=7,
     outputs=(3, 4),
-    arguments=(*_ADAM_ARGUMENTS, "enableRAdam"),
+    arguments={**_ADAM_ARGUMENTS, "enableRAdam": "Must be 0"},
     in_place=_THREE_IN_PLACE,
     any_device=[6],
     shapes=lambda args, param, mean, square, indices, grad, rate, iteration: [param, mean, square, grad],
@@ -189,7 +280,7 @@ def sparse_adam(op: Operator) -> Run:
     return run
 
 
-@register_operator("RmsProp", inputs=4, outputs=3, arguments=("decay", "momentum", "epsilon"), in_place=_THREE_IN_PLACE)
+@register_operator("RmsProp", inputs=4, outputs=3, arguments=_RMS_ARGUMENTS, in_place=_THREE_IN_PLACE)
 def rms_prop(op: Operator) -> Run:
     """step, square, velocity = RmsProp(grad, square, velocity, lr). Another operator applies the step."""
     step_output, square_output, velocity_output = op.outputs

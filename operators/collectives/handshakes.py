@@ -1,6 +1,6 @@
 """Checks that all ranks are about to do the same thing, since a collective that does not match hangs or aborts.
 
-A meeting's message has one size whatever it is about, so it always matches. Small values travel within it.
+A handshake's message has one size whatever it is about, so it always matches. Small values travel within it.
 """
 
 import atexit
@@ -23,7 +23,7 @@ Facts = Sequence[tuple[str, str]]
 
 _ROOM = 766  # Words. With the digest and the length they make 6 KiB, and they hold one CPU generator.
 _NOTHING: Words = np.zeros(0, np.int64)
-_unfinished: list["Meeting"] = []
+_unfinished: list["Handshake"] = []
 atexit.register(_unfinished.clear)
 
 
@@ -31,7 +31,7 @@ def describe(dtype: torch.dtype, shape: Sequence[int] | None, device: torch.devi
     return f"{dtype}{'' if shape is None else f' {list(shape)}'} on {device.type}"
 
 
-def agenda(world: World, task: str, facts: Iterable[tuple[str, str]] = ()) -> Facts:
+def task_facts(world: World, task: str, facts: Iterable[tuple[str, str]] = ()) -> Facts:
     return [("its next task", task), ("the number of devices", str(world.devices)), *facts]
 
 
@@ -39,7 +39,7 @@ def digest(texts: object) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(texts).encode(), digest_size=8).digest(), "little", signed=True)
 
 
-class Meeting:
+class Handshake:
     """Starts to compare `facts` with the other ranks', and to bring every rank their `words`, of any length.
 
     With `to_first`, only rank 0 needs the words.
@@ -59,7 +59,7 @@ class Meeting:
             message[2 : 2 + len(words)] = words
         self._messages = np.empty((world.size, len(message)), np.int64)
         rows = list(map(torch.from_numpy, self._messages))
-        with world.talking():
+        with world.explaining_failures():
             self._work = dist.all_gather(rows, torch.from_numpy(message), world.group(HOST), async_op=True)
         _unfinished.append(self)
 
@@ -69,7 +69,7 @@ class Meeting:
         if work is None:
             return self._found
         _unfinished.clear()
-        with self._world.talking():
+        with self._world.explaining_failures():
             work.wait()
         digests, lengths = self._messages[:, :2].T.tolist()
         if len(set(digests)) > 1:
@@ -82,7 +82,7 @@ class Meeting:
         world, own = self._world, _padded(torch.from_numpy(self._words), longest)
         rows = np.empty((0 if self._to_first and world.rank else world.size, longest), np.int64)
         targets = list(map(torch.from_numpy, rows))
-        with world.talking():
+        with world.explaining_failures():
             if self._to_first:
                 dist.gather(own, targets or None, 0, world.group(HOST))
             else:
@@ -102,14 +102,14 @@ class Meeting:
 
 def exchange(world: World, facts: Facts, value: object) -> list[Any]:
     """Every rank's value, as it comes back from JSON."""
-    return list(map(from_json, Meeting(world, facts, to_json(value)).wait()))
+    return list(map(from_json, Handshake(world, facts, to_json(value)).wait()))
 
 
 def gather_rows(world: World, tensor: Tensor, counts: Sequence[int]) -> list[Tensor]:
-    """Every rank's tensor, after a meeting has compared their types and rows, and told each one's length."""
+    """Every rank's tensor, after a handshake has compared their types and rows, and told each one's length."""
     gathered = list(tensor.new_empty((world.size, max(counts), *tensor.shape[1:])).unbind())
     if gathered[0].numel():
-        with world.talking():
+        with world.explaining_failures():
             dist.all_gather(gathered, _padded(tensor, max(counts)), world.group(tensor.device))
     return [rows[:count] for rows, count in zip(gathered, counts, strict=True)]
 
