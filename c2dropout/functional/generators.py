@@ -5,10 +5,13 @@ between, the write would undo its advance, and torch's numbers would repeat. Onl
 step.
 """
 
+import concurrent.futures.thread
 import functools
 import itertools
 import selectors
+import socket
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +20,12 @@ from c2dropout import _torch
 from c2dropout.kernels import Key, _native
 from c2dropout.kernels.mask import stream
 
-_WAITS = (threading.Condition.wait, selectors.DefaultSelector.select, selectors.PollSelector.select)
-"""A thread in one of these is in no operator. Progress bars and data loaders keep theirs there most of the time."""
+_WAITS: tuple[Any, ...] = (
+    *(threading.Condition.wait, getattr(threading.Thread, "_wait_for_tstate_lock", threading.Thread.join)),
+    *(selectors.DefaultSelector.select, selectors.PollSelector.select, socket.SocketIO.readinto, socket.socket.accept),
+    getattr(concurrent.futures.thread, "_worker", threading.Condition.wait),  # An idle one. A task has its own frame.
+)
+"""A thread in one of these is in no operator. Progress bars, loaders and pools keep theirs there most of the time."""
 
 _one_at_a_time = threading.Lock()
 _clashes = itertools.count()

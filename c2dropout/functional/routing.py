@@ -59,7 +59,7 @@ def route(
             if is_dynamo_compiling() or recorded.is_recording():
                 if not (training or always):
                     return x
-                if generator is None and not shard and _can_leave_unread(x, p):
+                if generator is None and len(shard) == 0 and _can_leave_unread(x, p):
                     y = _drop_by_unread_ratio(x, p, axes, alpha, key)
                     return x.copy_(y) if inplace else y
         p = arguments.ratio(p, name)

@@ -47,7 +47,15 @@ def beside(work):
 
 def offset_is_written_beside_an_idle_and_a_busy_thread():
     generator = mock.Mock(**{"get_offset.return_value": 0, "initial_seed.return_value": 0})
-    reserve = _native.KeySource(Key, object(), (threading.Condition.wait.__code__,), lambda _: None).from_gpu
+    waits = tuple(each.__code__ for each in generators._WAITS)
+    reserve = _native.KeySource(Key, object(), waits, lambda _: None).from_gpu
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(time.sleep, 0).result()
+        assert any(time.sleep(0.01) or reserve(generator) for _ in range(1000))
+        task = pool.submit(time.sleep, 1)
+        while not task.running():
+            time.sleep(0.001)
+        assert reserve(generator) is None or task.done()
     assert reserve(generator) == Key(0)
     with beside(lambda done: done.wait()):
         assert any(time.sleep(0.01) or reserve(generator) for _ in range(1000))
