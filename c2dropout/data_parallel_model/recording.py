@@ -11,8 +11,8 @@ from c2dropout.data_parallel_model import state
 from c2dropout.data_parallel_model.replicas import HOST, Records, Replicas, operator
 from c2dropout.kernels.mask.stream import without_device_scope
 from c2dropout.model_helper import ModelHelper
+from c2dropout.operators.collectives.handshakes import digest
 from c2dropout.operators.collectives.mask_positions import ledger_for
-from c2dropout.operators.collectives.meetings import digest
 from c2dropout.operators.io import checkpoint_names
 from c2dropout.operators.tensor.fills import RANDOM_FILLS
 from c2dropout.proto import caffe2_pb2
