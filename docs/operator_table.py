@@ -20,8 +20,8 @@ the operator: it goes through (yes), passes nothing back (stops), or raises (no)
 _ARGUMENTS = """
 ## Arguments
 
-Operators with the same arguments share a table, and the rest take none. A value in brackets is the default. A flag is
-0 or 1, and is off unless it shows another default.
+Operators with the same arguments share a table, and the rest take none. Defaults are in parentheses. A flag is 0
+or 1, and is off unless it shows another default.
 """
 
 

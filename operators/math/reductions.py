@@ -1,5 +1,6 @@
 """Sums, means, extremes and norms: over any axes, or over a tensor's first or last ones."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -120,7 +121,7 @@ _END_ARGUMENTS = {
 
 
 class _EndAxes:
-    """What a reduction and its gradient have in common. Both see X as a matrix with one row for each result."""
+    """Sees X as a matrix with one row for each result."""
 
     def __init__(self, op: Operator, front: bool, has_lengths: bool) -> None:
         self._front = front
@@ -150,90 +151,65 @@ def _extents(rows: Tensor, lengths: Tensor | None) -> tuple[Tensor | None, Tenso
     return torch.arange(width, dtype=torch.int64, device=rows.device) >= ends, ends.clamp_min(1)
 
 
-def _register_sum(name: str, front: bool, mean: bool) -> None:
+def _row_maxima(rows: Tensor, padding: Tensor | None, out: Tensor) -> None:
+    if not rows.numel():
+        out.zero_()
+    elif padding is None:
+        torch.amax(rows, 1, keepdim=True, out=out)
+    else:
+        # A row's first element counts unless none does, so it can stand in for the padding.
+        torch.amax(torch.where(padding, rows[:, :1], rows), 1, keepdim=True, out=out)
+        out.masked_fill_(padding[:, :1], 0)
+
+
+def _register_over_end(end: str, kind: str) -> None:
+    name, is_mean, is_max = f"Reduce{end}{kind}", kind == "Mean", kind == "Max"
+
     @register_operator(name, inputs=(1, 2), outputs=1, arguments=_END_ARGUMENTS)
     def reduction(op: Operator) -> Run:
         """Y = <name>(X[, lengths]), where each result takes in only as many elements as its length, or is 0."""
         (y,) = op.outputs
-        form = _EndAxes(op, front, op.input_count == 2)
+        form = _EndAxes(op, end == "Front", op.input_count == 2)
 
         def run(x: Tensor, lengths: Tensor | None = None) -> None:
-            if mean and not x.is_floating_point():
+            if is_mean and not x.is_floating_point():
                 raise TypeError(f"a mean needs a floating-point input, got {x.dtype}; put a Cast before it")
             rows, shape = form.rows(x)
             padding, divisors = _extents(rows, lengths)
             out = y.empty(shape, x.dtype).view(len(rows), 1)
+            if is_max:
+                _row_maxima(rows, padding, out)
+                return
             terms = rows if padding is None else rows.masked_fill(padding, 0)
-            if mean:
+            if is_mean:
                 torch.div(widened(terms).sum(1, keepdim=True), divisors, out=out)
             else:
                 torch.sum(terms, 1, keepdim=True, out=out)
 
         return run
 
-    @gradient_of(name, "dY, X -> dX0", inputs=(2, 3), outputs=1)
-    def reduction_gradient(op: Operator) -> Run:
-        (dx,) = op.outputs
-        form = _EndAxes(op, front, op.input_count == 3)
+    signature = "dY, X0, Y, X1: -> dX0" if is_max else "dY, X -> dX0"
 
-        def run(dy: Tensor, x: Tensor, lengths: Tensor | None = None) -> None:
+    @gradient_of(name, signature, inputs=(2 + is_max, 3 + is_max), outputs=1)
+    def reduction_gradient(op: Operator) -> Run:
+        """Each of several equal maxima gets the whole gradient."""
+        (dx,), has_lengths = op.outputs, op.input_count == 3 + is_max
+        form = _EndAxes(op, end == "Front", has_lengths)
+
+        def run(dy: Tensor, x: Tensor, *rest: Tensor) -> None:
             rows, shape = form.rows(dx.like(x))
             check_shape(dy, shape, "the gradient")
-            padding, divisors = _extents(rows, lengths)
-            column = dy.reshape(len(rows), 1)
-            rows.copy_(column / divisors if mean else column)
+            padding, divisors = _extents(rows, rest[-1] if has_lengths else None)
+            grads = dy.reshape(len(rows), 1)
+            if is_max:
+                check_shape(rest[0], shape, "the result")
+                grads = torch.where(form.rows(x)[0] == rest[0].reshape(len(rows), 1), grads, 0)
+            rows.copy_(grads / divisors if is_mean else grads)
             if padding is not None:
                 rows.masked_fill_(padding, 0)
 
         return run
 
 
-_register_sum("ReduceFrontSum", front=True, mean=False)
-_register_sum("ReduceBackSum", front=False, mean=False)
-_register_sum("ReduceFrontMean", front=True, mean=True)
-_register_sum("ReduceBackMean", front=False, mean=True)
-
-
-def _register_maximum(name: str, front: bool) -> None:
-    @register_operator(name, inputs=(1, 2), outputs=1, arguments=_END_ARGUMENTS)
-    def maximum(op: Operator) -> Run:
-        """Y = <name>(X[, lengths]), where each result takes in only as many elements as its length, or is 0."""
-        (y,) = op.outputs
-        form = _EndAxes(op, front, op.input_count == 2)
-
-        def run(x: Tensor, lengths: Tensor | None = None) -> None:
-            rows, shape = form.rows(x)
-            padding, _ = _extents(rows, lengths)
-            out = y.empty(shape, x.dtype).view(len(rows), 1)
-            if not rows.numel():
-                out.zero_()
-            elif padding is None:
-                torch.amax(rows, 1, keepdim=True, out=out)
-            else:
-                # A row's first element counts unless none does, so it can stand in for the padding.
-                torch.amax(torch.where(padding, rows[:, :1], rows), 1, keepdim=True, out=out)
-                out.masked_fill_(padding[:, :1], 0)
-
-        return run
-
-    @gradient_of(name, "dY, X0, Y, X1: -> dX0", inputs=(3, 4), outputs=1)
-    def maximum_gradient(op: Operator) -> Run:
-        """dX = <name>Gradient(dY, X, Y[, lengths]). Each of several equal maxima gets the whole gradient."""
-        (dx,) = op.outputs
-        form = _EndAxes(op, front, op.input_count == 4)
-
-        def run(dy: Tensor, x: Tensor, y: Tensor, lengths: Tensor | None = None) -> None:
-            rows, shape = form.rows(x)
-            check_shape(y, shape, "the result")
-            check_shape(dy, shape, "the gradient")
-            padding, _ = _extents(rows, lengths)
-            chosen = rows == y.reshape(len(rows), 1)
-            if padding is not None:
-                chosen &= ~padding
-            form.rows(dx.like(x))[0].copy_(torch.where(chosen, dy.reshape(len(rows), 1), 0))
-
-        return run
-
-
-_register_maximum("ReduceFrontMax", front=True)
-_register_maximum("ReduceBackMax", front=False)
+for _end, _kind in itertools.product(("Front", "Back"), ("Sum", "Mean", "Max")):
+    _register_over_end(_end, _kind)

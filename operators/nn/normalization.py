@@ -1,11 +1,21 @@
-"""LayerNorm and SpatialBN, and the scale and shift of each alone: ElementwiseLinear and AffineChannel."""
+"""LayerNorm, SpatialBN and LRN. ElementwiseLinear and AffineChannel are the scale and shift of the first two."""
 
 import torch
 from torch import Tensor
 
 from c2dropout._torch import aten
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
-from c2dropout.operators.common import as_matrix, canonical_axis, check_alike, check_same_type, check_shape, gradient_of
+from c2dropout.kernels.layers import images
+from c2dropout.kernels.layers.images import Response
+from c2dropout.operators.common import (
+    as_matrix,
+    canonical_axis,
+    check_alike,
+    check_floating,
+    check_same_type,
+    check_shape,
+    gradient_of,
+)
 from c2dropout.operators.tensor.orders import ORDER, Order
 
 _AXIS = {"axis": "The features are the axes from this one on (1)"}
@@ -255,3 +265,93 @@ def affine_channel_rule(g: Gradient) -> None:
     grads = [g.input_grad(position) for position in range(3 if learnable else 1)]
     arguments = {"is_learnable": 1} if learnable else {}
     g.emit("AffineChannelGradient", inputs, grads, inherit=True, **arguments)
+
+
+_LRN_ARGUMENTS = {
+    **ORDER,
+    "size": "How many neighbouring channels the mean of squares covers",
+    **dict.fromkeys(("alpha", "beta", "bias"), "Y = X / (bias + alpha * mean of squares) ** beta (0, 0, 1)"),
+}
+
+
+def _response(op: Operator) -> Response:
+    size = op.args.int("size")
+    if size < 1:
+        raise ValueError(f"size must be at least 1, got {size}")
+    axis, weight = Order.of(op).channel_axis, op.args.float("alpha", 0.0) / size
+    return Response(axis, (size - 1) // 2, size // 2, weight, op.args.float("beta", 0.0), op.args.float("bias", 1.0))
+
+
+def _check_lrn_input(x: Tensor) -> None:
+    check_floating(x)
+    if x.dim() < 3:
+        raise ValueError(f"the input must have at least 3 dimensions, got shape {list(x.shape)}")
+
+
+def _window_sums(values: Tensor, axis: int, below: int, above: int) -> Tensor:
+    channels, sums = values.shape[axis], values.clone()
+    for shift in range(max(-below, 1 - channels), min(above + 1, channels)):
+        if shift:
+            length = channels - abs(shift)
+            sums.narrow(axis, max(0, -shift), length).add_(values.narrow(axis, max(0, shift), length))
+    return sums
+
+
+def _lrn_scale(x: Tensor, response: Response) -> Tensor:
+    # The square of an ordinary activation overflows float16.
+    wide = x.float() if x.dtype is torch.float16 else x
+    sums = _window_sums(wide * wide, response.axis, response.below, response.above)
+    return sums.mul_(response.weight).add_(response.bias)
+
+
+def _lrn_factor(scale: Tensor, beta: float) -> Tensor:
+    if beta != 0.75:
+        return scale.pow(-beta)
+    # Nearly every net has this power, and a CPU takes roots much faster than it takes powers.
+    root = scale.rsqrt()
+    return root.mul_(root.sqrt())
+
+
+@register_operator("LRN", inputs=1, outputs=(1, 2), arguments=_LRN_ARGUMENTS)
+def lrn(op: Operator) -> Run:
+    """Y[, scale] = LRN(X), where Y = X / scale ** beta and scale = bias + alpha * the mean of `size` squares."""
+    (y, *scales), response = op.outputs, _response(op)
+
+    def run(x: Tensor) -> None:
+        _check_lrn_input(x)
+        if images.serve(x):
+            result, scale = images.lrn(x.contiguous(), response, with_scale=bool(scales))
+            y.set(result)
+        else:
+            scale = _lrn_scale(x, response)
+            torch.mul(x, _lrn_factor(scale, response.beta), out=y.like(x))
+        if scales and scale is not None:
+            scales[0].set(scale.to(x.dtype))
+
+    return run
+
+
+@gradient_of("LRN", inputs=3, outputs=1)
+def lrn_gradient(op: Operator) -> Run:
+    (dx,), response = op.outputs, _response(op)
+
+    def run(x: Tensor, y: Tensor, dy: Tensor) -> None:
+        _check_lrn_input(x)
+        check_alike((x, y, dy), "the input, the output and its gradient")
+        if images.serve(x):
+            dx.set(images.lrn_gradient(x.contiguous(), y.contiguous(), dy.contiguous(), response))
+            return
+        scale = _lrn_scale(x, response)
+        direct = _lrn_factor(scale, response.beta).mul_(dy)
+        # The windows that hold a channel are the mirror image of its own.
+        sums = _window_sums((direct * x).div_(scale), response.axis, response.above, response.below)
+        torch.addcmul(direct, x, sums, value=-2 * response.weight * response.beta, out=dx.like(x))
+
+    return run
+
+
+@register_gradient("LRN")
+def lrn_rule(g: Gradient) -> None:
+    if any(flow is not None for flow in g.output_flows[1:]):
+        raise ValueError("its scale has no gradient; put a StopGradient after it")
+    g.emit("LRNGradient", [g.inputs[0], g.outputs[0], g.output_grad()], [g.input_grad()])

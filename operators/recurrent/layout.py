@@ -28,7 +28,9 @@ ARGUMENTS = {
     "param": "The positions of the inputs that are parameters",
     "param_grads": "The blob in which the backward net leaves each one's gradient",
     "outputs_with_grads": "The outputs that pass a gradient back. Any other that has one does too",
-    **dict.fromkeys(("alias_dst", "recompute_blobs_on_backward", "enable_rnn_executor"), "Accepted and not read"),
+    **dict.fromkeys(
+        ("alias_dst", "recompute_blobs_on_backward", "enable_rnn_executor"), "Accepted, and has no effect here"
+    ),
 }
 
 

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from c2dropout import core, workspace
-from c2dropout.core.autodiff.gradient import Gradient
-from c2dropout.core.registry import entry
 from c2dropout.testing import GradientChecker
 from tests.support import option_for, run_operator
 
@@ -136,11 +134,9 @@ def test_a_length_of_zero_reduces_to_zero(device, kind):
 def test_zero_gradient_gives_zeros(device):
     workspace.FeedBlob("x", reals(2))
     op = core.CreateOperator("ZeroGradient", "x", [])
-    gradient = Gradient(op, [], "{}_grad".format)
-    entry("ZeroGradient").gradient(gradient)
-    for each in (op, *gradient.operators):
-        workspace.RunOperatorOnce(each)
-    assert workspace.FetchBlob(gradient.input_flows[0]).tolist() == [0, 0]
+    operators, (gradient,) = core.GradientRegistry.GetGradientForOp(op, [])
+    workspace.RunOperatorsOnce([op, *operators])
+    assert workspace.FetchBlob(gradient).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize(
