@@ -5,13 +5,11 @@ between, the write would undo its advance, and torch's numbers would repeat. Onl
 step.
 """
 
-import concurrent.futures.thread
 import functools
 import itertools
-import selectors
-import socket
+import re
 import threading
-from typing import Any
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -20,15 +18,20 @@ from c2dropout import _torch
 from c2dropout.kernels import Key, _native
 from c2dropout.kernels.mask import stream
 
-_WAITS: tuple[Any, ...] = (
-    *(threading.Condition.wait, getattr(threading.Thread, "_wait_for_tstate_lock", threading.Thread.join)),
-    *(selectors.DefaultSelector.select, selectors.PollSelector.select, socket.SocketIO.readinto, socket.socket.accept),
-    getattr(concurrent.futures.thread, "_worker", threading.Condition.wait),  # An idle one. A task has its own frame.
+_WAITS = re.compile(
+    r"threading\.(wait|join|_wait_for_tstate_lock)|concurrent\.futures\.thread\._worker"
+    r"|(selectors|socket|ssl|multiprocessing\.connection|zmq|ipykernel\.(heartbeat|parentpoller))\..*"
+    r"|torch\._inductor\.compile_worker\..*"
 )
-"""A thread in one of these is in no operator. Progress bars, loaders and pools keep theirs there most of the time."""
+"""Functions that call no operator themselves. Loaders, pools, notebooks and the compiler keep their threads there."""
 
 _one_at_a_time = threading.Lock()
 _clashes = itertools.count()
+
+
+@_torch.never_compiled_alone
+def _is_wait(frame: FrameType) -> bool:
+    return _WAITS.fullmatch(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}") is not None
 
 
 @functools.cache
@@ -65,4 +68,4 @@ class _Seed(threading.local):
             self.tensor = torch.frombuffer(bytearray(8), dtype=torch.int64)
 
 
-source = _native.KeySource(Key, _Seed(), tuple(each.__code__ for each in _WAITS), _reserve_among_threads)
+source = _native.KeySource(Key, _Seed(), _is_wait, _reserve_among_threads)

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from types import CodeType
+from types import FrameType
 from typing import Any
 
 from torch import Generator, Tensor
@@ -65,7 +65,7 @@ class KeySource:
         self,
         key_type: type[Key],
         scratch: object,
-        waits: tuple[CodeType, ...],
+        is_wait: Callable[[FrameType], bool],
         among_threads: Callable[[Generator], Key],
     ) -> None: ...
     def from_cpu(self, generator: Generator | None, /) -> Key: ...

@@ -18,7 +18,7 @@ from c2dropout import _torch
 from c2dropout.kernels import _native
 from c2dropout.kernels.mask.key import DeviceKey, Key
 
-MOST_PLANS = 2048
+MOST_PLANS = 8192
 """Beyond so many, the oldest plan is dropped."""
 
 

@@ -47,8 +47,7 @@ def beside(work):
 
 def offset_is_written_beside_an_idle_and_a_busy_thread():
     generator = mock.Mock(**{"get_offset.return_value": 0, "initial_seed.return_value": 0})
-    waits = tuple(each.__code__ for each in generators._WAITS)
-    reserve = _native.KeySource(Key, object(), waits, lambda _: None).from_gpu
+    reserve = _native.KeySource(Key, object(), generators._is_wait, lambda _: None).from_gpu
     with ThreadPoolExecutor(1) as pool:
         pool.submit(time.sleep, 0).result()
         assert any(time.sleep(0.01) or reserve(generator) for _ in range(1000))

@@ -11,8 +11,8 @@ namespace {
 // Takes keys from generators, for functional/generators.py.
 class KeySource {
  public:
-  KeySource(nb::type_object key_type, nb::object scratch, nb::tuple waits, nb::callable among_threads)
-      : key_type_(key_type), scratch_(scratch), waits_(waits), among_threads_(among_threads) {}
+  KeySource(nb::type_object key_type, nb::object scratch, nb::callable is_wait, nb::callable among_threads)
+      : key_type_(key_type), scratch_(scratch), is_wait_(is_wait), among_threads_(among_threads) {}
 
   // The CPU's generator gives a seed.
   nb::object from_cpu(nb::handle generator) const {
@@ -60,18 +60,26 @@ class KeySource {
         return is_alone();
       }
       has_seen_own |= each == own;
-      const nb::object frame =
-          nb::steal(each == own ? nullptr : reinterpret_cast<PyObject*>(PyThreadState_GetFrame(each)));
-      bool waits = !frame;
-      for (size_t i = 0; i < waits_.size() && !waits; ++i) waits = waits_[i].is(C2D_GET(frame, f_code));
-      if (!waits) return false;
+      if (each == own) continue;
+      const bool collects = PyGC_Disable();  // A finalizer could let the thread end, and its state go.
+      PyFrameObject* const top = PyThreadState_GetFrame(each);
+      if (collects) PyGC_Enable();
+      const nb::object frame = nb::steal(reinterpret_cast<PyObject*>(top));
+      if (!frame) continue;
+      const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(top)));
+      if (std::any_of(waits_.begin(), waits_.end(), [&](nb::handle wait) { return wait.is(code); })) continue;
+      // Other threads may run during this call, so the walk starts again after it.
+      if (!is_true(is_wait_(frame))) return false;
+      waits_.push_back(code);
+      return is_alone();
     }
     return has_seen_own;
   }
 
   nb::type_object key_type_;
   nb::object scratch_;
-  nb::tuple waits_;
+  nb::callable is_wait_;
+  mutable std::vector<nb::object> waits_;  // The code objects that are known to be waits.
   nb::callable among_threads_;
   mutable uint64_t newest_ready_ = 0;
 };
@@ -203,7 +211,7 @@ void bind_eager(nb::module_& module) {
   using namespace nb::literals;
   const auto any = nb::arg().none();
   nb::class_<KeySource>(module, "KeySource")
-      .def(nb::init<nb::type_object, nb::object, nb::tuple, nb::callable>(), "key_type"_a, "scratch"_a, "waits"_a,
+      .def(nb::init<nb::type_object, nb::object, nb::callable, nb::callable>(), "key_type"_a, "scratch"_a, "is_wait"_a,
            "among_threads"_a)
       .def("from_cpu", &KeySource::from_cpu, any)
       .def("from_gpu", &KeySource::from_gpu)
