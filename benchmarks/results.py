@@ -45,8 +45,8 @@ def measure(suite: str, kind: str, caffe2_python: str | None, folder: Path) -> N
     device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
     machine, rows = describe_machine(device), []
     for work, by_entrant, unit in importlib.import_module(f"benchmarks.{suite}").run(Options(device, caffe2_python)):
-        ours, by_entrant = by_entrant[OURS], {who: each for who, each in by_entrant.items() if who != OURS}
-        for peer, theirs in by_entrant.items():
+        ours = (peers := dict(by_entrant)).pop(OURS)
+        for peer, theirs in peers.items():
             print(f"{work}: {ours:,.1f} {unit}; {peer}: {theirs:,.1f} {unit}", flush=True)
             rows.append([work, peer, f"{theirs / ours:.4g}" if ours else "", f"{ours:.7g}", f"{theirs:.7g}", unit])
     folder.mkdir(parents=True, exist_ok=True)
