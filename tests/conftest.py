@@ -1,5 +1,7 @@
 import copy
+import inspect
 import os
+import re
 
 import pytest
 import torch
@@ -20,27 +22,32 @@ settings.register_profile(
 )
 settings.load_profile("tests")
 
+_TAKES_SECONDS = re.compile(
+    r"run_python|new_interpreter|subprocess|fresh_compiler|torchrun|/(stress|parallel)/"
+    r"|test_(cli|examples|char_rnn|statistics|benchmarks|cuda_compiler|openmp)\.py"
+)
+
 # If several threads make MKL's first vector call, one may get a less accurate kernel (pytorch/pytorch#188792).
 torch.ones(1).exp()
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--quick", action="store_true", help="run one case of each test, and none that compiles or is slow"
-    )
+    parser.addoption("--quick", action="store_true", help="run one case of each test, and none that takes seconds")
+
+
+def _is_quick(item):
+    """Those that start processes, compile or train are not."""
+    source = f"{item.nodeid} {item.fixturenames} {inspect.getsource(item.function)}"
+    return not item.get_closest_marker("slow") and not _TAKES_SECONDS.search(source)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         first = {}
         for item in items:
-            if not (
-                item.get_closest_marker("slow")
-                or item.get_closest_marker("cuda")
-                or "fresh_compiler" in item.fixturenames
-            ):
+            if not item.get_closest_marker("cuda"):
                 first.setdefault((item.path, item.originalname), item)
-        items[:] = first.values()
+        items[:] = filter(_is_quick, first.values())
 
 
 def pytest_runtest_setup(item):

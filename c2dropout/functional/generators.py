@@ -63,9 +63,13 @@ def _reserve_among_threads(generator: torch.Generator) -> Key:
 class _Seed(threading.local):
     """Where a thread draws its seeds on the CPU. A new tensor for each would cost more than the draw."""
 
-    def __init__(self) -> None:
+    def __getattr__(self, name: str) -> Tensor:
+        """Only at the first draw: this module may be imported under a mode that makes fake tensors."""
+        if name != "tensor":
+            raise AttributeError(name)
         with torch.inference_mode(False):
-            self.tensor = torch.frombuffer(bytearray(8), dtype=torch.int64)
+            self.tensor = torch.empty((), dtype=torch.int64, device="cpu")
+        return self.tensor
 
 
 source = _native.KeySource(Key, _Seed(), _is_wait, _reserve_among_threads)
