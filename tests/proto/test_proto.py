@@ -86,7 +86,7 @@ def test_a_blob_beyond_protobufs_limit():
 
 def test_the_pure_python_back_end():
     """Platforms for which protobuf has no wheel get it."""
-    tests = ["tests/core/test_proto.py", "tests/core/test_net_files.py", "tests/files/test_frozen.py"]
+    tests = ["tests/proto/test_proto.py", "tests/proto/test_net_files.py", "tests/files/test_frozen.py"]
     options = ["-q", "-m", "not slow", "-k", "not pure_python and not up_to_date"]
     environment = {**os.environ, "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
     assert " passed" in run_python("-m", "pytest", *options, *tests, cwd=ROOT, env=environment).stdout
