@@ -6,7 +6,7 @@ from c2dropout.core.passes.dataflow import inner_nets
 from c2dropout.core.passes.dropout_arguments import DROPOUTS, is_fixed_in_test_mode
 from c2dropout.core.passes.survey import expected_engine
 from c2dropout.core.runtime.executor import device_option_of
-from c2dropout.core.runtime.randomness import lasting_name
+from c2dropout.core.runtime.randomness import RANDOM_FILLS, lasting_name
 from c2dropout.data_parallel_model import state
 from c2dropout.data_parallel_model.replicas import HOST, Records, Replicas, operator
 from c2dropout.kernels.mask.stream import without_device_scope
@@ -14,7 +14,6 @@ from c2dropout.model_helper import ModelHelper
 from c2dropout.operators.collectives.handshakes import digest
 from c2dropout.operators.collectives.mask_positions import ledger_for
 from c2dropout.operators.io import checkpoint_names
-from c2dropout.operators.tensor.fills import RANDOM_FILLS
 from c2dropout.proto import caffe2_pb2
 from c2dropout.workspace.spaces import current
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from c2dropout.core import Arguments
+from c2dropout.core.runtime.randomness import RANDOM_FILLS
 from c2dropout.data_parallel_model import building, checkpoints, recording, sharing, state
 from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
 from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
 from c2dropout.data_parallel_model.replicas import Replicas
 from c2dropout.model_helper import ModelHelper
-from c2dropout.operators.tensor.fills import RANDOM_FILLS
 
 
 def Parallelize(

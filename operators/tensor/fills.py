@@ -14,7 +14,6 @@ from c2dropout.core.devices import HOST
 from c2dropout.operators.common import as_scalar, check_integers, read_integers
 from c2dropout.proto import caffe2_pb2
 
-RANDOM_FILLS = ("UniformFill", "UniformIntFill", "GaussianFill", "XavierFill", "MSRAFill")
 _SHAPE_ARGUMENTS = {
     "shape": "The output's shape. With an input, the output has that input's shape instead",
     "extra_shape": "Further axes, after those that come from the input",

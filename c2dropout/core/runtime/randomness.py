@@ -20,6 +20,7 @@ from c2dropout.kernels.backends.cuda.stream_order import StreamOrdered
 from c2dropout.kernels.mask import stream
 from c2dropout.kernels.mask.key import AnyKey, DeviceKey
 
+RANDOM_FILLS = ("UniformFill", "UniformIntFill", "GaussianFill", "XavierFill", "MSRAFill")
 _CUDA_STATE_BYTES = 16
 
 
@@ -126,6 +127,7 @@ class Randomness:
         self._cudnn_seeds: dict[tuple[torch.device, int | None], int] = {}
         self.replica: int | None = None
         self.streams: list[MaskStream] = []
+        # Each net has its own, or restoring one net's checkpoint would rewind another.
         self.cudnn_states: dict[tuple[torch.device, int | None], cudnn.State] = {}
         self.all_twisters: list[Twisters] = []
         self.fills: list[FillGenerator] = []
