@@ -6,7 +6,7 @@ gives the result, or else None: the call is being watched, or an argument is not
 try it first, and check and convert its arguments only if that fails. The planner is one of kernels/plans.py, and may
 decline by returning None. For backward, it hands `plan.keep_for_backward` a `Gradient` and the operands to save.
 
-`p` is a float, or None if the kernel reads it from a tensor. Unless it is 0, a key is drawn where none is given.
+`p` is a float, or the last of the tensors if the kernel reads it. Unless it is 0, a key is drawn where none is given.
 """
 
 from typing import Any, Protocol
@@ -79,6 +79,10 @@ def can_overwrite(x: Tensor, *others: Tensor | None) -> bool:
         return False
     if x.is_inference() and not torch.is_inference_mode_enabled():  # Here `copy_` would write first.
         raise RuntimeError("dropout cannot overwrite a tensor from inference mode outside that mode; clone it first")
+    storage = x.untyped_storage()
+    for each in others:  # One that shares its storage may overlap it, and must enter the graph before the write.
+        if each is not None and each is not x and _native.is_plain(each) and each.untyped_storage() is storage:
+            return False
     return not records(x, *others) or _torch.autograd_allows_writing(x)
 
 

@@ -92,22 +92,26 @@ def _plan(
     save: Save,
     shard: Shard,
     plan: Plan,
-    x: Operand,
+    input: Operand,
     bias: Any,
     residual: Any,
     p: Any,
 ) -> Any:
-    fits = (not bias or fused.fits_last_axes(bias, x)) and (not residual or residual.shape == x.shape)
-    if not (fits and x.contiguous and operands.are_floats(plan, x, bias, residual)):
+    fits = (not bias or fused.fits_last_axes(bias, input)) and (not residual or residual.shape == input.shape)
+    if not (fits and input.contiguous and operands.are_floats(plan, input, bias, residual)):
         return None
     if activation not in ACTIVATIONS or save not in arguments.SAVES:
         return None
-    reaches_input = x.requires_grad or (bias and bias.requires_grad)
-    keeps_bits = reaches_input and (activation == "relu" or (plan.draws and arguments.saves_bits(save, x)))
-    bits = operands.new_bits(plan, x.size) if keeps_bits else None
-    output = x if inplace and not x.negated and operands.result_type(x, bias, residual) is x.dtype else None
-    plan.keep_for_backward(*ops.gradient_for(activation, shard, x, bias, residual, p, bits))
-    return fused.plan_forward(activation, runs_for(x.shape, shard), plan, x, bias, residual, output, bits, None, p)
+    reaches_input = input.requires_grad or (bias and bias.requires_grad)
+    keeps_bits = reaches_input and (activation == "relu" or (plan.draws and arguments.saves_bits(save, input)))
+    bits = operands.new_bits(plan, input.size) if keeps_bits else None
+    output = (
+        input if inplace and not input.negated and operands.result_type(input, bias, residual) is input.dtype else None
+    )
+    plan.keep_for_backward(*ops.gradient_for(activation, shard, input, bias, residual, p, bits))
+    return fused.plan_forward(
+        activation, runs_for(input.shape, shard), plan, input, bias, residual, output, bits, None, p
+    )
 
 
 @_torch.never_compiled_alone

@@ -53,7 +53,7 @@ def dropout_add_norm(
     Raises:
         ValueError: The shapes or devices do not fit, or `shard` cuts the normalised axes.
     """
-    if training is True and shard is None and not is_dynamo_compiling():
+    if training is True and shard is None and (eps is None or type(eps) is float) and not is_dynamo_compiling():
         results: _Pair | None = eager.run(
             _plan, (norm, eps, ()), (input, residual, weight, bias, None), p, key, generator
         )
@@ -85,14 +85,24 @@ def _check_rows(x: Any, weight: Any, shard: Shard) -> None:
 
 
 def _plan(
-    norm: str, eps: float | None, shard: Shard, plan: Plan, x: Operand, residual: Any, weight: Any, bias: Any, p: Any
+    norm: str,
+    eps: float | None,
+    shard: Shard,
+    plan: Plan,
+    input: Operand,
+    residual: Any,
+    weight: Any,
+    bias: Any,
+    p: Any,
 ) -> Any:
-    if weight is None or not operands.are_floats(plan, x, residual, weight, bias):
+    if weight is None or not operands.are_floats(plan, input, residual, weight, bias):
         return None
-    eps = scripted.default_eps(norm, x, residual) if eps is None else eps  # type: ignore[arg-type]
-    y, total, statistics = plan_forward(norm, eps, runs_for(x.shape, shard), plan, x, residual, weight, bias, p)
-    _check_rows(x, weight, shard)
-    plan.keep_for_backward(ops.gradient_for(norm, eps, shard, x, residual, weight, bias), total, statistics, weight, p)
+    eps = scripted.default_eps(norm, input, residual) if eps is None else eps  # type: ignore[arg-type]
+    y, total, statistics = plan_forward(norm, eps, runs_for(input.shape, shard), plan, input, residual, weight, bias, p)
+    _check_rows(input, weight, shard)
+    plan.keep_for_backward(
+        ops.gradient_for(norm, eps, shard, input, residual, weight, bias), total, statistics, weight, p
+    )
     return y, total
 
 

@@ -34,7 +34,9 @@ class Source(NamedTuple):
         if is_dynamo_compiling() or (type(p) is not float and (eager.is_watched() or not _native.is_plain(p))):
             return None
         number, ratio = masking.number_or_tensor(tensors[0], p)
-        return eager.run(planner, (*options, shard), (*tensors, ratio), number, key, generator)
+        return eager.run(
+            planner, (*options, shard), (*tensors, ratio), number if ratio is None else ratio, key, generator
+        )
 
     def operator_arguments(self, x: Tensor) -> tuple[Any, ...]:
         return masking.arguments(self.p, self.key, self.generator, x, self.shard)

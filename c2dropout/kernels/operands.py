@@ -90,7 +90,7 @@ def new_bits(plan: Plan, count: int) -> Operand:
 
 
 def copy(source: Tensor, target: Tensor) -> None:
-    target.detach().copy_(source.detach())
+    target.detach().copy_(source.detach().resolve_neg())  # Between some types, copy_ would lose the sign.
 
 
 def copied(plan: Plan, operand: Operand, dtype: torch.dtype) -> Operand:

@@ -10,6 +10,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -137,6 +138,8 @@ class Plan:
 
     def call(self, function: Callable[..., object], *arguments: Operand | Address | None) -> None:
         """Calls a Python function on the tensors. It must not let autograd record anything."""
+        if isinstance(function, FunctionType):  # A backward pass may run inside a compiled function.
+            _torch.never_compiled_alone(function)
         given = [None if each is KEY and not self.draws else each for each in arguments]
         self.steps.append(Call(function, _slots(given)))
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
@@ -171,6 +172,43 @@ def test_gated_activations_save_their_input_and_so_refuse_to_overwrite_it(device
     assert_equal(x, expected)
 
 
+def test_a_norm_that_goes_unused_has_no_part_in_the_gradient(device):
+    for watcher in WATCHERS:
+        x, weight = normal(2, 4, device=device), normal(4, device=device)
+        residual = torch.full_like(x, torch.inf, requires_grad=True)
+        with watcher():
+            F.dropout_add_norm(x, residual, weight, key=Key(3))[1].sum().backward()
+        assert_equal(x.grad, F.dropout(torch.ones_like(x), key=Key(3)))
+        assert_equal(residual.grad, torch.ones_like(x))
+        assert weight.grad is None
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+@pytest.mark.parametrize("part", [lambda h: h.chunk(2)[1], lambda h: h[1:5], lambda h: h[:4]])
+def test_in_place_takes_a_residual_from_the_same_memory(device, part, watcher):
+    def ours(a):
+        h = a * 1
+        with watcher():
+            F.fused_dropout(h[:4], inplace=True, residual=part(h), key=Key(3))
+        return h
+
+    def theirs(a):
+        return torch.cat([F.dropout(a[:4], key=Key(3)) + part(a), a[4:]])
+
+    a = normal(8, 8, device=device)
+    torch.testing.assert_close(results(ours, a), results(theirs, a))
+
+
+@pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
+@pytest.mark.parametrize("types", list(itertools.permutations([torch.float16, torch.float32, torch.float64], 2)))
+@pytest.mark.parametrize("shape", [(), (1,), (3,)])
+def test_a_negated_view_keeps_its_sign_when_converted(device, types, shape):
+    negated = torch._neg_view(torch.ones(shape, dtype=types[0], device=device))
+    zeros = torch.zeros(shape or 3, dtype=types[1], device=device)
+    for role in ("bias", "residual"):
+        assert F.fused_dropout(zeros, 0.0, **{role: negated}).eq(-1).all()
+
+
 @pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
 def test_in_place_follows_autograds_rules(device):
     x, residual = leaf(4, 50, device=device), leaf(4, 50, device=device)
@@ -295,7 +333,7 @@ def keyed_block(activation, norm):
 
 
 @pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
-@pytest.mark.parametrize(("activation", "norm"), list(zip(ACTIVATIONS, ["layer", "rms"] * 3, strict=False)))
+@pytest.mark.parametrize(("activation", "norm"), list(zip(ACTIVATIONS, itertools.cycle(["layer", "rms"]))))
 def test_higher_derivatives_and_transforms(device, activation, norm):
     block = keyed_block(activation, norm)
     operands = [normal(*shape, device=device, dtype=torch.float64) for shape in [(2, 5), (5,), (5,)]]
@@ -360,7 +398,6 @@ def freed(x):
         (lambda x: F.fused_dropout(x, residual=freed(x)), ValueError, "residual needs 256 bytes"),
         (lambda x: F.fused_dropout(x, bias=freed(x[0])), ValueError, "bias needs 64 bytes"),
         (lambda x: F.fused_dropout(x.half(), inplace=True, residual=x), TypeError, "the result has type"),
-        (lambda x: F.fused_dropout(x[1:], inplace=True, residual=x[:3]), ValueError, "share no memory"),
         (lambda x: F.dropout_add_norm(x, x, None), TypeError, "weight must be a torch.Tensor"),
         (lambda x: F.dropout_add_norm(x, x, x[0, 1:]), ValueError, "weight must have the shape of the last axes"),
         (lambda x: F.dropout_add_norm(x, x, x[0], x), ValueError, "bias must have the weight's shape"),

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from fractions import Fraction
 from unittest import mock
 
 import pytest
@@ -344,3 +345,33 @@ def test_a_planned_call_follows_the_stream_and_can_be_captured(name):
         assert torch.equal(CALLS[name](late, *rest, key=Key(2)), expected)
     again = captured(lambda: [CALLS[name](x, *rest)])
     assert not torch.equal(*again(), *again())
+
+
+@pytest.mark.parametrize("p", [None, ..., "0.5", 0.5j], ids=repr)
+@pytest.mark.parametrize("shape", [(4, 8), (2, 2, 4, 8)])
+def test_a_warm_cache_takes_no_p_that_is_not_a_number(device, shape, p):
+    x, weight = torch.ones(shape, device=device), torch.ones(8, device=device)
+    calls = [lambda p: F.fused_dropout(x, p, residual=x), lambda p: F.dropout_add_norm(x, x, weight, p=p)]
+    calls += [lambda p: F.dropout(x, p), lambda p: F.dropout2d(x.view(-1, 2, 2, 8), p)]
+    for call in calls:
+        call(0.5)
+        with pytest.raises(TypeError, match="p must be"):
+            call(p)
+
+
+def test_a_plan_is_not_shared_between_equal_numbers_of_different_types(device):
+    x, weight = torch.randn(2, 8, device=device, requires_grad=True), torch.ones(8, device=device)
+    for eps in (Fraction(1, 2), 0.5):
+        y = F.dropout_add_norm(x, None, weight, eps=eps)[0]
+        assert torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].requires_grad
+    with pytest.raises(ValueError, match="eps must be"):
+        F.dropout_add_norm(x, None, weight, eps=0.5 + 0j)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler looks at it.
+@pytest.mark.usefixtures("fresh_compiler")
+def test_the_compiler_leaves_a_plans_python_steps_alone(device):
+    graphs = []
+    step = torch.compile(lambda y: y.sum().backward(), backend=lambda graph, _: graphs.append(graph) or graph)
+    step(F.fused_dropout(torch.randn(3, 7, device=device, requires_grad=True), activation="gelu"))
+    assert graphs and not any("copy_" in graph.code for graph in graphs)

@@ -9,6 +9,7 @@ from torch import Tensor
 from c2dropout.functional import eager
 from c2dropout.functional.arguments import check_storage
 from c2dropout.functional.ops import dropout, masking, registration
+from c2dropout.functional.ops.fused import FusedGradient
 from c2dropout.kernels import norm, plans
 from c2dropout.kernels.mask.rules import rule_for
 from c2dropout.kernels.mask.shards import Shard, runs_for
@@ -38,13 +39,19 @@ class NormGradient(NamedTuple):
     def _needed(self, found: Any) -> Any:
         return *(each if needed else None for each, needed in zip(found, self.needs, strict=True)), None
 
+    def _without_norm(self) -> FusedGradient:
+        """For when only the sum was used. A gradient of zeros would become NaN in a row that holds an infinity."""
+        return FusedGradient(None, self.shard, self.dtype, self.needs[0], None, self.needs[1])
+
     def plan(
         self, plan: Plan, gradient: Any, of_the_sum: Any, sum: Operand, statistics: Any, weight: Any, p: Any
     ) -> Any:
         if plan.key_type is Tensor:
             return None  # The forward pass took the watched route.
+        if gradient is None:
+            found = of_the_sum and self._without_norm().plan(plan, of_the_sum, ratio=p)
+            return found and (found[0], found[2], None, None, None)
         options = self.kind, runs_for(sum.shape, self.shard), self.dtype, self.parameter_type
-        gradient = gradient or plan.new(sum.shape, sum.dtype, zeroed=True)
         return self._needed(norm.plan_backward(*options, plan, gradient, of_the_sum, sum, statistics, weight, p))
 
     def watched(
@@ -53,7 +60,10 @@ class NormGradient(NamedTuple):
         grad, total_grad = (
             each if each is None or each.layout is torch.strided else each.to_dense() for each in (grad, total_grad)
         )
-        grad, key = total.new_zeros(total.shape) if grad is None else grad, masking.as_tensor(key, total.device)
+        if grad is None:
+            found = [None] * 3 if total_grad is None else self._without_norm().watched(p, key, total_grad, ratio=ratio)
+            return found[0], found[2], None, None, None
+        key = masking.as_tensor(key, total.device)
         if not masking.backward_is_differentiated():
             given = grad, total_grad, total, statistics, key, weight, self.kind, p, ratio, self.dtype, self.shard
             dx, dresidual, parameters = BACKWARD(*given)

@@ -127,7 +127,8 @@ class Eager {
 
   nb::object forward(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle p, nb::handle key,
                      nb::handle generator) {
-    const double ratio = p.is_none() ? 1 : PyFloat_CheckExact(p.ptr()) ? PyFloat_AS_DOUBLE(p.ptr()) : -1;
+    const bool is_read = tensors.size() > 1 && !p.is_none() && p.is(tensors[tensors.size() - 1]);
+    const double ratio = is_read ? 1 : PyFloat_CheckExact(p.ptr()) ? PyFloat_AS_DOUBLE(p.ptr()) : -1;
     const bool is_key = key.type().is(runner_.key_type) || key.type().is(runner_.device_key_type);
     const bool has_source =
         generator.is_none() ? is_key || key.is_none() : key.is_none() && generator.type().is(generator_type_);
@@ -157,7 +158,7 @@ class Eager {
     }
 
     const Plan& plan = nb::cast<const Plan&>(held);
-    const nb::object rule = frame.values[kRuleSlot] = rule_of(p.is_none() ? 0 : ratio, plan.form);
+    const nb::object rule = frame.values[kRuleSlot] = rule_of(is_read ? 0 : ratio, plan.form);
     runner_.execute(plan, frame);
     const nb::object results = plan.results.size() == 1 ? frame.values[plan.results[0]] : frame.pick(plan.results);
     if (!frame.records()) return results;

@@ -1,5 +1,7 @@
 """Forms of the CUDA kernels that otherwise need a huge tensor or a CUDA graph, at sizes that a sanitizer can run."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -61,7 +63,7 @@ def test_parts(subject, name, transposed):
     test_shards.check(subject, x, whole, start, 0.3, KEY)
 
 
-@pytest.mark.parametrize(("activation", "types"), [*zip(ACTIVATIONS, TYPE_PAIRS, strict=False)], ids=str)
+@pytest.mark.parametrize(("activation", "types"), [*zip(ACTIVATIONS, itertools.cycle(TYPE_PAIRS))], ids=str)
 def test_the_fused_form(subject, activation, types):
     check_fused(subject, (5, 264), types, activation, True, True, 0.3, KEY, saves_bits=False)
     check_fused(subject, (5, 255), types, activation, True, False, 0.3, KEY)
