@@ -17,7 +17,11 @@ def elementwise_linear(
     bias_init: Fill | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Multiplies each of `dim` features by `<blob_out>_w`, which starts at 1, and adds `<blob_out>_b`."""
+    """Multiplies each of `dim` features by `<blob_out>_w`, which starts at 1, and adds `<blob_out>_b`.
+
+    Args:
+        weight_init, bias_init: Other fills for them, as for `fc`.
+    """
     name = blob_out or model.net.NextName()
     weight = filled_parameter(model, name + "_w", dim, (None, weight_init), 1.0, ParameterTags.WEIGHT)
     bias = filled_parameter(model, name + "_b", dim, (None, bias_init), 0.0, ParameterTags.BIAS)

@@ -16,7 +16,7 @@ def relu(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
-    """Adds a Relu, which may work in place."""
+    """Adds a Relu, which may work in place. `use_cudnn` and `order` are as for `max_pool`."""
     return model.net.Relu(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))
 
 
@@ -30,7 +30,13 @@ def prelu(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
-    """Adds a PRelu and its parameter `<blob_out>_slope`, which starts at 0.25 and is not a weight to be decayed."""
+    """Adds a PRelu and its parameter `<blob_out>_slope`, which starts at 0.25 and is not a weight to be decayed.
+
+    Args:
+        num_channels: The number of slopes: one for each channel, or 1 for all.
+        slope_init: Another fill for them, as for `fc`'s `weight_init`.
+        order: "NCHW" or "NHWC".
+    """
     slopes = filled_parameter(model, blob_out + "_slope", num_channels, (None, slope_init), 0.25)
     arguments = without_inherited(kwargs, keywords_of("PRelu"))
     return model.net.PRelu([blob_in, slopes], blob_out, order=None if order == "NCHW" else order, **arguments)
@@ -44,5 +50,5 @@ def tanh(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
-    """Adds a Tanh, which may work in place."""
+    """Adds a Tanh, which may work in place. `use_cudnn` and `order` are as for `max_pool`."""
     return model.net.Tanh(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))

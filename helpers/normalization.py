@@ -27,7 +27,10 @@ def lrn(
     use_cudnn: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Adds a local response normalization and returns its result. Without cuDNN it also writes `_<blob_out>_scale`."""
+    """Adds a local response normalization, and returns its result. The arguments are as for `max_pool`.
+
+    Without cuDNN it also writes `_<blob_out>_scale`.
+    """
     option = kwargs.get("device_option") or scope.CurrentDeviceScope()
     if use_cudnn and option is not None and option.device_type == caffe2_pb2.CUDA:
         return model.net.LRN(blob_in, blob_out, order=order, **with_engine(True, kwargs))

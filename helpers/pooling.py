@@ -15,7 +15,12 @@ def max_pool(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
-    """Adds a MaxPool. `kernel`, `stride`, `pad` and other keywords become its arguments."""
+    """Adds a MaxPool. `kernel`, `stride`, `pad` and other keywords become its arguments.
+
+    Args:
+        use_cudnn: Names CUDNN as the operator's engine.
+        order: "NCHW" or "NHWC".
+    """
     return model.net.MaxPool(blob_in, blob_out, order=order, **with_engine(use_cudnn, kwargs))
 
 

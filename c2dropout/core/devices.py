@@ -18,7 +18,14 @@ def DeviceOption(
     numa_node_id: int | None = None,
     extra_info: Iterable[str] | None = None,
 ) -> caffe2_pb2.DeviceOption:
-    """Where operators run. With a `random_seed`, their masks and fills are the same on every device and every run."""
+    """Says where operators run.
+
+    Args:
+        device_type, device_id: `caffe2_pb2.CPU` or `caffe2_pb2.CUDA`, and which GPU.
+        random_seed: Makes the operators' masks and fills the same on every device and every run.
+        node_name, numa_node_id: Are stored, and have no effect on where an operator runs.
+        extra_info: Strings that are stored too. `data_parallel_model` marks its replicas with them.
+    """
     return caffe2_pb2.DeviceOption(
         device_type=device_type,
         device_id=device_id,

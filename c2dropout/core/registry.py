@@ -142,7 +142,15 @@ def register_operator(
 
 
 def register_engine(name: str, engine: str, *, devices: Collection[str] = ALL_DEVICES) -> Callable[[_F], _F]:
-    """Adds an engine to an operator. The decorated function may return None, to leave the work to the next engine."""
+    """A decorator that adds an engine. Its function may return None, to leave the work to the next engine.
+
+    Args:
+        name, engine: The names of a registered operator and of its new engine.
+        devices: The kinds of device that it serves, of "cpu" and "cuda".
+
+    Raises:
+        ValueError: The operator has that engine already, or the engine's name is not valid.
+    """
 
     def decorate(factory: _F) -> _F:
         engines = entry(name).engines

@@ -103,7 +103,15 @@ def LSTMWithAttention(
 ) -> States:
     """Makes an LSTMWithAttentionCell named `scope`, and applies it to `decoder_inputs` from the three initial states.
 
-    Returns the sequence and the last value of the hidden state, the cell, the context, and any coverage.
+    The arguments about the encoder and the attention are as for AttentionCell, and the rest as for `LSTM`.
+
+    Args:
+        decoder_input_lengths: The length of each sequence, or None.
+        decoder_input_dim, decoder_state_dim: The widths of the decoder's input and of its states.
+        outputs_with_grads: The positions of the results that will receive a gradient.
+
+    Returns:
+        The sequence and the last value of the hidden state, the cell, the context, and any coverage.
     """
     encoder = encoder_output_dim, encoder_outputs, encoder_lengths
     decoder = decoder_input_dim, decoder_state_dim

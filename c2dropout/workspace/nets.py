@@ -72,8 +72,12 @@ def CreateNet(
 def RunNet(name: NetLike, num_iter: int = 1, allow_fail: bool = False) -> bool:
     """Runs a created net `num_iter` times, and returns True.
 
+    Args:
+        name: The net, or its name.
+        allow_fail: If an operator fails, warns and returns False.
+
     Raises:
-        OperatorError: If an operator fails. With `allow_fail`, it warns and returns False instead.
+        OperatorError: If an operator fails, without `allow_fail`.
     """
     net = created_net(name)
     if operator.index(num_iter) < 0:
@@ -180,7 +184,10 @@ def InferShapesAndTypes(
 def BenchmarkNet(name: NetLike, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
     """Prints and returns the mean milliseconds of a run, and then those of each operator.
 
-    The operators' figures are 0 without `run_individual`, which takes another `main_runs` runs.
+    Args:
+        name: A created net.
+        warmup_runs, main_runs: How many runs come before the clock starts, and how many are timed.
+        run_individual: Times each operator, in another `main_runs` runs. Without it, their figures are 0.
     """
     net = created_net(name)
     if warmup_runs < 0 or main_runs < 1:

@@ -87,6 +87,6 @@ def CreatePythonOperator(
     python_func_type: Function | None = None,
     **kwargs: Any,
 ) -> caffe2_pb2.OperatorDef:
-    """The definition that `Net.Python` would add."""
+    """The definition that `Net.Python` would add from `inputs` to `outputs`. The other arguments are as there."""
     arguments = python_arguments(f, grad_f, python_func_type, pass_workspace)
     return CreateOperator("Python", inputs, outputs, **{**arguments, **kwargs})
