@@ -18,6 +18,9 @@ from c2dropout.proto import caffe2_pb2, copy_of
 
 __all__ = ["recurrent_net", "set_rnn_executor_config"]
 
+_OTHER_DROPOUTS = set(DROPOUTS) - {"Dropout"}
+"""Those that cannot be replayed from a saved mask."""
+
 
 class _State(NamedTuple):
     before: str
@@ -245,7 +248,7 @@ def _replay(
             hint = suggestion(name, last_write)
             raise ValueError(f'recurrent_net: cannot recompute "{name}", which the step net never writes{hint}')
     masks = {name for op in step.op if op.type == "Dropout" for name in op.output[1:]}
-    saved = masks.union(kept, *(op.output for op in step.op if (op.type in DROPOUTS and op.type != "Dropout")))
+    saved = masks.union(kept, *(op.output for op in step.op if op.type in _OTHER_DROPOUTS))
     unsaved = [name for name in dict.fromkeys(wanted) if name not in saved]
 
     # A replayed operator may disturb its other outputs, or read a value that was overwritten later in the step.
@@ -262,7 +265,7 @@ def _replay(
     for op in step.op:
         if not redone.intersection(op.output):
             continue
-        draws = op.type in RANDOM_FILLS or (op.type in DROPOUTS and op.type != "Dropout")
+        draws = op.type in RANDOM_FILLS or op.type in _OTHER_DROPOUTS
         if draws or set(op.output).intersection(step.external_input):
             reason = "draws new numbers each time" if draws else "overwrites an input of the step"
             raise ValueError(f'recurrent_net: cannot recompute "{op.output[0]}", since its {op.type} {reason}')
