@@ -27,14 +27,15 @@ target_link_libraries(kernels PUBLIC ${CMAKE_DL_LIBS})
 
 # One copy of the kernels, with the shims and the compiler flags of one instruction set.
 function(add_instruction_set name)
-  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/strided.cc ${cpu}/fused.cc ${cpu}/norm.cc ${cpu}/lstm.cc)
+  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/strided.cc ${cpu}/fused.cc ${cpu}/norm.cc
+                                    ${cpu}/layers.cc ${cpu}/product.cc)
   target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ISA=${name})
   target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off -fno-math-errno ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${name}>)
 endfunction()
 
-# Lets comparisons of floats be vectorised.
-set_source_files_properties(${cpu}/lstm.cc PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+# Only masks and dropout's results must have the same bits on every instruction set.
+set_source_files_properties(${cpu}/layers.cc ${cpu}/product.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -53,6 +54,7 @@ else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   set(binding ${PROJECT_SOURCE_DIR}/c2dropout/kernels/binding)
-  nanobind_add_module(_native NB_DOMAIN c2dropout NOMINSIZE ${binding}/module.cc ${binding}/plans.cc ${binding}/eager.cc)
+  nanobind_add_module(_native NB_DOMAIN c2dropout NOMINSIZE ${binding}/module.cc ${binding}/plans.cc ${binding}/eager.cc
+                      ${binding}/steps.cc)
   target_link_libraries(_native PRIVATE kernels)
 endif()

@@ -12,9 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from c2dropout.core import Arguments, Gradient, Operator, register_gradient, register_operator, registry
+from c2dropout.core import Arguments, Gradient, Operator, Output, register_gradient, register_operator, registry
+from c2dropout.core.devices import HOST
 from c2dropout.core.runtime.blobs import unpacked
 from c2dropout.core.runtime.cuda_graph import RangeCheck, check_range
+from c2dropout.core.runtime.prepared import Steps, step
 from c2dropout.core.runtime.shapes import ValuesUnknownError
 
 _F = TypeVar("_F", bound=registry.Factory)
@@ -129,21 +131,31 @@ def check_integers(tensor: Tensor, name: str) -> None:
         raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
 
 
-def checked_indices(indices: Tensor, limit: int, name: str, lowest: int = 0) -> Tensor:
-    """The indices as flat int64, once they are known to lie in [lowest, limit).
+def checking_indices(indices: Tensor, limit: int, name: str, lowest: int = 0) -> Steps:
+    """The step that raises unless the indices lie in [lowest, limit).
 
-    On a GPU this waits for them. Left to ATen, a bad index would end the process's use of the device.
+    On a GPU it waits for them. Left to ATen, a bad index would end the process's use of the device.
     """
     check_integers(indices, name)
-    flat = indices if indices.dim() == 1 else indices.reshape(-1)
-    if flat.numel() and not flat.is_meta:
-        check_range(RangeCheck(flat, lowest, limit, name))
-    return flat.long()
+    if indices.numel() and not indices.is_meta:
+        yield step(check_range, RangeCheck(indices if indices.dim() == 1 else indices.reshape(-1), lowest, limit, name))
 
 
-def read_integers(tensor: Tensor, name: str) -> list[int]:
+def checked_indices(indices: Tensor, limit: int, name: str, lowest: int = 0) -> Tensor:
+    """The indices as flat int64, after `checking_indices`."""
+    for check in checking_indices(indices, limit, name, lowest):
+        check()
+    return indices.reshape(-1).long()
+
+
+def read_integers(op: Operator, tensor: Tensor, name: str) -> list[int]:
     """The values of a small tensor that describes a shape."""
     if tensor.is_meta:
         raise ValuesUnknownError
     check_integers(tensor, name)
-    return tensor.reshape(-1).tolist()
+    return list(op.read(tensor.reshape(-1)))
+
+
+def stating_sizes(output: Output, sizes: Sequence[int], dtype: torch.dtype) -> Steps:
+    """The steps that write these numbers, on the CPU."""
+    return output._copying(torch.tensor(sizes, dtype=dtype, device=HOST), HOST)

@@ -85,6 +85,12 @@ def operator_types() -> list[str]:
     return sorted(name for name in _loaded() if not name.startswith("_"))
 
 
+def is_built_in(operator_type: str) -> bool:
+    """Whether the operator exists, and all its engines are ours."""
+    factories = _loaded()[operator_type].engines.values() if operator_type in _loaded() else ()
+    return bool(factories) and all(getattr(each, "__module__", "").startswith(_BUILT_IN) for each in factories)
+
+
 def IsOperator(op_type: str) -> bool:
     """Whether an operator of this type is registered."""
     return op_type in _loaded()

@@ -13,9 +13,21 @@ if importlib.util.find_spec(f"{__name__}._native") is None:
     )
 
 from c2dropout.kernels.backends import backend_for
-from c2dropout.kernels.dropout import apply, draw, draw_steps, run
+from c2dropout.kernels.dropout import apply, bind, draw, draw_steps, run
 from c2dropout.kernels.mask.key import Key
 from c2dropout.kernels.mask.packing import empty_bits, pack, unpack
 from c2dropout.kernels.mask.rules import rule_for
 
-__all__ = ["Key", "apply", "backend_for", "draw", "draw_steps", "empty_bits", "pack", "rule_for", "run", "unpack"]
+__all__ = [
+    "Key",
+    "apply",
+    "backend_for",
+    "bind",
+    "draw",
+    "draw_steps",
+    "empty_bits",
+    "pack",
+    "rule_for",
+    "run",
+    "unpack",
+]

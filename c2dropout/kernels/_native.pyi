@@ -57,8 +57,31 @@ class Runner:
         rule: Rule | None = None,
         key: object = None,
         backend: object = None,
-        time_step: int = 0,
     ) -> Any: ...
+
+class BoundCall:
+    def __init__(
+        self,
+        runner: Runner,
+        planner: Callable[..., Any],
+        options: tuple[Any, ...],
+        tensors: tuple[Tensor | None, ...],
+        rule: Rule | None = None,
+        backend: object = None,
+    ) -> None: ...
+    def __call__(self, key: AnyKey | None = None, time_step: int = 0) -> None: ...
+
+class Steps:
+    def __init__(
+        self,
+        steps: tuple[Callable[[], object], ...],
+        inputs: list[Any],
+        values: list[Any],
+        outputs: list[Any],
+        readings: list[tuple[Callable[[], object], object]],
+        /,
+    ) -> None: ...
+    def run(self) -> bool: ...
 
 class KeySource:
     def __init__(

@@ -1,5 +1,6 @@
 """Plain and alpha dropout, in either direction and on any layout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,6 +68,11 @@ def run(
     """
     y: Tensor = plans.run(plan_dropout, (rule.shifted, axes, runs), (x, bits, out), rule, key, backend)[0]
     return y
+
+
+def bind(x: Tensor, rule: Rule, bits: Tensor, out: Tensor, axes: Axes = ()) -> Callable[..., None]:
+    """As `run`, for many runs on these tensors. The function that it returns takes the key, if there is one."""
+    return plans.bind(plan_dropout, (rule.shifted, axes, WHOLE), (x, bits, out), rule)
 
 
 def draw(x: Tensor, p: float, key: AnyKey, **options: Any) -> Tensor:

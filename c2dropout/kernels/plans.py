@@ -6,6 +6,7 @@ that are the call's results. `run` calls it once for each combination of options
 plan's steps at every call. A plan holds no tensor, address, ratio or key, so nothing in it can go stale.
 """
 
+import functools
 import math
 import operator
 import struct
@@ -192,7 +193,8 @@ def _fill(job: bytearray, addresses: list[Any], start: int, layout: Struct, fiel
 
 
 def _operand_name(planner: Callable[..., Any], options: tuple[Any, ...], position: int) -> str:
-    return "the " + planner.__code__.co_varnames[len(options) + 1 + position].replace("_", " ")
+    names = planner.__code__.co_varnames[len(options) + 1 : planner.__code__.co_argcount]
+    return "the " + names[position].replace("_", " ") if position < len(names) else f"operand {position}"
 
 
 @_torch.never_compiled_alone
@@ -215,4 +217,9 @@ def _make_plan(
 _native.use_profiler(*_torch.profiler_flag(), _torch.profiled_range)
 runner = _native.Runner(_make_plan, _operand_name, Key, DeviceKey, MOST_PLANS)
 run = runner.run
-"""run(planner, options, tensors, rule=None, key=None, backend=None, time_step=0) gives the tuple of results."""
+"""run(planner, options, tensors, rule=None, key=None, backend=None) gives the tuple of results."""
+bind = functools.partial(_native.BoundCall, runner)
+"""bind(planner, options, tensors, rule=None, backend=None) gives call(key=None, time_step=0), for many runs.
+
+It saves finding the plan each time. The results are not returned, so they must be among the tensors.
+"""

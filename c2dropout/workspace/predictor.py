@@ -80,7 +80,7 @@ class Predictor:
             blob.value = value.clone() if isinstance(value, torch.Tensor) else value
         BoundNet(init, self._blobs, Randomness()).run()
         for blob in self._blobs.values():
-            blob.owned = False  # So a request, or an operator that works in place, takes new memory.
+            blob.room = None  # So a request, or an operator that works in place, takes new memory.
         placeholders = _placeholders(init, predict)
         self._start = [(blob, None if name in placeholders else blob.value) for name, blob in self._blobs.items()]
         self._ties = [tuple(group) for group in tied_groups(self._blobs.values())]
@@ -143,7 +143,7 @@ class Predictor:
             untie(blob)
         for blob, value in self._start:
             if blob.name not in replaced or any(blob in group for group in self._ties):
-                blob.value, blob.owned = value, False
+                blob.hold(value)
         for first, *others in self._ties:
             for blob in others:
                 tie_to(first, blob, blob.value)

@@ -87,7 +87,7 @@ def FeedBlob(name: BlobLike, arr: Any, device_option: caffe2_pb2.DeviceOption | 
         Output(blob, device).copy(source)
     except BaseException as error:
         if blob.value is not before:
-            blob.value, blob.owned = before, False
+            blob.hold(before)
         if isinstance(error, RuntimeError):
             raise type(error)(f'FeedBlob: blob "{blob.name}": {error}') from error
         raise
@@ -162,7 +162,7 @@ def feed_tensor(name: BlobLike, tensor: Tensor) -> None:
     _stop_writing_into(shared)
     blob = created_blob(name)
     blob.expose()
-    blob.value, blob.owned = shared, False
+    blob.hold(shared)
 
 
 def fetch_tensor(name: BlobLike) -> Tensor:
@@ -214,14 +214,14 @@ _lenders_guard = Guard()
 
 
 def _note_lender(blob: Blob, tensor: Tensor) -> None:
-    if blob.owned or blob.tie:
+    if blob.room is not None or blob.tie:
         with _lenders_guard.lock:
             _lenders[tensor.untyped_storage()] = weakref.ref(blob)
 
 
 def _disown_if_lent(blob: Blob) -> None:
     if isinstance(value := blob.value, Tensor) and value.untyped_storage() in _lenders:
-        blob.owned = False
+        blob.room = None
 
 
 def _stop_writing_into(tensor: Tensor) -> None:
@@ -234,7 +234,7 @@ def _stop_writing_into(tensor: Tensor) -> None:
     for suspect in suspects:
         blob = suspect() if suspect else None
         if blob is not None and isinstance(value := blob.value, Tensor) and share_memory(value, tensor):
-            blob.owned = False
+            blob.room = None
 
 
 def SerializeBlob(name: BlobLike) -> bytes:

@@ -11,7 +11,8 @@ from torch import Tensor
 from c2dropout._warnings import warn_once
 from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient, register_operator
 from c2dropout.core.passes.dropout_arguments import passes_through, shares_its_mask
-from c2dropout.core.runtime.blobs import PackedMask
+from c2dropout.core.runtime.blobs import PackedMask, allocate
+from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.kernels import fused, operands, plans, rule_for
 from c2dropout.kernels.backends.jobs import GATED
 from c2dropout.kernels.mask.shards import WHOLE
@@ -100,7 +101,8 @@ def fused_dropout(op: Operator) -> Run:
     mode, may_broadcast = DropoutMode(op), op.args.bool("broadcast_residual", False)
     masks = None if mode.is_test else op.mask_stream
 
-    def run(*inputs: Tensor) -> None:
+    @prepared
+    def run(*inputs: Tensor) -> Steps:
         given = _Inputs(op.args, inputs)
         x, bias, residual, p = given.x, _aligned(op.args, given.bias), given.residual, mode.ratio(*given.mode)
         _check_operands(x, bias, residual)
@@ -109,7 +111,9 @@ def fused_dropout(op: Operator) -> Run:
             x, bias = bias, x
         if bias is not None and not fused.fits_last_axes(bias, x):
             warn_once(f"{op.label}: the bias does not have the shape of the last axes, so it takes a pass of its own")
-            x, bias = x + bias, None
+            total = allocate(torch.broadcast_shapes(x.shape, bias.shape), x.dtype, x.device)
+            yield step(torch.add, x, bias, out=total)
+            x, bias = total, None
         afterwards = None
         if residual is not None and residual.shape != x.shape:
             if not may_broadcast:
@@ -119,15 +123,21 @@ def fused_dropout(op: Operator) -> Run:
 
         has_mask = len(op.outputs) == 2
         bits = reusable_bits(op.outputs[1], x) if has_mask and (p > 0 or activation == "relu") else None
-        key = masks.next_key() if masks is not None and p > 0 else None
-        out = op.outputs[0].like(x) if afterwards is None else None
-        (y,) = plans.run(fused.plan_forward, (activation, WHOLE), (x, bias, residual, out, bits), rule_for(p), key)
+        shape = x.shape if afterwards is None else torch.broadcast_shapes(x.shape, afterwards.shape)
+        y = op.outputs[0].empty(shape, x.dtype)
+        out = y if afterwards is None else allocate(x.shape, x.dtype, x.device)
+        draw = plans.bind(fused.plan_forward, (activation, WHOLE), (x, bias, residual, out, bits), rule_for(p))
+        yield (lambda: draw(masks.next_key())) if masks is not None and p > 0 else draw
         if afterwards is not None:
-            op.outputs[0].set(y + afterwards)
+            yield step(torch.add, out, afterwards, out=y)
         if has_mask:
             op.outputs[1].set(_FusedMask(bits, x.shape, op.device, p, bool(given.mode), (), shapes))
 
     return run
+
+
+def _sum_into(out: Tensor, grad: Tensor) -> None:
+    out.copy_(grad.sum_to_size(out.shape))
 
 
 def _check_operands(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
@@ -157,7 +167,12 @@ def fused_dropout_grad(op: Operator) -> Run:
         raise ValueError(f"takes {expected[0]} inputs and {expected[1]} outputs with these arguments")
     stated_ratio = 0.0 if passes_through(op.args) else op.args.float("ratio", None)
 
-    def run(dy: Tensor, mask: object, x: Tensor | None = None, bias: Tensor | None = None) -> None:
+    def backward(mask: _FusedMask, dy: Tensor, x: Any, bias: Any, out: Tensor | None, sums_like: Any = None) -> Any:
+        options = activation, WHOLE, dy.dtype, sums_like
+        return plans.run(fused.plan_backward, options, (dy, mask.bits, x, bias, out), rule_for(mask.ratio))
+
+    @prepared
+    def run(dy: Tensor, mask: object, x: Tensor | None = None, bias: Tensor | None = None) -> Steps:
         if not isinstance(mask, _FusedMask):
             raise TypeError(f"the mask must come from FusedDropout, got {type(mask).__name__}")
         x_shape, bias_shape, residual_shape = mask.shapes
@@ -166,29 +181,28 @@ def fused_dropout_grad(op: Operator) -> Run:
         if mask.ratio and not mask.ratio_from_blob and stated_ratio not in (None, mask.ratio):
             raise ValueError(f"its ratio and is_test must be those of the FusedDropout, which dropped {mask.ratio:.6g}")
         if sums_residual and residual_shape is not None:
-            op.outputs[-1].copy(dy.sum_to_size(residual_shape))
-            dy = dy.sum_to_size(mask.shape)
+            yield step(_sum_into, op.outputs[-1].empty(residual_shape, dy.dtype), dy)
+            if dy.shape != mask.shape:
+                whole, dy = dy, allocate(mask.shape, dy.dtype, dy.device)
+                yield step(_sum_into, dy, whole)
         check_shape(dy, mask.shape, "like its mask, the gradient")
-        bias, bits, rule = _aligned(op.args, bias), mask.bits, rule_for(mask.ratio)
-
-        def backward(x: Tensor | None, bias: Tensor | None, out: Tensor | None, sums_like: Any = None) -> Any:
-            options = activation, WHOLE, dy.dtype, sums_like
-            return plans.run(fused.plan_backward, options, (dy, bits, x, bias, out), rule)
-
+        bias, dx = _aligned(op.args, bias), op.outputs[0].empty(x_shape, dy.dtype)
         if bias_shape is None:
-            backward(x, None, op.outputs[0].like(dy))
+            yield step(backward, mask, dy, x, None, dx)
             return
-        like_x, like_bias = torch.empty(x_shape, device="meta"), torch.empty(bias_shape, device="meta")
-        (dx, dbias), aligned = op.outputs[:2], _aligned(op.args, like_bias)
-        if _is_swapped(like_x, aligned):
-            dx, dbias, x, bias, like_x, like_bias, aligned = dbias, dx, bias, x, like_bias, like_x, like_x
-        if like_x.shape == dy.shape and fused.fits_last_axes(aligned, dy):
-            sums = backward(x, bias, dx.like(dy), (aligned.shape, dy.dtype))[1]
+        dbias = _aligned(op.args, op.outputs[1].empty(bias_shape, dy.dtype))
+        if _is_swapped(dx, dbias):
+            dx, dbias, x, bias = dbias, dx, bias, x
+
+        def in_separate_passes() -> None:
+            grad = backward(mask, dy, x if x is None or bias is None else x + bias, None, None)[0]
+            _sum_into(dx, grad)
+            _sum_into(dbias, grad)
+
+        if dx.shape == dy.shape and fused.fits_last_axes(dbias, dy):
+            yield lambda: dbias.copy_(backward(mask, dy, x, bias, dx, (dbias.shape, dy.dtype))[1])
         else:
-            grad = backward(x if x is None or bias is None else x + bias, None, None)[0]
-            sums = grad.sum_to_size(aligned.shape)
-            dx.copy(grad.sum_to_size(like_x.shape))
-        dbias.empty(like_bias.shape, dy.dtype).copy_(sums.reshape(like_bias.shape))
+            yield in_separate_passes
 
     return run
 

@@ -41,6 +41,7 @@ def refuse_other_names_for_ratio(args: Arguments) -> None:
 
 class DropoutMode:
     def __init__(self, op: Operator) -> None:
+        self._read = op.read
         self._ratio, self._always = ratio_in(op.args), op.args.bool("always", False)
         self._must_not_drop = op.args.bool("inference_only", False) and not self._always
         self.is_test = is_off(op.definition)
@@ -64,8 +65,8 @@ class DropoutMode:
 
     def ratio(self, ratio: Tensor | None = None, is_test: Tensor | None = None) -> float:
         """The ratio for this run, which is 0 in test mode."""
-        p = self._ratio if ratio is None else check_ratio(as_scalar(ratio, "ratio").item(), "ratio")
-        if self.is_test or (is_test is not None and as_scalar(is_test, "is_test").item() and not self._always):
+        p = self._ratio if ratio is None else check_ratio(self._read(as_scalar(ratio, "ratio")), "ratio")
+        if self.is_test or (is_test is not None and self._read(as_scalar(is_test, "is_test")) and not self._always):
             return 0.0
         if self._must_not_drop and p:
             raise ValueError(f"is inference_only, but would drop with is_test=0 and ratio {p:.6g}; {INFERENCE_HINT}")

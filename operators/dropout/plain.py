@@ -10,7 +10,8 @@ from c2dropout.core import Arguments, Gradient, Operator, register_engine, regis
 from c2dropout.core.devices import HOST
 from c2dropout.core.passes.dropout_arguments import can_drop, is_off, passes_through, shares_its_mask
 from c2dropout.core.registry import DEFAULT, Run, restrict_engine
-from c2dropout.core.runtime.blobs import PackedMask
+from c2dropout.core.runtime.blobs import PackedMask, allocate
+from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.core.runtime.randomness import marked_replica
 from c2dropout.kernels import fused, operands, plans
 from c2dropout.kernels.backends import cudnn
@@ -53,12 +54,12 @@ _BACKWARD: dict[str, Any] = dict(
 @register_operator("Dropout", **_FORWARD)
 def dropout(op: Operator) -> Run:
     """Y, mask = Dropout(X[, ratio[, is_test]]). The two optional inputs replace the arguments of those names."""
-    return _Forward(op, use_cudnn=False)
+    return prepared(_Forward(op, use_cudnn=False))
 
 
 @register_engine("Dropout", CUDNN)
 def dropout_cudnn(op: Operator) -> Run | None:
-    return _Forward(op, use_cudnn=True) if _has_cudnn(op, is_idle=not can_drop(op.definition)) else None
+    return prepared(_Forward(op, use_cudnn=True)) if _has_cudnn(op, is_idle=not can_drop(op.definition)) else None
 
 
 def _has_cudnn(op: Operator, is_idle: bool) -> bool:
@@ -94,34 +95,38 @@ class _Forward:
             elif use_cudnn:  # A net's first operator seeds the state that the later ones share, whatever its ratio.
                 op.randomness.reserve_cudnn_seed(op.device, op.random_seed, self._masks)
 
-    def __call__(self, x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> None:
+    def __call__(self, x: Tensor, ratio: Tensor | None = None, is_test: Tensor | None = None) -> Steps:
         operands.check_dtype(x.dtype)
         op, p = self._op, self._mode.ratio(ratio, is_test)
         if self._mode.is_test:
-            op.outputs[0].copy(x)
+            yield from op.outputs[0]._copying(x)
             return
-
-        if op.clock is None or op.clock.step == 0:
-            self._held_key = None
+        if self._variational:
+            yield self._start_sequence
 
         y, mask = op.outputs
         from_blob = ratio is not None
         if p == 0:
-            y.copy(x)
+            yield from y._copying(x)
             mask.set(PackedMask(None, x.shape, op.device, p, from_blob))
             return
         axes = self._shared_axes(x.dim())
-        bits, key, state = reusable_bits(mask, x, axes), self._next_key(x), self._cudnn_state
+        bits, out, state = reusable_bits(mask, x, axes), y.like(x), self._cudnn_state
+        next_key = step(self._next_key, len(x) if self._has_steps or self._shares_first_axis else 1)
         if state is not None and cudnn.serves(x, p):
             op.engine = CUDNN
-            cudnn.forward(x, p, state, bits=bits, out=y.like(x))
+            yield from (next_key, step(cudnn.forward, x, p, state, bits=bits, out=out))
         elif self._has_steps:
-            op.engine = DEFAULT
-            kernels.draw_steps(x, p, key, 0 if self._variational else stream.OFFSET_STEP, bits=bits, out=y.like(x))
+            op.engine, apart = DEFAULT, 0 if self._variational else stream.OFFSET_STEP
+            yield lambda: kernels.draw_steps(x, p, next_key(), apart, bits=bits, out=out)
         else:
-            op.engine = DEFAULT
-            kernels.run(x, kernels.rule_for(p, self._form), key, bits, y.like(x), axes)
+            op.engine, draw = DEFAULT, kernels.bind(x, kernels.rule_for(p, self._form), bits, out, axes)
+            yield lambda: draw(next_key())
         mask.set(PackedMask(bits, x.shape, op.device, p, from_blob, axes))
+
+    def _start_sequence(self) -> None:
+        if self._op.clock is None or self._op.clock.step == 0:
+            self._held_key = None
 
     def _shared_axes(self, rank: int) -> layout.Axes:
         axes = layout.canonical_axes(self._axes, rank) if self._axes else ()
@@ -134,8 +139,7 @@ class _Forward:
             raise ValueError("a variational mask is shared along the first axis, but the input has none")
         return (0, *axes)
 
-    def _next_key(self, x: Tensor) -> AnyKey:
-        steps = len(x) if self._has_steps or self._shares_first_axis else 1
+    def _next_key(self, steps: int) -> AnyKey:
         if not self._variational:
             return self._masks.next_key(steps)
         self._held_key = self._held_key or self._masks.next_key(min(steps, 1))
@@ -166,45 +170,48 @@ def _backward(op: Operator, use_cudnn: bool) -> Run:
     form: Form = "alpha_slope" if op.definition.type == "AlphaDropoutGrad" else "plain"
     ratio, ratio_is_given = ratio_in(op.args), "ratio" in op.args
 
-    def pass_on(dy: Tensor, addend: Tensor | None = None) -> None:
+    def pass_on(dy: Tensor, addend: Tensor | None = None) -> Steps:
         if addend is None:
-            dx.copy(dy)
-            return
+            return dx._copying(dy)
         check_alike((dy, addend), "the gradient and the addend")
-        torch.add(dy, addend, out=dx.like(dy))
+        return [step(torch.add, dy, addend, out=dx.like(dy))]
 
     if passes_through(op.args):
         del op.input_blobs[1:2]  # In test mode a mask may be named, but nothing has written it.
-        return pass_on
+        return prepared(pass_on)
     if op.input_count < 2:
         raise ValueError("needs the mask as its second input, unless is_test is set")
 
-    def run(dy: Tensor, mask: object, addend: Tensor | None = None) -> None:
+    @prepared
+    def run(dy: Tensor, mask: object, addend: Tensor | None = None) -> Steps:
         operands.check_dtype(dy.dtype)
         if isinstance(mask, Tensor) and mask.dtype is torch.bool:
             refuse_other_names_for_ratio(op.args)
-            mask = PackedMask(packing.pack(mask), mask.shape, mask.device, ratio, ratio_from_blob=False)
+            packed, given = allocate([packing.packed_size(mask.numel())], torch.uint8, mask.device), mask
+            yield lambda: packed.copy_(packing.pack(given))
+            mask = PackedMask(packed, mask.shape, mask.device, ratio, ratio_from_blob=False)
         if not isinstance(mask, PackedMask):
             found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
             raise TypeError(f"the mask must come from Dropout or be a bool tensor, got {found}")
         if mask.device != dy.device:
             raise ValueError(f"the mask is on {mask.device}, but the operator runs on {dy.device}")
         check_shape(dy, mask.shape, "like its mask, the gradient")
-        p = ratio if ratio_is_given and not mask.ratio_from_blob else mask.ratio
-        if mask.bits is None:
-            pass_on(dy, addend)
-        elif addend is not None and (mask.axes or form != "plain"):
-            pass_on(kernels.run(dy, kernels.rule_for(p, form), None, mask.bits, None, mask.axes), addend)
+        p, bits, axes = ratio if ratio_is_given and not mask.ratio_from_blob else mask.ratio, mask.bits, mask.axes
+        if bits is None:
+            yield from pass_on(dy, addend)
+            return
+        check_alike((dy, dy if addend is None else addend), "the gradient and the addend")
+        rule, out = kernels.rule_for(p, form), dx.like(dy)
+        if addend is not None and (axes or form != "plain"):
+            yield lambda: torch.add(kernels.run(dy, rule, None, bits, None, axes), addend, out=out)
         elif addend is not None:
-            check_alike((dy, addend), "the gradient and the addend")
-            tensors = dy, None, addend, dx.like(dy), None, mask.bits
-            plans.run(fused.plan_forward, (None, WHOLE), tensors, kernels.rule_for(p))
-        elif use_cudnn and not mask.axes and cudnn.serves(dy, p):
+            yield plans.bind(fused.plan_forward, (None, WHOLE), (dy, None, addend, out, None, bits), rule)
+        elif use_cudnn and not axes and cudnn.serves(dy, p):
             op.engine = CUDNN
-            cudnn.backward(dy, p, mask.bits, out=dx.like(dy))
+            yield step(cudnn.backward, dy, p, bits, out=out)
         else:
             op.engine = DEFAULT
-            kernels.run(dy, kernels.rule_for(p, form), None, mask.bits, dx.like(dy), mask.axes)
+            yield kernels.bind(dy, rule, bits, out, axes)
 
     return run
 
@@ -241,8 +248,8 @@ def dropout_mt19937(op: Operator) -> Run:
             y.copy(x)
         else:
             draws = torch.empty(x.shape, dtype=torch.float64, device=HOST)
-            for step, part in enumerate(draws if op.clock and op.clock.whole_sequence else [draws]):
-                part.uniform_(generator=twisters.at(step + (op.clock.step if op.clock else 0)))
+            for index, part in enumerate(draws if op.clock and op.clock.whole_sequence else [draws]):
+                part.uniform_(generator=twisters.at(index + (op.clock.step if op.clock else 0)))
             bits = packing.pack((draws < 1 - p).to(x.device))
             kernels.apply(x, p, bits, out=y.like(x))
         mask.set(PackedMask(bits, x.shape, op.device, p, ratio is not None))

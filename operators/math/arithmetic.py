@@ -1,11 +1,12 @@
 """Elementwise arithmetic, with NumPy's broadcasting or, given `broadcast=1`, Caffe2's older kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Output, Run, register_gradient, register_operator, stops_gradient
+from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.operators.common import (
     check_alike,
     check_floating,
@@ -23,6 +24,8 @@ _ARGUMENTS = {
     "axis_str": "That axis as a letter of `order`, such as `C`",
 }
 Align = Callable[[Tensor, Tensor], Tensor]
+Slope = Callable[..., Tensor]
+"""One input's gradient in the result's shape, from a gradient operator's inputs and an `out` that may be None."""
 _POW_ARGUMENTS = {**_ARGUMENTS, "exponent": "The power, if there is no second input"}
 
 
@@ -70,13 +73,14 @@ def _register_binary(name: str, function: Callable[..., object], dtype: torch.dt
         align = _alignment(op)
         overwritten = [position for position, name in enumerate(op.definition.input) if name == c.name]
 
-        def run(a: Tensor, b: Tensor) -> None:
+        @prepared
+        def run(a: Tensor, b: Tensor) -> Steps:
             check_same_type(a, b)
             aligned = align(a, b)
             shape = _result_shape(a, aligned)
             for position in overwritten:
                 check_shape((a, b)[position], shape, "to be written over, an input")
-            function(a, aligned, out=c.empty(shape, dtype or a.dtype))
+            yield step(function, a, aligned, out=c.empty(shape, dtype or a.dtype))
 
         return run
 
@@ -90,27 +94,36 @@ def _divide(a: Tensor, b: Tensor, out: Tensor) -> None:
     torch.div(torch.where(negates, -a, a), b.masked_fill(negates, 1), rounding_mode="trunc", out=out)
 
 
-def _reduce_into(output: Output, grad: Tensor, aligned: Tensor, original: Tensor) -> Tensor:
-    """Sums a gradient over the axes along which its input was broadcast."""
-    return output.copy(grad.sum_to_size(aligned.shape).reshape(original.shape))
+def _reducing(output: Output, slope: Slope | None, operands: Sequence[Tensor], aligned: Tensor, like: Tensor) -> Steps:
+    """Sums a gradient over the axes along which its input was broadcast. With no `slope`, it is the first operand."""
+    grad = operands[0]
+    out, extra = output.empty(like.shape, grad.dtype), grad.dim() - aligned.dim()
+    axes = [axis for axis, size in enumerate((*[1] * extra, *aligned.shape)) if size != grad.shape[axis]]
+    if axes:
+        out = out.view(*[1] * extra, *aligned.shape)
+        yield lambda: torch.sum(grad if slope is None else slope(*operands, out=None), axes, True, out=out)
+    elif slope is not None:
+        yield step(slope, *operands, out=out.view(grad.shape))
+    elif out is not grad:
+        yield step(out.view(grad.shape).copy_, grad)
 
 
-def _register_binary_gradient(name: str, grads: Callable[..., tuple[Tensor, Tensor]], inputs: int = 3) -> None:
-    """dA, dB = <name>Gradient(dC, A, B[, C]), where `grads` gives both in C's shape."""
+def _register_binary_gradient(name: str, *slopes: Slope | None, inputs: int = 3) -> None:
+    """dA, dB = <name>Gradient(dC, A, B[, C]). There is a slope for each."""
 
     @register_operator(f"{name}Gradient", inputs=inputs, outputs=2, arguments=_ARGUMENTS, in_place=[(0, 0), (0, 1)])
     def binary_gradient(op: Operator) -> Run:
-        da, db = op.outputs
         align = _alignment(op)
+        # An output that is dC's blob is written last.
+        order = (1, 0) if op.outputs[0].name == op.definition.input[0] else (0, 1)
 
-        def run(dc: Tensor, a: Tensor, b: Tensor, *c: Tensor) -> None:
+        @prepared
+        def run(dc: Tensor, a: Tensor, b: Tensor, *c: Tensor) -> Steps:
             aligned = align(a, b)
             if dc.shape != (shape := _result_shape(a, aligned)):
                 dc = dc.reshape(shape)  # FC's gradient of a bias is a vector, whatever the bias's shape.
-            # Where an output is dC's blob, dC itself must be read before that output is written.
-            steps = list(zip((da, db), grads(dc, a, aligned, *c), (a, aligned), (a, b), strict=True))
-            for step in steps if steps[0][1] is dc else reversed(steps):
-                _reduce_into(*step)
+            for i in order:
+                yield from _reducing(op.outputs[i], slopes[i], (dc, a, aligned, *c), (a, aligned)[i], (a, b)[i])
 
         return run
 
@@ -119,10 +132,17 @@ _register_binary("Add", torch.add)
 _register_binary("Sub", torch.sub)
 _register_binary("Mul", torch.mul)
 _register_binary("Div", _divide)
-_register_binary_gradient("Add", lambda dc, a, b: (dc, dc))
-_register_binary_gradient("Sub", lambda dc, a, b: (dc, -dc))
-_register_binary_gradient("Mul", lambda dc, a, b: (dc * b, dc * a))
-_register_binary_gradient("Div", lambda dc, a, b, c: (dc / b, -dc * c / b), inputs=4)
+_register_binary_gradient("Add", None, None)
+_register_binary_gradient("Sub", None, lambda dc, a, b, out: torch.neg(dc, out=out))
+_register_binary_gradient(
+    "Mul", lambda dc, a, b, out: torch.mul(dc, b, out=out), lambda dc, a, b, out: torch.mul(dc, a, out=out)
+)
+_register_binary_gradient(
+    "Div",
+    lambda dc, a, b, c, out: torch.div(dc, b, out=out),
+    lambda dc, a, b, c, out: torch.div(-dc * c, b, out=out),
+    inputs=4,
+)
 for _name in ("EQ", "NE", "LT", "LE", "GT", "GE"):
     _register_binary(_name, getattr(torch, _name.lower()), torch.bool)
     stops_gradient(_name)
@@ -142,14 +162,14 @@ def sum_like(op: Operator) -> Run:
     """Y = SumReduceLike(A, B): A summed over the axes along which `broadcast=1` would repeat B."""
     (y,) = op.outputs
     align = _alignment_from_axis(op)
-    return lambda a, b: _reduce_into(y, a, align(a, b), b)
+    return prepared(lambda a, b: _reducing(y, None, [a], align(a, b), b))
 
 
 @register_operator("Scale", inputs=1, outputs=1, arguments={"scale": "The factor (1)"}, in_place=True)
 def scale(op: Operator) -> Run:
     (y,) = op.outputs
     factor = op.args.float("scale", 1.0)
-    return lambda x: torch.mul(x, factor, out=y.like(x))
+    return prepared(lambda x: [step(torch.mul, x, factor, out=y.like(x))])
 
 
 def _register_unary(name: str, function: Callable[..., object], floats_only: bool, in_place: bool = True) -> None:
@@ -157,10 +177,11 @@ def _register_unary(name: str, function: Callable[..., object], floats_only: boo
     def unary(op: Operator) -> Run:
         (y,) = op.outputs
 
-        def run(x: Tensor) -> None:
+        @prepared
+        def run(x: Tensor) -> Steps:
             if floats_only:
                 check_floating(x)
-            function(x, out=y.like(x))
+            yield step(function, x, out=y.like(x))
 
         return run
 
@@ -186,28 +207,28 @@ def power(op: Operator) -> Run:
     (y,) = op.outputs
     if op.input_count == 1:
         exponent = op.args.float("exponent")
-        return lambda x: torch.pow(x, exponent, out=y.like(x))
+        return prepared(lambda x: [step(torch.pow, x, exponent, out=y.like(x))])
     if "exponent" in op.args:
         raise ValueError("give the exponent as an input or as an argument, not both")
     align, broadcast = _alignment(op), op.args.bool("broadcast", False)
 
-    def run(x: Tensor, exponents: Tensor) -> None:
+    @prepared
+    def run(x: Tensor, exponents: Tensor) -> Steps:
         if broadcast:
             exponents = align(x, exponents).expand(x.shape)
         check_alike((x, exponents))
-        torch.pow(x, exponents, out=y.like(x))
+        yield step(torch.pow, x, exponents, out=y.like(x))
 
     return run
 
 
-def _power_grads(dy: Tensor, x: Tensor, exponents: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    # At x = 0 both formulas can multiply 0 by infinity, where the slope is 0.
-    by_base = torch.where(exponents == 0, 0, exponents * x.pow(exponents - 1))
-    by_exponent = torch.where((x == 0) & (exponents >= 0), 0, y * x.log())
-    return dy * by_base, dy * by_exponent
-
-
-_register_binary_gradient("Pow", _power_grads, inputs=4)
+# At x = 0 both formulas can multiply 0 by infinity, where the slope is 0.
+_register_binary_gradient(
+    "Pow",
+    lambda dy, x, n, y, out: torch.mul(dy, torch.where(n == 0, 0, n * x.pow(n - 1)), out=out),
+    lambda dy, x, n, y, out: torch.mul(dy, torch.where((x == 0) & (n >= 0), 0, y * x.log()), out=out),
+    inputs=4,
+)
 
 
 @register_gradient("Sqr", "Pow")
@@ -226,9 +247,11 @@ def power_rule(g: Gradient) -> None:
 
 @gradient_of("Abs", "X, dY -> dX", inputs=2, outputs=1, in_place=[(1, 0)])
 def abs_gradient(op: Operator) -> Run:
-    def run(x: Tensor, dy: Tensor) -> None:
+    @prepared
+    def run(x: Tensor, dy: Tensor) -> Steps:
         check_alike((x, dy), "the input and the gradient")
-        torch.mul(dy, x.sign(), out=op.outputs[0].like(x))
+        dx = op.outputs[0].like(x)
+        yield lambda: torch.mul(dy, x.sign(), out=dx)
 
     return run
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.core.runtime.prepared import Steps, prepared, step
+from c2dropout.kernels.layers.products import product
 from c2dropout.operators.common import (
     FLOAT16_COMPUTE,
     as_matrix,
@@ -40,12 +42,13 @@ def matmul(op: Operator) -> Run:
     transposes = op.args.bool("trans_a", False), op.args.bool("trans_b", False)
     axis_a, axis_b = op.args.int("axis_a", 1), op.args.int("axis_b", 1)
 
-    def run(a: Tensor, b: Tensor, model: Tensor | None = None) -> None:
+    @prepared
+    def run(a: Tensor, b: Tensor, model: Tensor | None = None) -> Steps:
         left, right = _factors(as_matrix(a, axis_a, "axis_a"), as_matrix(b, axis_b, "axis_b"), *transposes)
         shape = torch.Size((left.shape[0], right.shape[1]))
         if model is not None and model.numel() != shape.numel():
             raise ValueError(f"cannot reshape the product, {list(shape)}, to {list(model.shape)}")
-        torch.mm(left, right, out=y.empty(shape if model is None else model.shape, a.dtype).view(shape))
+        yield product(left, right, y.empty(shape if model is None else model.shape, a.dtype).view(shape))
 
     return run
 
@@ -58,13 +61,21 @@ def batch_matmul(op: Operator) -> Run:
     broadcast = op.args.bool("broadcast", False)
     is_gradient = op.definition.is_gradient_op
 
-    def run(a: Tensor, b: Tensor) -> None:
+    @prepared
+    def run(a: Tensor, b: Tensor) -> Steps:
         if is_gradient and min(a.dim(), b.dim()) < 2:
             raise ValueError("a product with a vector has no gradient; use ExpandDims to make a matrix of it")
         left, right = _factors(a, b, *transposes)
         if not broadcast and min(a.dim(), b.dim()) > 1 and a.shape[:-2] != b.shape[:-2]:
             raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} have different batch axes; set broadcast=1")
-        y.set(torch.atleast_1d(torch.matmul(left, right)))
+        batches = left.shape[:-2], right.shape[:-2]
+        batch = batches[0] if batches[0] == batches[1] else torch.broadcast_shapes(*batches)
+        shape = (*batch, *left.shape[-2:-1], *(right.shape[-1:] if right.dim() > 1 else ()))
+        out = y.empty(shape or (1,), a.dtype).view(shape)
+        if min(a.dim(), b.dim()) > 1:
+            yield step(torch.matmul, left, right, out=out)
+        else:  # With a vector, torch resizes its `out`.
+            yield lambda: out.copy_(torch.matmul(left, right))
 
     return run
 
@@ -121,14 +132,16 @@ def fc(op: Operator) -> Run:
     (y,) = op.outputs
     axis, axis_w = _fc_axes(op)
 
-    def run(x: Tensor, w: Tensor, b: Tensor) -> None:
+    @prepared
+    def run(x: Tensor, w: Tensor, b: Tensor) -> Steps:
         rows, weights = _fc_matrices(x, w, axis, axis_w)
         width = weights.shape[0]
         if b.numel() != width:
             raise ValueError(f"the bias must have {width} elements, got shape {list(b.shape)}")
         check_bias_type(b, x)
         out = y.empty((*x.shape[:axis], width), x.dtype)
-        torch.addmm(b if b.dim() == 1 else b.reshape(width), rows, weights.t(), out=out.view(rows.shape[0], width))
+        bias = b if b.dim() == 1 else b.reshape(width)
+        yield product(rows, weights.t(), out.view(rows.shape[0], width), bias)
 
     return run
 
@@ -139,13 +152,14 @@ def fc_gradient(op: Operator) -> Run:
     """Writes dW, db[, dX]. _FCInputGradient writes dX alone, which a data-parallel net works out while dW travels."""
     axis, axis_w = _fc_axes(op)
 
-    def run(x: Tensor, w: Tensor, dy: Tensor) -> None:
+    @prepared
+    def run(x: Tensor, w: Tensor, dy: Tensor) -> Steps:
         rows, weights = _fc_matrices(x, w, axis, axis_w)
         dy = dy.reshape(rows.shape[0], weights.shape[0])
         if len(op.outputs) > 1:
-            torch.mm(dy.t(), rows, out=op.outputs[0].like(w).view(weights.shape))
-            torch.sum(dy, 0, out=op.outputs[1].empty(weights.shape[:1], w.dtype))
+            yield product(dy.t(), rows, op.outputs[0].like(w).view(weights.shape))
+            yield step(torch.sum, dy, 0, out=op.outputs[1].empty(weights.shape[:1], w.dtype))
         if len(op.outputs) != 2:
-            torch.mm(dy, weights, out=op.outputs[-1].like(x).view(rows.shape))
+            yield product(dy, weights, op.outputs[-1].like(x).view(rows.shape))
 
     return run

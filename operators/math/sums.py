@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.operators.common import as_scalar, check_alike, check_floating, gradient_of, widened
 
 _AVERAGE = {"average": "Divides by the number of elements"}
@@ -17,17 +18,18 @@ _GRAD_ON_W = {"grad_on_w": "Gives the weights gradients too (only if they depend
 def add_up(op: Operator) -> Run:
     (y,) = op.outputs
 
-    def run(*terms: Tensor) -> None:
+    @prepared
+    def run(*terms: Tensor) -> Steps:
         check_alike(terms)
         if len(terms) == 1:
-            y.copy(terms[0])
+            yield from y._copying(terms[0])
             return
         out = y.like(terms[0])
-        # The first addition overwrites the output, so a later term that is the output is set aside.
-        rest = [term.clone() if term is out else term for term in terms[2:]]
-        torch.add(terms[0], terms[1], out=out)
-        for term in rest:
-            out.add_(term)
+        if any(term is out for term in terms[2:]):  # The first addition would overwrite it.
+            yield lambda: out.copy_(functools.reduce(torch.add, terms))
+            return
+        yield step(torch.add, terms[0], terms[1], out=out)
+        yield from (step(out.add_, term) for term in terms[2:])
 
     return run
 
@@ -49,15 +51,16 @@ def weighted_sum(op: Operator) -> Run:
     """Y = WeightedSum(X0, w0, X1, w1, ...)"""
     (y,) = op.outputs
 
-    def run(*inputs: Tensor) -> None:
+    @prepared
+    def run(*inputs: Tensor) -> Steps:
         (first, first_weight), *rest = weighted_terms(inputs)
         check_alike(inputs[::2], "the terms")
         out = y.like(first)
         # SGD's first weight is 1, and on the CPU it is free to find that out.
-        if out is not first or not first.is_cpu or first_weight.item() != 1:
-            torch.mul(first, first_weight, out=out)
+        if out is not first or not first_weight.is_cpu or op.read(first_weight) != 1:
+            yield step(torch.mul, first, first_weight, out=out)
         for term, weight in rest:
-            out.addcmul_(term, weight)
+            yield step(out.addcmul_, term, weight)
 
     return run
 
@@ -126,12 +129,24 @@ def _register_total(name: str, arguments: dict[str, str], averages: Callable[[Op
     def total(op: Operator) -> Run:
         """The sum or the mean of all elements, or 0 of none."""
         (y,), average = op.outputs, averages(op)
-        return lambda x: y.empty((), x.dtype).copy_(x.mean() if average and x.numel() else x.sum())
+
+        @prepared
+        def run(x: Tensor) -> Steps:
+            out, reduce = y.empty((), x.dtype), x.mean if average and x.numel() else x.sum
+            yield lambda: out.copy_(reduce())
+
+        return run
 
     @gradient_of(name, "X, dY -> dX", inputs=2, outputs=1)
     def total_gradient(op: Operator) -> Run:
         (dx,), average = op.outputs, averages(op)
-        return lambda x, dy: dx.like(x).copy_(as_scalar(dy, "the gradient") / (max(x.numel(), 1) if average else 1))
+
+        @prepared
+        def run(x: Tensor, dy: Tensor) -> Steps:
+            out, grad, count = dx.like(x), as_scalar(dy, "the gradient"), max(x.numel(), 1)
+            yield (lambda: out.copy_(grad / count)) if average else step(out.copy_, grad)
+
+        return run
 
 
 _register_total("SumElements", _AVERAGE, lambda op: op.args.bool("average", False))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from c2dropout._torch import aten
 from c2dropout.core import Gradient, Operator, Output, Run, register_gradient, register_operator
-from c2dropout.kernels.activations import times_slope
+from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.operators.common import as_matrix, check_alike, check_floating, check_same_type, gradient_of
 from c2dropout.operators.tensor.orders import ORDER, Order
 
@@ -28,15 +28,16 @@ def _register(
     @register_operator(name, inputs=1, outputs=1, arguments=arguments, in_place=True)
     def activation(op: Operator) -> Run:
         (y,), settings = op.outputs, read_settings(op)
-        return lambda x: forward(x, *settings, out=y.like(x))
+        return prepared(lambda x: [step(forward, x, *settings, out=y.like(x))])
 
     @gradient_of(name, "Y, dY -> dX", inputs=2, outputs=1, in_place=[(1, 0)])
     def activation_gradient(op: Operator) -> Run:
         (dx,), settings = op.outputs, read_settings(op)
 
-        def run(y: Tensor, dy: Tensor) -> None:
+        @prepared
+        def run(y: Tensor, dy: Tensor) -> Steps:
             check_alike((y, dy), "the output and its gradient")
-            backward(dy, y, *settings, grad_input=dx.like(y))
+            yield step(backward, dy, y, *settings, grad_input=dx.like(y))
 
         return run
 
@@ -73,11 +74,7 @@ def _clip_backward(dy: Tensor, y: Tensor, low: float, high: float, grad_input: T
     torch.mul(dy, (y > low) & (y < high), out=grad_input)
 
 
-_register(
-    "Relu",
-    lambda x, out: torch.clamp_min(x, 0, out=out),
-    lambda dy, y, grad_input: aten.threshold_backward.grad_input(dy, y, 0, grad_input=grad_input),
-)
+_register("Relu", torch.clamp_min, aten.threshold_backward.grad_input, read_settings=lambda op: (0,))
 _register("Tanh", torch.tanh, aten.tanh_backward.grad_input)
 _register("Sigmoid", torch.sigmoid, aten.sigmoid_backward.grad_input)
 _register("LeakyRelu", aten.leaky_relu.out, _leaky_relu_backward, _LEAK, lambda op: _alpha(op, 0.01))
@@ -89,29 +86,29 @@ _register("Clip", torch.clamp, _clip_backward, {"min": "The lower bound", "max":
 def gelu(op: Operator) -> Run:
     (y,) = op.outputs
     approximate = "tanh" if op.args.bool("fast_gelu", False) else "none"
-    return lambda x: aten.gelu.out(x, approximate=approximate, out=y.like(x))
+    return prepared(lambda x: [step(aten.gelu.out, x, approximate=approximate, out=y.like(x))])
 
 
 @register_operator("Swish", inputs=1, outputs=1)
 def swish(op: Operator) -> Run:
     (y,) = op.outputs
-    return lambda x: aten.silu.out(x, out=y.like(x))
+    return prepared(lambda x: [step(aten.silu.out, x, out=y.like(x))])
 
 
-def _from_input(dx: Output, activation: str, x: Tensor, dy: Tensor) -> None:
+def _from_input(dx: Output, backward: Callable[..., object], x: Tensor, dy: Tensor) -> Steps:
     check_alike((x, dy), "the input and the gradient")
-    dx.set(times_slope(activation, x, dy))
+    yield step(backward, dy, x, grad_input=dx.like(x))
 
 
 @gradient_of("Gelu", "dY, X -> dX", inputs=2, outputs=1, in_place=[(0, 0)])
 def gelu_gradient(op: Operator) -> Run:
-    activation = "gelu_tanh" if op.args.bool("fast_gelu", False) else "gelu"
-    return lambda dy, x: _from_input(op.outputs[0], activation, x, dy)
+    backward = step(aten.gelu_backward.grad_input, approximate="tanh" if op.args.bool("fast_gelu", False) else "none")
+    return prepared(lambda dy, x: _from_input(op.outputs[0], backward, x, dy))
 
 
 @gradient_of("Swish", "X, Y, dY -> dX", inputs=3, outputs=1, in_place=[(2, 0)])
 def swish_gradient(op: Operator) -> Run:
-    return lambda x, y, dy: _from_input(op.outputs[0], "silu", x, dy)
+    return prepared(lambda x, y, dy: _from_input(op.outputs[0], aten.silu_backward.grad_input, x, dy))
 
 
 @register_operator("Softmax", inputs=1, outputs=1, arguments=_SOFTMAX_ARGUMENTS, in_place=True)
@@ -119,13 +116,13 @@ def softmax(op: Operator) -> Run:
     (y,) = op.outputs
     axis = op.args.int("axis", 1)
 
-    def run(x: Tensor) -> None:
-        rows = as_matrix(x, axis)
-        out = y.like(x)
+    @prepared
+    def run(x: Tensor) -> Steps:
+        rows, out = as_matrix(x, axis), y.like(x)
         if out is x:
-            out.view(rows.shape).copy_(torch.softmax(rows, 1))
+            yield lambda: rows.copy_(torch.softmax(rows, 1))
         else:
-            torch.softmax(rows, 1, out=out.view(rows.shape))
+            yield step(torch.softmax, rows, 1, out=out.view(rows.shape))
 
     return run
 
@@ -135,11 +132,12 @@ def softmax_gradient(op: Operator) -> Run:
     (dx,) = op.outputs
     axis = op.args.int("axis", 1)
 
-    def run(y: Tensor, dy: Tensor) -> None:
+    @prepared
+    def run(y: Tensor, dy: Tensor) -> Steps:
         check_alike((y, dy), "the output and its gradient")
         rows, grads = as_matrix(y, axis), as_matrix(dy, axis)
-        out = torch.sub(grads, (rows * grads).sum(1, keepdim=True), out=dx.like(y).view(rows.shape))
-        out.mul_(rows)
+        out = dx.like(y).view(rows.shape)
+        yield lambda: torch.sub(grads, (rows * grads).sum(1, keepdim=True), out=out).mul_(rows)
 
     return run
 

@@ -1,12 +1,14 @@
 """Losses, and accuracy."""
 
 import math
+from collections.abc import Callable, Generator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.core.runtime.prepared import Step, Steps, prepared, step
 from c2dropout.operators.common import (
     as_matrix,
     as_scalar,
@@ -14,7 +16,7 @@ from c2dropout.operators.common import (
     check_floating,
     check_integers,
     check_shape,
-    checked_indices,
+    checking_indices,
     gradient_of,
     widened,
 )
@@ -35,9 +37,11 @@ def _check_label_count(labels: Tensor, rows: Tensor) -> None:
         raise ValueError(f"there must be one label for each of {rows.shape[0]} rows, got shape {list(labels.shape)}")
 
 
-def _label_column(labels: Tensor, rows: Tensor) -> Tensor:
+def _label_column(labels: Tensor, rows: Tensor) -> Generator[Step, None, Tensor]:
+    """Yields the check of the labels, and returns them as a column of their own type."""
     _check_label_count(labels, rows)
-    return checked_indices(labels, rows.shape[1], "labels").unsqueeze(1)
+    yield from checking_indices(labels, rows.shape[1], "labels")
+    return labels.reshape(len(rows), 1)
 
 
 class _SoftmaxLoss:
@@ -50,9 +54,9 @@ class _SoftmaxLoss:
         self._scale = op.args.float("scale", 1.0)
         self._by_batch_size = op.args.bool("average_by_batch_size", False)
 
-    def labels(self, labels: Tensor, rows: Tensor) -> Tensor:
+    def labels(self, labels: Tensor, rows: Tensor) -> Generator[Step, None, Tensor]:
         if not self.soft_labels:
-            return _label_column(labels, rows)
+            return (yield from _label_column(labels, rows))
         if labels.numel() != rows.numel():
             raise ValueError(f"with label_prob, labels must have shape {list(rows.shape)}, got {list(labels.shape)}")
         return labels.reshape(rows.shape)
@@ -77,7 +81,7 @@ class _SoftmaxLoss:
 
     def log_likelihoods(self, logs: Tensor, labels: Tensor) -> Tensor:
         """Terms whose sum along each row is minus its cross entropy."""
-        return torch.where(labels == 0, 0, logs * labels) if self.soft_labels else logs.gather(1, labels)
+        return torch.where(labels == 0, 0, logs * labels) if self.soft_labels else logs.gather(1, labels.long())
 
     def weight_grads(self, entropies: Tensor, weights: Tensor) -> Tensor:
         if self._by_batch_size:
@@ -97,12 +101,18 @@ def softmax_with_loss(op: Operator) -> Run:
     probabilities, loss = op.outputs
     form = _SoftmaxLoss(op)
 
-    def run(x: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+    @prepared
+    def run(x: Tensor, given: Tensor, weights: Tensor | None = None) -> Steps:
         rows = form.rows(x)
-        labels, factors = form.labels(labels, rows), form.row_factors(rows, weights)
-        logs = _log_softmax(rows)
-        loss.empty((), x.dtype).copy_(form.log_likelihoods(logs, labels).mul_(-factors).sum())
-        torch.exp(logs, out=probabilities.like(x).view(rows.shape))
+        labels = yield from form.labels(given, rows)
+        total, out = loss.empty((), x.dtype), probabilities.like(x).view(rows.shape)
+
+        def compute() -> None:
+            factors, logs = form.row_factors(rows, weights), _log_softmax(rows)
+            total.copy_(form.log_likelihoods(logs, labels).mul_(-factors).sum())
+            torch.exp(logs, out=out)
+
+        yield compute
 
     return run
 
@@ -118,25 +128,31 @@ def softmax_with_loss_gradient(op: Operator) -> Run:
     if len(others) not in (0, count := form.soft_labels + (op.input_count == 5)):
         raise ValueError(f"takes 1 output or {1 + count} with these inputs, got {len(op.outputs)}")
 
-    def run(x: Tensor, given: Tensor, *rest: Tensor) -> None:
+    @prepared
+    def run(x: Tensor, given: Tensor, *rest: Tensor) -> Steps:
         *weights, probabilities, grad = rest
         rows, grad = form.rows(probabilities), as_scalar(grad, "the loss's gradient")
-        labels = form.labels(given, rows)
-        factors = grad * form.row_factors(rows, weights[0] if weights else None)
+        labels = yield from form.labels(given, rows)
         out = dx.like(x).view(rows.shape)
-        if form.soft_labels:
-            torch.mul(rows, labels.sum(1, keepdim=True), out=out).sub_(labels)  # They need not add up to 1.
-        else:
-            out.copy_(rows).scatter_(1, labels, rows.gather(1, labels).sub_(1))
-        out.mul_(factors)
-        if not others:
-            return
-        logs = _log_softmax(form.rows(x))
-        if form.soft_labels:
-            others[0].like(given).view(rows.shape).copy_(logs * -factors)
-        if weights:
-            entropies = -form.log_likelihoods(logs, labels).sum(1)
-            others[-1].like(weights[0]).view(-1).copy_(form.weight_grads(entropies, weights[0]) * grad)
+        dlabels = others[0].like(given).view(rows.shape) if others and form.soft_labels else None
+        dweights = others[-1].like(weights[0]).view(-1) if others and weights else None
+
+        def compute() -> None:
+            factors = grad * form.row_factors(rows, weights[0] if weights else None)
+            if form.soft_labels:
+                torch.mul(rows, labels.sum(1, keepdim=True), out=out).sub_(labels)  # They need not add up to 1.
+            else:
+                out.copy_(rows).scatter_(1, column := labels.long(), rows.gather(1, column).sub_(1))
+            out.mul_(factors)
+            if not others:
+                return
+            logs = _log_softmax(form.rows(x))
+            if dlabels is not None:
+                dlabels.copy_(logs * -factors)
+            if dweights is not None:
+                dweights.copy_(form.weight_grads(-form.log_likelihoods(logs, labels).sum(1), weights[0]) * grad)
+
+        yield compute
 
     return run
 
@@ -156,30 +172,39 @@ def softmax_with_loss_rule(g: Gradient) -> None:
             g.emit("Sum", [dx, term], [dx], inherit=False)
 
 
-def _label_probabilities(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The label column, and the probability of each row's label, kept away from zero."""
+def _probability_rows(x: Tensor) -> Tensor:
     check_floating(x)
-    rows = as_matrix(x, 1) if x.dim() > 1 else x.reshape(1, -1)
-    column = _label_column(labels, rows)
-    return column, widened(rows.gather(1, column)).clamp_min_(_LEAST_PROBABILITY).view(-1)
+    return as_matrix(x, 1) if x.dim() > 1 else x.reshape(1, -1)
+
+
+def _chosen(rows: Tensor, column: Tensor) -> Tensor:
+    """The probability of each row's label, kept away from zero."""
+    return widened(rows.gather(1, column.long())).clamp_min_(_LEAST_PROBABILITY)
 
 
 @register_operator("LabelCrossEntropy", inputs=2, outputs=1)
 def label_cross_entropy(op: Operator) -> Run:
     """Minus the logarithm of each row's probability for its label."""
     (y,) = op.outputs
-    return lambda x, labels: y.set(_label_probabilities(x, labels)[1].log_().neg_().to(x.dtype))
+
+    @prepared
+    def run(x: Tensor, labels: Tensor) -> Steps:
+        column = yield from _label_column(labels, rows := _probability_rows(x))
+        out = y.empty(rows.shape[:1], x.dtype).unsqueeze(1)
+        yield lambda: out.copy_(_chosen(rows, column).log_().neg_())
+
+    return run
 
 
 @gradient_of("LabelCrossEntropy", "X, dY -> dX0", inputs=3, outputs=1)
 def label_cross_entropy_gradient(op: Operator) -> Run:
     (dx,) = op.outputs
 
-    def run(x: Tensor, labels: Tensor, dy: Tensor) -> None:
-        column, chosen = _label_probabilities(x, labels)
-        grads = (-dy.reshape(chosen.shape) / chosen).to(x.dtype).unsqueeze(1)
-        out = dx.like(x).zero_()
-        (as_matrix(out, 1) if x.dim() > 1 else out.view(1, -1)).scatter_(1, column, grads)
+    @prepared
+    def run(x: Tensor, labels: Tensor, dy: Tensor) -> Steps:
+        column = yield from _label_column(labels, rows := _probability_rows(x))
+        out, grads = dx.like(x).view(rows.shape), dy.reshape(column.shape)
+        yield lambda: out.zero_().scatter_(1, column.long(), (-grads / _chosen(rows, column)).to(x.dtype))
 
     return run
 
@@ -195,17 +220,21 @@ def accuracy(op: Operator) -> Run:
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, got {top_k}")
 
-    def run(scores: Tensor, labels: Tensor) -> None:
-        if scores.dim() != 2 or not scores.shape[1]:
-            raise ValueError(f"the scores must have two dimensions and a class, got shape {list(scores.shape)}")
-        _check_label_count(labels, scores)
-        check_integers(labels, "labels")
-        given = labels.reshape(len(scores), 1).long()
+    def hits(scores: Tensor, given: Tensor) -> Tensor:
         column = given.clamp(0, scores.shape[1] - 1)
         own = scores.gather(1, column)
         earlier = torch.arange(scores.shape[1], device=scores.device) < column
         rank = torch.where(earlier, scores >= own, scores > own).sum(1, keepdim=True)
-        y.set(((rank < top_k) & (column == given) & ~own.isnan()).to(torch.float32).mean())
+        return (rank < top_k) & (column == given) & ~own.isnan()
+
+    @prepared
+    def run(scores: Tensor, labels: Tensor) -> Steps:
+        if scores.dim() != 2 or not scores.shape[1]:
+            raise ValueError(f"the scores must have two dimensions and a class, got shape {list(scores.shape)}")
+        _check_label_count(labels, scores)
+        check_integers(labels, "labels")
+        given, out = labels.reshape(len(scores), 1), y.empty((), torch.float32)
+        yield lambda: out.copy_(hits(scores, given.long()).mean(dtype=torch.float32))
 
     return run
 
@@ -216,31 +245,38 @@ _SIGMOID_FORMS = {
 }
 
 
-def _widened(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
+def _check_pair(a: Tensor, b: Tensor, names: str) -> None:
     check_alike([a, b], names)
     check_floating(a, names)
-    return widened(a), widened(b)
 
 
-def _difference_rows(x: Tensor, y: Tensor) -> Tensor:
-    return torch.sub(*_widened(x, y, "the inputs")).reshape(len(x) if x.dim() else 1, math.prod(x.shape[1:]))
+def _paired_rows(x: Tensor, y: Tensor) -> list[Tensor]:
+    _check_pair(x, y, "the inputs")
+    return [each.reshape(len(x) if x.dim() else 1, math.prod(x.shape[1:])) for each in (x, y)]
 
 
 @register_operator("SquaredL2Distance", inputs=2, outputs=1)
 def squared_l2_distance(op: Operator) -> Run:
     """Half the sum of squared differences, for each index of the first axis."""
     (distance,) = op.outputs
-    return lambda x, y: distance.set(_difference_rows(x, y).square_().sum(1).div_(2).to(x.dtype))
+
+    @prepared
+    def run(x: Tensor, y: Tensor) -> Steps:
+        a, b = _paired_rows(x, y)
+        out = distance.empty(a.shape[:1], x.dtype)
+        yield lambda: torch.div((widened(a) - widened(b)).square_().sum(1), 2, out=out)
+
+    return run
 
 
 @gradient_of("SquaredL2Distance", "X, dY -> dX", inputs=3, outputs=2)
 def squared_l2_distance_gradient(op: Operator) -> Run:
-    dx, dy = op.outputs
-
-    def run(x: Tensor, y: Tensor, grads: Tensor) -> None:
-        rows = _difference_rows(x, y)
-        check_shape(grads, rows.shape[:1], "the gradient")
-        torch.neg(dx.like(x).copy_(rows.mul_(grads.unsqueeze(1)).reshape(x.shape)), out=dy.like(y))
+    @prepared
+    def run(x: Tensor, y: Tensor, grads: Tensor) -> Steps:
+        a, b = _paired_rows(x, y)
+        check_shape(grads, a.shape[:1], "the gradient")
+        column, (da, db) = grads.unsqueeze(1), (output.like(x).view(a.shape) for output in op.outputs)
+        yield lambda: torch.neg(torch.mul(widened(a) - widened(b), column, out=da), out=db)
 
     return run
 
@@ -262,20 +298,27 @@ def sigmoid_cross_entropy(op: Operator) -> Run:
     (y,) = op.outputs
     form = _sigmoid_form(op)
 
-    def run(logits: Tensor, targets: Tensor) -> None:
-        x, t = _widened(logits, targets, "the logits and targets")
+    def terms(x: Tensor, t: Tensor) -> Tensor:
         if form == "log_D_trick":
-            terms = (1 - 2 * t) * logsigmoid(x)
-        elif form == "unjoined_lr_loss":
-            terms = (t - 1) * logsigmoid(-x) - t * x
-        else:
-            terms = (t - 1) * logsigmoid(-x) - t * logsigmoid(x)
-        y.set(terms.sum(-1).div_(_width(x)).to(logits.dtype))
+            return (1 - 2 * t) * logsigmoid(x)
+        return (t - 1) * logsigmoid(-x) - t * (x if form == "unjoined_lr_loss" else logsigmoid(x))
+
+    @prepared
+    def run(logits: Tensor, targets: Tensor) -> Steps:
+        _check_pair(logits, targets, "the logits and targets")
+        out, width = y.empty(logits.shape[:-1], logits.dtype), _width(logits)
+        yield lambda: torch.div(terms(widened(logits), widened(targets)).sum(-1), width, out=out)
 
     return run
 
 
-def _target_grads(form: str | None, x: Tensor) -> Tensor:
+def _logit_grads(form: str | None, x: Tensor, t: Tensor) -> Tensor:
+    if form == "log_D_trick":
+        return (1 - 2 * t) * torch.sigmoid(-x)
+    return (1 - t) * torch.sigmoid(x) - t if form == "unjoined_lr_loss" else torch.sigmoid(x) - t
+
+
+def _target_grads(form: str | None, x: Tensor, t: Tensor) -> Tensor:
     if form == "log_D_trick":
         return -2 * logsigmoid(x)
     return logsigmoid(-x) - x if form == "unjoined_lr_loss" else -x
@@ -284,22 +327,19 @@ def _target_grads(form: str | None, x: Tensor) -> Tensor:
 @gradient_of("SigmoidCrossEntropyWithLogits", inputs=3, outputs=(1, 2))
 def sigmoid_cross_entropy_gradient(op: Operator) -> Run:
     """dlogits[, dtargets] = SigmoidCrossEntropyWithLogitsGradient(dY, logits, targets)"""
-    dx, *dtargets = op.outputs
     form = _sigmoid_form(op)
 
-    def run(dy: Tensor, logits: Tensor, targets: Tensor) -> None:
-        x, t = _widened(logits, targets, "the logits and targets")
-        check_shape(dy, x.shape[:-1], "the gradient")
-        if form == "log_D_trick":
-            grads = (1 - 2 * t) * torch.sigmoid(-x)
-        elif form == "unjoined_lr_loss":
-            grads = (1 - t) * torch.sigmoid(x) - t
-        else:
-            grads = torch.sigmoid(x) - t
-        column = dy.unsqueeze(-1) if x.dim() else dy
-        dx.like(logits).copy_(grads.mul_(column).div_(_width(x)))
-        if dtargets:
-            dtargets[0].like(targets).copy_(_target_grads(form, x).mul_(column).div_(_width(x)))
+    @prepared
+    def run(dy: Tensor, logits: Tensor, targets: Tensor) -> Steps:
+        _check_pair(logits, targets, "the logits and targets")
+        check_shape(dy, logits.shape[:-1], "the gradient")
+        column, width = dy.unsqueeze(-1) if logits.dim() else dy, _width(logits)
+
+        def compute(slopes: Callable[[str | None, Tensor, Tensor], Tensor], out: Tensor) -> None:
+            torch.div(slopes(form, widened(logits), widened(targets)).mul_(column), width, out=out)
+
+        for slopes, output in zip((_logit_grads, _target_grads), op.outputs, strict=False):
+            yield step(compute, slopes, output.like(logits))
 
     return run
 

@@ -12,6 +12,7 @@ from c2dropout._forks import Guard
 from c2dropout.core import Arguments, Operator, Output, Run, register_operator
 from c2dropout.core.devices import HOST
 from c2dropout.core.errors import suggestion
+from c2dropout.core.runtime.prepared import Step, Steps, prepared
 from c2dropout.operators.common import as_scalar, check_integers
 from c2dropout.proto import copy_of
 
@@ -256,10 +257,11 @@ def learning_rate(op: Operator) -> Run:
     base, name = op.args.float("base_lr"), op.args.string("policy")
     policy = _composite(op) if name == "composite" else _simple(op.args, ["composite"])
 
-    def run(iteration: Tensor) -> None:
+    @prepared
+    def run(iteration: Tensor) -> Steps:
         check_integers(iteration, "the iteration")
-        rate = base * policy(int(as_scalar(iteration, "the iteration")))
-        y.empty((), torch.float32).fill_(rate)
+        count, out = as_scalar(iteration, "the iteration"), y.empty((), torch.float32)
+        yield lambda: out.fill_(base * policy(int(count)))
 
     return run
 
@@ -273,10 +275,11 @@ def create_mutex(op: Operator) -> Run:
     return lambda: op.outputs[0].set(Mutex())
 
 
-def _count(output: Output, count: Tensor) -> None:
+def _count(output: Output, count: Tensor) -> Step:
     if count.dtype is not torch.int64 or count.numel() != 1:
         raise TypeError(f"the counter must be one int64, got {count.dtype} of shape {list(count.shape)}")
-    output.copy(count, HOST).add_(1)
+    out = output.empty(count.shape, count.dtype, HOST)
+    return lambda: out.fill_(int(count) + 1)
 
 
 @register_operator("Iter", inputs=(0, 1), outputs=1, in_place=True, any_device=[0], shapes=lambda args, *count: count)
@@ -285,7 +288,7 @@ def iterate(op: Operator) -> Run:
 
     def run(count: Tensor | None = None) -> None:
         count = op.output_blobs[0].value if count is None else count
-        _count(op.outputs[0], torch.zeros(1, dtype=torch.int64, device=HOST) if count is None else count)
+        _count(op.outputs[0], torch.zeros(1, dtype=torch.int64, device=HOST) if count is None else count)()
 
     return run
 
@@ -296,10 +299,16 @@ def iterate(op: Operator) -> Run:
 def iterate_atomically(op: Operator) -> Run:
     """counter = AtomicIter(mutex, counter)"""
 
-    def run(mutex: object, count: Tensor) -> None:
+    @prepared
+    def run(mutex: object, count: Tensor) -> Steps:
         if not isinstance(mutex, Mutex):
             raise TypeError(f"the first input must come from CreateMutex, got {type(mutex).__name__}")
-        with mutex.lock:
-            _count(op.outputs[0], count)
+        add_one = _count(op.outputs[0], count)
+
+        def add_alone() -> None:
+            with mutex.lock:
+                add_one()
+
+        yield add_alone
 
     return run

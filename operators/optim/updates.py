@@ -1,28 +1,20 @@
 """The update rules of optimizers: SGD with momentum, LARS, Adagrad, Adam and RmsProp."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from c2dropout.core import Arguments, Operator, Run, register_operator
+from c2dropout.core import Arguments, Operator, Output, Run, register_operator
+from c2dropout.core.runtime.prepared import Step, Steps, prepared
+from c2dropout.kernels.layers import momentum as sgd
 from c2dropout.operators.common import as_scalar, check_alike, check_integers
 from c2dropout.operators.tensor.sparse import as_slices, row_indices
 
 _MOMENTUM_ARGUMENTS = {"momentum": "The velocity's decay (0)", "nesterov": "Uses Nesterov's momentum"}
 _LARS_ARGUMENTS = {"offset": "Added to the divisor (0.5)", "lr_min": "The least result (0.02)"}
-
-
-def _momentum_step(
-    grad: Tensor, velocity: Tensor, rate: Tensor, momentum: float, nesterov: bool, step: Tensor, new_velocity: Tensor
-) -> None:
-    """Writes the step to subtract, and the velocity. As in Caffe2, the velocity has the learning rate in it."""
-    torch.mul(grad, rate, out=step)
-    torch.add(step, velocity, alpha=momentum, out=new_velocity)
-    if nesterov:
-        step.add_(new_velocity, alpha=momentum)
-    else:
-        step.copy_(new_velocity)
 
 
 @register_operator("MomentumSGD", inputs=3, outputs=2, arguments=_MOMENTUM_ARGUMENTS, in_place=[(0, 0), (1, 1)])
@@ -35,12 +27,13 @@ def momentum_sgd(op: Operator) -> Run:
     momentum, nesterov = op.args.float("momentum", 0.0), op.args.bool("nesterov", False)
     subject = "the gradient, momentum and parameter" if param_outputs else "the gradient and the momentum"
 
-    def run(grad: Tensor, velocity: Tensor, rate: Tensor, *params: Tensor) -> None:
+    @prepared
+    def run(grad: Tensor, velocity: Tensor, rate: Tensor, *params: Tensor) -> Steps:
         check_alike((grad, velocity, *params), subject)
-        rate, step = as_scalar(rate, "the learning rate"), step_output.like(grad)
-        _momentum_step(grad, velocity, rate, momentum, nesterov, step, velocity_output.like(grad))
-        if params:
-            torch.sub(params[0], step, out=param_outputs[0].like(params[0]))
+        rate, param = as_scalar(rate, "the learning rate"), params[0] if params else None
+        step, new_velocity = step_output.like(grad), velocity_output.like(grad)
+        new_param = param_outputs[0].like(grad) if params else None
+        yield sgd.update(momentum, nesterov, sgd.Values(rate, grad, velocity, param, step, new_velocity, new_param))
 
     return run
 
@@ -67,7 +60,7 @@ def sparse_momentum_sgd_update(op: Operator) -> Run:
         for positions in rounds_without_repeats(rows):
             chosen = rows[positions]
             step, speed = slices[positions], velocity[chosen]
-            _momentum_step(step, speed, rate, momentum, nesterov, step, speed)
+            sgd.with_aten(momentum, nesterov, sgd.Values(rate, step, speed, None, step, speed, None))
             steps[positions], velocity[chosen] = step, speed
             param[chosen] -= step
 
@@ -127,6 +120,13 @@ def _check_operands(tensors: Sequence[Tensor], name: str) -> None:
         raise TypeError(f"{name} must be float32 or float64, got {tensors[0].dtype}")
 
 
+def _taking_over(outputs: Sequence[Output], *values: Tensor) -> Generator[Step, None, list[Tensor]]:
+    """Yields the copies that make the outputs equal these values, if they are not in place, and returns the outputs."""
+    results = [output.like(value) for output, value in zip(outputs, values, strict=False)]
+    yield from (partial(out.copy_, value) for out, value in zip(results, values, strict=True) if out is not value)
+    return results
+
+
 def _update_rows(
     step: Callable[..., object], tables: Sequence[Tensor], rows: Tensor, slices: Tensor, results: Tensor | None = None
 ) -> None:
@@ -168,17 +168,23 @@ class _Adagrad:
 @register_operator("Adagrad", inputs=4, outputs=(2, 4), arguments=_ADAGRAD_ARGUMENTS, in_place=_TWO_IN_PLACE)
 def adagrad(op: Operator) -> Run:
     """param, squares[, effective_lr[, update]] = Adagrad(param, squares, grad, lr). The step is added."""
-    param_output, squares_output, *extras = op.outputs
     rule = _Adagrad(op.args)
 
-    def run(param: Tensor, squares: Tensor, grad: Tensor, rate: Tensor) -> None:
+    @prepared
+    def run(param: Tensor, squares: Tensor, grad: Tensor, rate: Tensor) -> Steps:
         _check_operands((param, squares, grad), "the parameter, its sum of squares and its gradient")
         rate = as_scalar(rate, "the learning rate")
-        rates, grad = rule.step(param_output.copy(param), squares_output.copy(squares), grad, rate)
-        if extras:
-            extras[0].copy(rates)
-        if len(extras) == 2:
-            torch.mul(rates, grad, out=extras[1].like(grad))
+        param, squares = yield from _taking_over(op.outputs, param, squares)
+        extras = [output.like(grad) for output in op.outputs[2:]]
+
+        def update() -> None:
+            rates, decayed = rule.step(param, squares, grad, rate)
+            if extras:
+                extras[0].copy_(rates)
+            if len(extras) == 2:
+                torch.mul(rates, decayed, out=extras[1])
+
+        yield update
 
     return run
 
@@ -217,12 +223,14 @@ class _Adam:
     def stepper(self, rate: Tensor, iteration: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
         """The update of a parameter and its two moments at this iteration. It returns the step for a rate of 1."""
         check_integers(iteration, "the iteration")
-        rate = as_scalar(rate, "the learning rate")
-        # Worked out where the counter is, so that one on the GPU is read anew at each replay of a CUDA graph.
-        count = as_scalar(iteration, "the iteration").double() + 1
-        correction = (1 - self.beta2**count).sqrt_() / (1 - self.beta1**count)
+        rate, iteration = as_scalar(rate, "the learning rate"), as_scalar(iteration, "the iteration")
 
         def step(param: Tensor, mean: Tensor, square: Tensor, grad: Tensor) -> Tensor:
+            # A counter on the GPU stays there, so that each replay of a CUDA graph reads it anew.
+            count: Any = iteration.item() + 1 if iteration.is_cpu else iteration.double() + 1
+            if iteration.is_cpu and count < 1:
+                raise ValueError(f"the iteration must not be negative, got {count - 1}")
+            correction = (1 - self.beta2**count) ** 0.5 / (1 - self.beta1**count)
             mean.mul_(self.beta1).add_(grad, alpha=1 - self.beta1)
             direction = square.mul_(self.beta2).addcmul_(grad, grad, value=1 - self.beta2).sqrt().add_(self.epsilon)
             torch.div(mean, direction, out=direction).mul_(correction)
@@ -242,13 +250,14 @@ def adam(op: Operator) -> Run:
     """
     rule = _Adam(op.args)
 
-    def run(param: Tensor, mean: Tensor, square: Tensor, grad: Tensor, rate: Tensor, iteration: Tensor) -> None:
+    @prepared
+    def run(param: Tensor, mean: Tensor, square: Tensor, grad: Tensor, rate: Tensor, iteration: Tensor) -> Steps:
         _check_operands((param, mean, square, grad), "the parameter, its moments and its gradient")
         step = rule.stepper(rate, iteration)
-        param, mean, square = (out.copy(value) for out, value in zip(op.outputs, (param, mean, square), strict=False))
-        direction = step(param, mean, square, grad)
-        if len(op.outputs) == 4:
-            op.outputs[3].copy(direction)
+        param, mean, square = yield from _taking_over(op.outputs, param, mean, square)
+        update = partial(step, param, mean, square, grad)
+        direction = op.outputs[3].like(grad) if len(op.outputs) == 4 else None
+        yield update if direction is None else lambda: direction.copy_(update())
 
     return run
 
@@ -283,14 +292,17 @@ def sparse_adam(op: Operator) -> Run:
 @register_operator("RmsProp", inputs=4, outputs=3, arguments=_RMS_ARGUMENTS, in_place=_THREE_IN_PLACE)
 def rms_prop(op: Operator) -> Run:
     """step, square, velocity = RmsProp(grad, square, velocity, lr). Another operator applies the step."""
-    step_output, square_output, velocity_output = op.outputs
     decay, momentum, epsilon = _fraction(op.args, "decay", 0.9), op.args.float("momentum", 0.0), _epsilon(op.args)
 
-    def run(grad: Tensor, square: Tensor, velocity: Tensor, rate: Tensor) -> None:
+    def update(grad: Tensor, square: Tensor, velocity: Tensor, rate: Tensor, step: Tensor) -> None:
+        rates = (square.mul_(decay).addcmul_(grad, grad, value=1 - decay) + epsilon).rsqrt_().mul_(rate)
+        step.copy_(velocity.mul_(momentum).addcmul_(rates, grad))
+
+    @prepared
+    def run(grad: Tensor, square: Tensor, velocity: Tensor, rate: Tensor) -> Steps:
         _check_operands((grad, square, velocity), "the gradient, its mean square and the momentum")
         rate = as_scalar(rate, "the learning rate")
-        square = square_output.copy(square).mul_(decay).addcmul_(grad, grad, value=1 - decay)
-        rates = (square + epsilon).rsqrt_().mul_(rate)
-        step_output.copy(velocity_output.copy(velocity).mul_(momentum).addcmul_(rates, grad))
+        square, velocity = yield from _taking_over(op.outputs[1:], square, velocity)
+        yield partial(update, grad, square, velocity, rate, op.outputs[0].like(grad))
 
     return run

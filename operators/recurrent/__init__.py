@@ -1,6 +1,7 @@
 """RecurrentNetwork and its gradient: a step net, run for each step of a sequence.
 
-Engine LAYERWISE runs stacked LSTMs a layer at a time, and STEPWISE runs any step net. DEFAULT is the first that fits.
+Engine LAYERWISE runs stacked LSTMs, GRUs and plain cells a layer at a time, and STEPWISE runs any step net. DEFAULT is
+the first that fits.
 """
 
 import warnings
@@ -23,8 +24,8 @@ from c2dropout.core import (
 from c2dropout.core.passes.dataflow import changed_by_steps
 from c2dropout.operators.common import EVERY_INPUT, check_shape
 from c2dropout.operators.recurrent import layerwise, stepwise
-from c2dropout.operators.recurrent.layerwise import NotLayeredError, SequenceNet, as_sequence_net
 from c2dropout.operators.recurrent.layout import ARGUMENTS, Layout
+from c2dropout.operators.recurrent.rewriting import NotLayeredError, SequenceNet, as_sequence_net
 
 LAYERWISE, STEPWISE = "LAYERWISE", "STEPWISE"
 
@@ -64,8 +65,8 @@ def _forward(op: Operator) -> Run:
         except OperatorError as error:
             # Only the step net knows what width and type a state should have.
             raise ValueError(f"{error}; {layout.describe_states(inputs)}") from error
-        for output, result in zip(op.outputs, results, strict=False):
-            output.share(result)
+        for blob, result in zip(op.output_blobs, results, strict=False):
+            blob.hold(result)
         op.outputs[-1].set(tape)
 
     return run

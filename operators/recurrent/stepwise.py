@@ -1,7 +1,11 @@
-"""Runs any step net, one time step after another."""
+"""Runs any step net, one time step after another.
 
+What does not depend on the states runs before the loop, and the products that give weights their gradients run after.
+"""
+
+import collections
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,25 +16,26 @@ from c2dropout.core import Operator, Output
 from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.devices import HOST
 from c2dropout.core.passes.dataflow import changed_blobs, python_inputs
-from c2dropout.core.runtime.blobs import Blob, bind_read_only, untie
+from c2dropout.core.runtime.blobs import Blob, allocate, bind_read_only
 from c2dropout.core.runtime.executor import bind_inner_net
 from c2dropout.core.runtime.operator import Clock
+from c2dropout.operators.recurrent.batching import Product, Terms
+from c2dropout.operators.recurrent.hoisting import hoisted
 from c2dropout.operators.recurrent.layout import Layout, Link
+from c2dropout.operators.recurrent.series import Copies, Series, stacks_of
 from c2dropout.proto import caffe2_pb2
 
 
 @dataclass
 class StepTape:
+    steps: int
     histories: dict[str, Tensor]
-    steps: list[dict[str, Any]]
-    """For each step, the blobs that the backward net reads and no link provides."""
+    kept: dict[str, Series]
+    """The blobs that the backward net reads and no link provides."""
+    constants: dict[str, Any]
+    """Those of them that are the same at every step."""
     shapes: dict[str, torch.Size]
     """By state, the shape of a step's new value, where that is not the state's own: it may lack the axis of time."""
-
-
-@functools.lru_cache(maxsize=4096)
-def _timestep(step: int) -> Tensor:
-    return torch.tensor([step], dtype=torch.int32, device=HOST)
 
 
 class _StepNet:
@@ -44,12 +49,17 @@ class _StepNet:
         self.blobs.update({blob.name: Blob(blob.name) for blob in self._unlisted})
         self._clock = Clock(whole_sequence=False)
         self._net = bind_inner_net(op, net, self.blobs, self._clock)
+        self.operators = self._net.operators
         changed = set().union(*changed_blobs(net.op), *map(python_inputs, net.op))
         shared = changed.intersection(free_blobs(net)).difference(provided)
         self._updated = [blob for blob in dict.fromkeys(op.input_blobs) if blob.name in shared]
         op.output_blobs += self._updated
+        self._time = {layout.timestep: allocate([1], torch.int32, HOST)}
+        self._time_array = self._time[layout.timestep].numpy()
+        self.copies = Copies()
 
     def start(self, inputs: Sequence[Any]) -> None:
+        self.copies = Copies()
         self.bind(dict(zip(self._inputs, inputs, strict=True)))
         self.bind({blob.name: blob.value for blob in self._unlisted})
 
@@ -62,23 +72,35 @@ class _StepNet:
     def bind(self, values: Mapping[str, Any]) -> None:
         bind_read_only(self.blobs, values)
 
-    def run(self, step: int) -> None:
-        self._clock.step = step
-        self.bind({self._timestep: _timestep(step)})
-        self._net.run()
+    def run(self, step: int, given: Mapping[str, Series], work: Iterable[Callable[[], object]]) -> None:
+        self._clock.step = self._time_array[0] = step
+        self.bind(self._time)
+        for name, series in given.items():
+            series.load(step, self.blobs[name], self.copies)
+        self.copies.make()
+        for each in work:
+            each()
+
+    def save(self, name: str, series: Series) -> None:
+        series.save(self._clock.step, self.blobs[name], self.copies)
+        self.copies.make()
 
     def result(self, name: str, like: Tensor, role: str) -> Tensor:
         value: object = self.blobs[name].value
-        if value is like:
-            return like
+        if isinstance(value, Tensor) and value.shape == like.shape:
+            return value
         if not isinstance(value, Tensor) or value.numel() != like.numel() or value.shape[-1:] != like.shape[-1:]:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else "no tensor"
             raise ValueError(f'{role} has shape {list(like.shape)}, but the step net gives "{name}" {found}')
         return value.reshape(like.shape)
 
 
-def _views(links: Iterable[Link], sequences: Mapping[str, Tensor], step: int) -> dict[str, Tensor]:
-    return {link.internal: link.view(sequences[link.external], step) for link in links}
+def _linked(link: Link, sequences: Mapping[str, Tensor], steps: int, shape: torch.Size | None = None) -> Series:
+    """What the link shows at each step, as views of its sequence."""
+    whole = sequences[link.external][link.offset :]
+    strides = whole.stride(0), *whole.stride()
+    stack = whole.as_strided((steps, link.window, *whole.shape[1:]), strides)
+    return Series.of(stack if shape is None else stack.view(steps, *shape))
 
 
 def _kept_blobs(layout: Layout) -> list[str]:
@@ -92,32 +114,51 @@ def _kept_blobs(layout: Layout) -> list[str]:
 
 class Forward:
     def __init__(self, op: Operator, layout: Layout) -> None:
-        self._layout, self._kept = layout, _kept_blobs(layout)
-        self._net = _StepNet(op, layout, layout.step_net, [link.internal for link in layout.links])
-        taken = {*layout.inputs, *free_blobs(layout.step_net), *(link.internal for link in layout.reads)}
-        self._written_in_place = {link.internal: link for link in layout.updates.values() if link.internal not in taken}
+        self._layout, kept = layout, _kept_blobs(layout)
+        self._net = net = _StepNet(op, layout, layout.step_net, [link.internal for link in layout.links])
+        moved = hoisted(layout)
+        self._before = [net.operators[position] for position in moved.positions]
+        loop = [each for each in net.operators if each not in self._before]
+        self._loop = [each.run for each in loop]
+        needed = {*kept, *(link.internal for link in layout.updates.values())}
+        needed.update(blob.name for each in loop for blob in each.input_blobs)
+        self._reads = [link for link in layout.reads if link.internal in needed]
+        self._sequences = sorted(moved.sequences & needed)
+        self._kept = [name for name in kept if name not in moved.constants]
+        self._constants = [name for name in kept if name in moved.constants]
+
+    def _run_before_loop(self, sequences: Mapping[str, Tensor], steps: int) -> dict[str, Series]:
+        net = self._net
+        if not self._before or not steps:
+            return {}
+        net.bind({link.internal: sequences[link.external][link.offset :][:steps] for link in self._layout.reads})
+        for each in self._before:
+            each.run()
+        found = {name: Series.of(net.blobs[name].value.unsqueeze(1)) for name in self._sequences}
+        net.bind(dict.fromkeys(found))
+        return found
 
     def __call__(self, inputs: Sequence[Any], steps: int) -> tuple[list[Tensor], StepTape]:
         layout, net = self._layout, self._net
-        tape = StepTape(layout.new_histories(inputs, steps), [], {})
+        tape = StepTape(
+            steps, layout.new_histories(inputs, steps), {name: Series(steps) for name in self._kept}, {}, {}
+        )
         sequences = {**dict(zip(layout.inputs, inputs, strict=True)), **tape.histories}
         net.start(inputs)
+        given = {link.internal: _linked(link, sequences, steps) for link in self._reads}
+        given |= self._run_before_loop(sequences, steps)
+        targets = {link: _linked(link, sequences, steps).rows for link in layout.updates.values()}
         for step in range(steps):
-            net.bind(_views(layout.reads, sequences, step))
-            targets = {link: link.view(sequences[link.external], step) for link in layout.updates.values()}
-            for name, link in self._written_in_place.items():
-                blob = net.blobs[name]
-                if blob.tie:
-                    untie(blob)
-                blob.value, blob.owned = targets[link], True
-            net.run(step)
-            for link, target in targets.items():
-                if (value := net.result(link.internal, target, "the state")) is not target:
-                    target.copy_(value)
+            net.run(step, given, self._loop)
+            for link, rows in targets.items():
+                net.copies.add(rows[step], value := net.result(link.internal, rows[step], "the state"))
+                if value is not net.blobs[link.internal].value:
                     tape.shapes[link.external] = net.blobs[link.internal].value.shape
-            if layout.backward_net is not None:
-                tape.steps.append({name: net.blobs[name].value for name in self._kept})
-                net.bind(tape.steps[-1])  # So that the next step does not write over them.
+            for name, series in tape.kept.items():
+                series.save(step, net.blobs[name], net.copies)
+            net.copies.make()
+        tape.constants = {name: net.blobs[name].value for name in self._constants}
+        net.bind(tape.constants)  # So that the next run does not write over them.
         net.finish()
         return [tape.histories[alias.state][alias.offset :] for alias in layout.aliases], tape
 
@@ -134,38 +175,82 @@ class Backward:
             link.external in layout.states and link.offset == layout.updates[link.external].offset for link in links
         ]
         self._arriving = [link for link, is_arriving in zip(links, arrives, strict=True) if is_arriving]
+        self._terms = terms = Terms(layout)
         provided = [*(link.internal for link in (*layout.links, *self._arriving)), *_kept_blobs(layout)]
-        self._net = _StepNet(op, layout, layout.backward_net, provided)
+        unwritten = [name for product in terms.products.values() for name in product.op.output]
+        self._net = net = _StepNet(op, layout, terms.net, [*provided, *unwritten])
         # A gradient that the backward net never mentions is zero.
-        self._leaving = [link for link in links if link not in self._arriving and link.internal in self._net.blobs]
-        self._params = {position: name for position, name in layout.params.items() if name in self._net.blobs}
+        self._leaving = [link for link in links if link not in self._arriving and link.internal in net.blobs]
+        running = [each for position, each in enumerate(net.operators) if position not in terms.skipped]
+        self._needed = {blob.name for each in running for blob in each.input_blobs}
+        self._needed.update((name for _, name, _ in terms.added), (link.internal for link in self._leaving))
+
+    def _series(
+        self, tape: StepTape, sequences: Mapping[str, Tensor], totals: Mapping[str, Tensor]
+    ) -> dict[str, Series]:
+        """Everything that the backward net is given anew at each step."""
+        layout, read = self._layout, {link.internal for link in self._layout.reads}
+
+        def linked(links: Iterable[Link], sources: Mapping[str, Tensor]) -> dict[str, Series]:
+            shapes = {link: None if link.internal in read else tape.shapes.get(link.external) for link in links}
+            return {link.internal: _linked(link, sources, tape.steps, shape) for link, shape in shapes.items()}
+
+        return linked(layout.links, sequences) | tape.kept | linked(self._arriving, totals)
+
+    def _schedule(
+        self, given: Mapping[str, Series], steps: int, results: Mapping[int, Tensor]
+    ) -> tuple[list[Callable[[], object]], list[tuple[Product, list[Series]]]]:
+        """The work of one step, and each product that waits, with the series of its factors."""
+        net, terms = self._net, self._terms
+        extras: dict[int, list[Callable[[], object]]] = collections.defaultdict(list)
+        for position, name, parameter in terms.added:
+            extras[position].append(functools.partial(self._add, results[parameter], name))
+        work, waiting, written = list[Callable[[], object]](), [], set[str]()
+        for position, each in enumerate(net.operators):
+            work += extras[position]
+            if product := terms.products.get(position):
+                known = {name: given[name] for name in product.factors if name in given and name not in written}
+                saved = {name: Series(steps) for name in product.factors if name not in known}
+                work += [functools.partial(net.save, name, series) for name, series in saved.items()]
+                waiting.append((product, [(known | saved)[name] for name in product.factors]))
+            if position not in terms.skipped:
+                work.append(each.run)
+                written.update(each.definition.output)
+        return work + extras[len(net.operators)], waiting
+
+    def _add(self, total: Tensor, name: str) -> None:
+        total.add_(self._net.result(name, total, "a parameter"))
 
     def __call__(self, inputs: Sequence[Any], tape: object, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
         if not isinstance(tape, StepTape):
             raise TypeError("its last input must come from a RecurrentNetwork that ran on the same engine")
-        layout, net = self._layout, self._net
-        sequences = {**dict(zip(layout.inputs, inputs, strict=True)), **tape.histories}
+        layout, net, steps = self._layout, self._net, tape.steps
+        shared = dict(zip(layout.inputs, inputs, strict=True))
+        sequences = shared | tape.histories
         linked = {*layout.states, *(link.external for link in self._leaving)}
-        totals = {name: torch.zeros_like(sequences[name]) for name in linked}
+        totals = {name: torch.zeros_like(sequences[name], memory_format=torch.contiguous_format) for name in linked}
         for position, grad in grads.items():
             totals[layout.aliases[position].state][layout.aliases[position].offset :] += grad
-        results = {position: torch.zeros_like(inputs[position]) for position in self._params}
+        results = {position: torch.zeros_like(inputs[position]) for _, _, position in self._terms.added}
 
-        read = {link.internal for link in layout.reads}
         net.start(inputs)
-        for step, kept in reversed(list(enumerate(tape.steps))):
-            net.bind({**_views(layout.links, sequences, step), **kept, **_views(self._arriving, totals, step)})
-            for link in (*layout.updates.values(), *self._arriving):
-                if link.external in tape.shapes and link.internal not in read:
-                    net.bind({link.internal: net.blobs[link.internal].value.view(tape.shapes[link.external])})
-            net.run(step)
-            for link in self._leaving:
-                target = link.view(totals[link.external], step)
-                target.add_(net.result(link.internal, target, "a gradient"))
-            for position, name in self._params.items():
-                results[position].add_(net.result(name, results[position], "a parameter"))
+        net.bind(tape.constants)
+        given = self._series(tape, sequences, totals)
+        work, waiting = self._schedule(given, steps, results)
+        given = {name: series for name, series in given.items() if name in self._needed}
+        leaving = [(link.internal, _linked(link, totals, steps).rows) for link in self._leaving]
+        for step in reversed(range(steps)):
+            net.run(step, given, work)
+            for name, rows in leaving:
+                rows[step].add_(net.result(name, rows[step], "a gradient"))
         net.finish()
 
+        for product, factors in waiting:
+            for stacks in stacks_of(factors):
+                sums = product.sums(shared, *stacks)
+                for output, position in product.targets.items():
+                    term = sums[output].reshape(inputs[position].shape)
+                    results[position] = results[position].add_(term) if position in results else term
         for state, position in layout.states.items():
             results[position] = totals.pop(state)[: layout.updates[state].offset].sum_to_size(inputs[position].shape)
         return results | {layout.inputs.index(name): total for name, total in totals.items()}

@@ -7,6 +7,7 @@ from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient
 from c2dropout.core.datatypes import DataType, torch_dtype
 from c2dropout.core.devices import HOST
 from c2dropout.core.runtime.blobs import Sharing, tie_to
+from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.operators.common import gradient_rule
 
 _OPPOSITES = {
@@ -21,17 +22,19 @@ _OPPOSITES = {
 def _to_own_device(op: Operator) -> Run:
     (y,) = op.outputs
 
-    def run(x: Tensor) -> None:
+    @prepared
+    def run(x: Tensor) -> Steps:
         if x.is_cpu and x.numel() == 1 and op.device.type == "cuda":
-            y.like(x).fill_(x.item())  # A copy would wait for the GPU, and could not be part of a CUDA graph.
+            out = y.like(x)
+            yield lambda: out.fill_(x.item())  # A copy would wait for the GPU, and could not be part of a CUDA graph.
         else:
-            y.copy(x)
+            yield from y._copying(x)
 
     return run
 
 
 def _to_host(op: Operator) -> Run:
-    return lambda x: op.outputs[0].copy(x, HOST)
+    return prepared(lambda x: op.outputs[0]._copying(x, HOST))
 
 
 for _name, _opposite in _OPPOSITES.items():
@@ -98,7 +101,7 @@ def _type_number(args: Arguments, name: str) -> int:
 def cast(op: Operator) -> Run:
     (y,) = op.outputs
     dtype = torch_dtype(_type_number(op.args, "to"))
-    return lambda x: y.empty(x.shape, dtype).copy_(x)
+    return prepared(lambda x: [step(y.empty(x.shape, dtype).copy_, x)])
 
 
 @register_gradient("Cast")
@@ -116,13 +119,15 @@ def _register_half(name: str, inverse: str, source: torch.dtype, target: torch.d
     def convert(op: Operator) -> Run:
         (y,), clip = op.outputs, "clip" in meanings and op.args.bool("clip", False)
 
-        def run(x: Tensor) -> None:
+        @prepared
+        def run(x: Tensor) -> Steps:
             # Shape inference takes every blob for float32 unless it is told otherwise.
             if x.dtype is not source and not x.is_meta:
                 raise TypeError(f"the input must be {source}, got {x.dtype}; Cast converts from any type")
-            out = y.empty(x.shape, target).copy_(x)
+            out = y.empty(x.shape, target)
+            yield step(out.copy_, x)
             if clip:
-                out.clamp_(torch.finfo(target).min, torch.finfo(target).max)
+                yield step(out.clamp_, torch.finfo(target).min, torch.finfo(target).max)
 
         return run
 

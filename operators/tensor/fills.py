@@ -11,6 +11,7 @@ from torch import Tensor
 from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient, register_operator, stops_gradient
 from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.devices import HOST
+from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.operators.common import as_scalar, check_integers, read_integers
 from c2dropout.proto import caffe2_pb2
 
@@ -37,7 +38,7 @@ def _shape_source(op: Operator) -> Shape:
         return lambda: shape
     if shape:
         raise ValueError("takes its shape from an input or from the shape argument, not both")
-    return lambda model, *_: (*(read_integers(model, "the shape") if from_values else model.shape), *extra)
+    return lambda model, *_: (*(read_integers(op, model, "the shape") if from_values else model.shape), *extra)
 
 
 def _register_fill(name: str, most_inputs: int, **meanings: str) -> Callable[[Callable[[Operator], Run]], object]:
@@ -64,12 +65,11 @@ def constant_fill(op: Operator) -> Run:
     value = op.args.int("value") if is_integer else op.args.float("value", 0.0)
     fixed_dtype = torch_dtype(op.args.int("dtype")) if "dtype" in op.args else torch.int64 if is_integer else None
 
-    def run(*inputs: Tensor) -> None:
+    @prepared
+    def run(*inputs: Tensor) -> Steps:
         dtype = fixed_dtype or (inputs[0].dtype if inputs and inputs[0].is_floating_point() else torch.float32)
-        if len(inputs) == 2:
-            y.empty(shape(*inputs), dtype).copy_(as_scalar(inputs[1], "the value"))
-        else:
-            y.empty(shape(*inputs), dtype).fill_(value)
+        out = y.empty(shape(*inputs), dtype)
+        yield step(out.copy_, as_scalar(inputs[1], "the value")) if len(inputs) == 2 else step(out.fill_, value)
 
     return run
 
@@ -96,10 +96,7 @@ def _register_given(name: str, usual_dtype: torch.dtype) -> None:
         numbers = op.args.floats("values", ()) if dtype.is_floating_point else op.args.ints("values", ())
         values = torch.tensor(numbers, dtype=dtype, device=op.device)
 
-        def run(*inputs: Tensor) -> None:
-            y.copy(values.view(_checked_shape(shape(*inputs), len(values))))
-
-        return run
+        return prepared(lambda *inputs: y._copying(values.view(_checked_shape(shape(*inputs), len(values)))))
 
 
 _register_given("GivenTensorFill", torch.float32)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator, stops_gradient
-from c2dropout.core.devices import HOST
-from c2dropout.operators.common import canonical_axis, gradient_rule, read_integers
+from c2dropout.core.runtime.prepared import Steps, prepared
+from c2dropout.operators.common import canonical_axis, gradient_rule, read_integers, stating_sizes
 
 _NEW_SHAPE = {"shape": "The new shape, unless it is an input. 0 keeps an axis's size, and -1 takes what is left"}
 _DIMS = {"dims": "The axes of size 1 to add or remove, by their positions in the tensor that has them"}
@@ -35,11 +35,11 @@ def reshape(op: Operator) -> Run:
         raise ValueError("needs the shape either as an input or as the shape argument")
     fixed_shape = op.args.ints("shape", ())
 
-    def run(x: Tensor, shape: Tensor | None = None) -> None:
-        y.copy(x.reshape(_resolve(fixed_shape if shape is None else read_integers(shape, "the shape"), x)))
+    @prepared
+    def run(x: Tensor, shape: Tensor | None = None) -> Steps:
+        yield from y._reshaping(x, _resolve(fixed_shape if shape is None else read_integers(op, shape, "the shape"), x))
         if old_shape_output:
-            dtype = torch.int64 if shape is None else shape.dtype
-            old_shape_output[0].set(torch.tensor(x.shape, dtype=dtype, device=HOST))
+            yield from stating_sizes(old_shape_output[0], x.shape, torch.int64 if shape is None else shape.dtype)
 
     return run
 
@@ -56,10 +56,11 @@ def flatten(op: Operator) -> Run:
     (y,) = op.outputs
     axis = op.args.int("axis", 1)
 
-    def run(x: Tensor) -> None:
+    @prepared
+    def run(x: Tensor) -> Steps:
         if not 0 <= axis <= x.dim():
             raise ValueError(f"axis must be between 0 and {x.dim()}, got {axis}")
-        y.copy(x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+        return y._reshaping(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
     return run
 
@@ -67,17 +68,18 @@ def flatten(op: Operator) -> Run:
 @register_operator("FlattenToVec", inputs=1, outputs=1)
 def flatten_to_vector(op: Operator) -> Run:
     (y,) = op.outputs
-    return lambda x: y.copy(x.reshape(-1))
+    return prepared(lambda x: y._reshaping(x, [x.numel()]))
 
 
 @register_operator("ResizeLike", inputs=2, outputs=1, any_device=[1])
 def resize_like(op: Operator) -> Run:
     (y,) = op.outputs
 
-    def run(x: Tensor, model: Tensor) -> None:
+    @prepared
+    def run(x: Tensor, model: Tensor) -> Steps:
         if x.numel() != model.numel():
             raise ValueError(f"cannot reshape {list(x.shape)} to {list(model.shape)}")
-        y.copy(x.reshape(model.shape))
+        return y._reshaping(x, model.shape)
 
     return run
 
@@ -98,12 +100,13 @@ def expand_dims(op: Operator) -> Run:
     (y,) = op.outputs
     dims = _dims(op)
 
-    def run(x: Tensor) -> None:
+    @prepared
+    def run(x: Tensor) -> Steps:
         canonical_axis(dims[-1], x.dim() + len(dims))
         sizes = list(x.shape)
         for axis in dims:
             sizes.insert(axis, 1)
-        y.copy(x.reshape(sizes))
+        return y._reshaping(x, sizes)
 
     return run
 
@@ -113,10 +116,11 @@ def squeeze(op: Operator) -> Run:
     (y,) = op.outputs
     dims = _dims(op)
 
-    def run(x: Tensor) -> None:
+    @prepared
+    def run(x: Tensor) -> Steps:
         if dims[-1] >= x.dim() or any(x.shape[axis] != 1 for axis in dims):
             raise ValueError(f"axes {dims} must have size 1, got shape {list(x.shape)}")
-        y.copy(x.squeeze(dims))
+        return y._reshaping(x, [size for axis, size in enumerate(x.shape) if axis not in dims])
 
     return run
 
@@ -132,10 +136,11 @@ def transpose(op: Operator) -> Run:
     if sorted(axes) != list(range(len(axes))):
         raise ValueError(f"axes must list each of 0 to {len(axes) - 1} once, got {axes}")
 
-    def run(x: Tensor) -> None:
+    @prepared
+    def run(x: Tensor) -> Steps:
         if axes and len(axes) != x.dim():
             raise ValueError(f"axes {axes} do not fit shape {list(x.shape)}")
-        y.copy(x.permute(axes or list(reversed(range(x.dim())))))
+        return y._copying(x.permute(axes or list(reversed(range(x.dim())))))
 
     return run
 
@@ -153,9 +158,10 @@ def shape_of(op: Operator) -> Run:
     (y,) = op.outputs
     axes = op.args.ints("axes", ())
 
-    def run(x: Tensor) -> None:
+    @prepared
+    def run(x: Tensor) -> Steps:
         sizes = [x.shape[canonical_axis(axis, x.dim())] for axis in axes or range(x.dim())]
-        y.set(torch.tensor(sizes, dtype=torch.int64, device=HOST))
+        return stating_sizes(y, sizes, torch.int64)
 
     return run
 

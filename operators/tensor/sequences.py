@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
+from c2dropout.core.runtime.prepared import Steps, prepared
 from c2dropout.operators.common import canonical_axis, check_integers, check_shape, checked_indices, gradient_rule
 
 # How a masked element's column compares with its row's number, or in the first mode with its row's length.
@@ -76,17 +77,20 @@ def sequence_mask(op: Operator) -> Run:
     radius = op.args.int("radius", 10)
     fill = 0.0 if op.args.bool("grad", False) else op.args.float("fill_val", -math.inf)
 
-    def run(x: Tensor, marks: Tensor | None = None) -> None:
+    def masked(marks: Tensor | None, rows: int, columns: int) -> Tensor:
+        marks = torch.arange(rows, device=op.device) if marks is None else marks
+        marks, positions = marks.reshape(rows, 1, 1), torch.arange(columns, device=op.device).unsqueeze(1)
+        return (positions - marks).abs_() > radius if mode == "window" else _COMPARISONS[mode](positions, marks)
+
+    @prepared
+    def run(x: Tensor, marks: Tensor | None = None) -> Steps:
         _, rows, columns, _ = grid = _grid(x, *layout)
-        if marks is None:
-            marks = torch.arange(rows, dtype=torch.int64, device=x.device)
-        check_integers(marks, f"the {row_input}")
-        if marks.numel() != rows:
-            raise ValueError(f"{rows} rows need as many {row_input}, got shape {list(marks.shape)}")
-        marks = marks.reshape(rows, 1, 1)
-        positions = torch.arange(columns, dtype=torch.int64, device=x.device).unsqueeze(1)
-        masked = (positions - marks).abs_() > radius if mode == "window" else _COMPARISONS[mode](positions, marks)
-        y.copy(x).view(grid).masked_fill_(masked, fill)
+        if marks is not None:
+            check_integers(marks, f"the {row_input}")
+            if marks.numel() != rows:
+                raise ValueError(f"{rows} rows need as many {row_input}, got shape {list(marks.shape)}")
+        out, source = y.like(x).view(grid), x.reshape(grid)
+        yield lambda: out.copy_(source).masked_fill_(masked(marks, rows, columns), fill)
 
     return run
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient, register_operator
-from c2dropout.core.devices import HOST
+from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.operators.common import (
     as_scalar,
     canonical_axis,
@@ -14,6 +14,7 @@ from c2dropout.operators.common import (
     check_shape,
     gradient_of,
     read_integers,
+    stating_sizes,
 )
 from c2dropout.operators.tensor.orders import ORDER
 
@@ -31,7 +32,7 @@ def _slicer(op: Operator, bound_inputs: int) -> Callable[..., Tensor]:
     fixed_bounds = [] if bound_inputs else [op.args.ints(name) for name in _SLICE_ARGUMENTS]
 
     def part_of(x: Tensor, *bounds: Tensor) -> Tensor:
-        starts, ends = fixed_bounds or map(read_integers, bounds, _SLICE_ARGUMENTS)
+        starts, ends = fixed_bounds or map(read_integers, (op, op), bounds, _SLICE_ARGUMENTS)
         if not len(starts) == len(ends) <= x.dim():
             raise ValueError(f"starts and ends must have one length, at most {x.dim()}, got {starts} and {ends}")
         for axis, (start, end, size) in enumerate(zip(starts, ends, x.shape, strict=False)):
@@ -49,7 +50,7 @@ def take_slice(op: Operator) -> Run:
     """Y = Slice(X[, starts, ends]). Y is on X's device, so that a part of a shape stays on the CPU."""
     (y,) = op.outputs
     part_of = _slicer(op, op.input_count - 1)
-    return lambda x, *bounds: y.copy(part_of(x, *bounds), x.device)
+    return prepared(lambda x, *bounds: y._copying(part_of(x, *bounds), x.device))
 
 
 @gradient_of("Slice", "X, dY -> dX0", inputs=(2, 4), outputs=1, any_device=[1, 2])
@@ -57,11 +58,12 @@ def slice_gradient(op: Operator) -> Run:
     (dx,) = op.outputs
     part_of = _slicer(op, op.input_count - 2)
 
-    def run(x: Tensor, *rest: Tensor) -> None:
+    @prepared
+    def run(x: Tensor, *rest: Tensor) -> Steps:
         *bounds, dy = rest
-        part = part_of(dx.like(x).zero_(), *bounds)
+        part = part_of(out := dx.like(x), *bounds)
         check_shape(dy, part.shape, "the gradient")
-        part.copy_(dy)
+        return out.zero_, step(part.copy_, dy)
 
     return run
 
@@ -72,7 +74,7 @@ def _tiling(op: Operator) -> Callable[..., tuple[int, int]]:
 
     def settings(x: Tensor, *inputs: Tensor) -> tuple[int, int]:
         named = zip(inputs, _TILE_ARGUMENTS, strict=False)
-        tiles, axis = *(read_integers(as_scalar(value, name), name)[0] for value, name in named), *fixed
+        tiles, axis = *(read_integers(op, as_scalar(value, name), name)[0] for value, name in named), *fixed
         if tiles < 1:
             raise ValueError(f"tiles must be at least 1, got {tiles}")
         return tiles, canonical_axis(axis, x.dim())
@@ -86,10 +88,11 @@ def tile(op: Operator) -> Run:
     (y,) = op.outputs
     settings = _tiling(op)
 
-    def run(x: Tensor, *inputs: Tensor) -> None:
+    @prepared
+    def run(x: Tensor, *inputs: Tensor) -> Steps:
         tiles, axis = settings(x, *inputs)
         out = y.empty((*x.shape[:axis], tiles * x.shape[axis], *x.shape[axis + 1 :]), x.dtype)
-        out.unflatten(axis, (tiles, x.shape[axis])).copy_(x.unsqueeze(axis))
+        yield step(out.unflatten(axis, (tiles, x.shape[axis])).copy_, x.unsqueeze(axis))
 
     return run
 
@@ -99,12 +102,14 @@ def tile_gradient(op: Operator) -> Run:
     (dx,) = op.outputs
     settings = _tiling(op)
 
-    def run(dy: Tensor, *inputs: Tensor) -> None:
+    @prepared
+    def run(dy: Tensor, *inputs: Tensor) -> Steps:
         tiles, axis = settings(dy, *inputs)
         length, rest = divmod(dy.shape[axis], tiles)
         if rest:
             raise ValueError(f"an axis of length {dy.shape[axis]} does not hold {tiles} equal tiles")
-        dx.set(dy.unflatten(axis, (tiles, length)).sum(axis, dtype=dy.dtype))
+        out = dx.empty((*dy.shape[:axis], length, *dy.shape[axis + 1 :]), dy.dtype)
+        yield step(torch.sum, dy.unflatten(axis, (tiles, length)), axis, dtype=dy.dtype, out=out)
 
     return run
 
@@ -136,7 +141,8 @@ def concat(op: Operator) -> Run:
     y, *sizes_output = op.outputs
     given_axis, add_axis = _axis(op.args)
 
-    def run(*parts: Tensor) -> None:
+    @prepared
+    def run(*parts: Tensor) -> Steps:
         axis = canonical_axis(given_axis, parts[0].dim() + add_axis)
         if add_axis:
             parts = tuple(part.unsqueeze(axis) for part in parts)
@@ -147,9 +153,9 @@ def concat(op: Operator) -> Run:
                 raise ValueError(f"shapes {list(first.shape)} and {list(part.shape)} differ outside axis {axis}")
             check_same_type(first, part)
         sizes = [part.shape[axis] for part in parts]
-        torch.cat(parts, axis, out=y.empty((*before, sum(sizes), *after), first.dtype))
+        yield step(torch.cat, parts, axis, out=y.empty((*before, sum(sizes), *after), first.dtype))
         if sizes_output:
-            sizes_output[0].set(torch.tensor(sizes, dtype=torch.int32, device=HOST))
+            yield from stating_sizes(sizes_output[0], sizes, torch.int32)
 
     return run
 
@@ -163,16 +169,17 @@ def split(op: Operator) -> Run:
     if fixed_sizes and op.input_count == 2:
         raise ValueError("give the sizes as an input or as the split argument, not both")
 
-    def run(x: Tensor, sizes_input: Tensor | None = None) -> None:
+    @prepared
+    def run(x: Tensor, sizes_input: Tensor | None = None) -> Steps:
         axis = canonical_axis(given_axis, x.dim())
         length = x.shape[axis]
         sizes: Sequence[int] = fixed_sizes or [length // count] * count
         if sizes_input is not None:
-            sizes = read_integers(sizes_input, "the sizes")
+            sizes = read_integers(op, sizes_input, "the sizes")
         if len(sizes) != count or sum(sizes) != length or min(sizes) < 0 or (add_axis and set(sizes) != {1}):
             raise ValueError(f"cannot split an axis of length {length} into {count} outputs of sizes {list(sizes)}")
         for output, part in zip(op.outputs, x.split_with_sizes(list(sizes), axis), strict=True):
-            output.copy(part.squeeze(axis) if add_axis else part)
+            yield from output._copying(part.squeeze(axis) if add_axis else part)
 
     return run
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from c2dropout.core import Gradient, GradientSlice, Operator, Run, register_gradient, register_operator
+from c2dropout.core.runtime.prepared import Steps, prepared
 from c2dropout.operators.common import (
     as_scalar,
     canonical_axis,
@@ -52,12 +53,13 @@ def gather(op: Operator) -> Run:
     (y,) = op.outputs
     given_axis, wrap = _gather_axis(op, 0), op.args.bool("wrap_indices", True)
 
-    def run(table: Tensor, indices: Tensor) -> None:
+    @prepared
+    def run(table: Tensor, indices: Tensor) -> Steps:
         axis = canonical_axis(given_axis, table.dim())
-        rows = row_indices(indices, table, axis, wrap)
+        check_integers(indices, "indices")
         before, after = table.shape[:axis], table.shape[axis + 1 :]
-        out = y.empty((*before, *indices.shape, *after), table.dtype)
-        torch.index_select(table, axis, rows, out=out.view(*before, len(rows), *after))
+        out = y.empty((*before, *indices.shape, *after), table.dtype).view(*before, indices.numel(), *after)
+        yield lambda: torch.index_select(table, axis, row_indices(indices, table, axis, wrap), out=out)
 
     return run
 

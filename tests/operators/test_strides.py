@@ -101,7 +101,7 @@ class Trace:
             value = blob.value.to_bool() if isinstance(blob.value, PackedMask) else blob.value
             if isinstance(value, torch.Tensor):
                 self.results.append((f"output {position} of {op.definition.type}", value.clone()))
-                if blob.owned:  # The next operator may write into it, so it must not be a view of a fed tensor.
+                if blob.room is not None:  # It may be written into, so it must not be a view of a fed tensor.
                     shared = {tensor.untyped_storage().data_ptr() for _, tensor, _ in self.fed}
                     assert value.untyped_storage().data_ptr() not in shared, self.results[-1][0]
 

@@ -145,7 +145,7 @@ def test_forward_only_gives_the_same_and_keeps_no_scratch(device, way):
         """Bytes in the tape and the inner blobs, outside the states."""
         (op,) = (op for op in workspace.spaces.current().nets[stack.net.Name()].operators if op.inner_operators)
         values = [blob.value for inner in op.inner_operators for blob in inner.output_blobs]
-        assert not getattr(op.output_blobs[-1].value, "steps", None)
+        assert not getattr(op.output_blobs[-1].value, "kept", None)
         return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
 
     expected = Stack(ratio=0).create(way, np.float64).feed(150, 3, np.float64).run()

@@ -93,8 +93,7 @@ def features():
         "a ratio on a GPU": lambda: _torch.version_of(x),
         "forward-mode AD": lambda: torch.func.jvp(functional.dropout, (x,), (x,)),
         "torch.compile": lambda: torch.compile(lambda x: functional.dropout(x) * 2, backend="aot_eager")(x),
-        "LSTMs": lambda: _torch.packed_linear(torch.ones(4, 4), 2),
-        "wide LSTMs": lambda: _torch.onednn_linear(torch.ones(4, 4), torch.ones(4, 4)),
+        "step nets": lambda: _torch.copy_all([torch.ones(4)], [torch.zeros(4)]),
         "accelerate()": c2dropout.accelerate,
     }
 

@@ -118,22 +118,12 @@ def test_the_tensors_that_tracers_pass():
     assert seen and all(seen)
 
 
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
-def test_weights_packed_for_mkl():
-    x = torch.randn(3, 5)
-    for weight in (torch.randn(8, 5), torch.randn(5, 8).t()):
-        close(private.packed_linear(weight, 3)(x), x @ weight.t())
-    assert private.packed_linear(weight.double(), 3) is None
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_products_through_onednn(monkeypatch):
-    assert private.onednn_is_on()
-    for x in (torch.randn(3, 5), torch.randn(5, 3).t(), torch.randn(4, 10)[1:, ::2]):
-        for weight in (torch.randn(4, 5), torch.randn(5, 4).t()):
-            close(private.onednn_linear(x, weight), x @ weight.t())
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert not private.onednn_is_on()
+def test_many_copies_at_once():
+    sources = [torch.randn(3, 2).t(), torch.arange(4), torch.tensor(True), torch.randn(2).double()]
+    targets = [torch.empty(2, 3), torch.empty(4, dtype=torch.int64), torch.tensor(False), torch.empty(2)]
+    private.copy_all(targets, sources)
+    private.copy_all([], [])
+    assert all(torch.equal(target, source.to(target.dtype)) for target, source in zip(targets, sources, strict=True))
 
 
 def test_versions_count_writes():

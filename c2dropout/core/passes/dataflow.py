@@ -23,6 +23,10 @@ def is_unchanged_in_place(op: caffe2_pb2.OperatorDef, output: str) -> bool:
     return output in op.input and (op.type in _PASSING_THROUGH or is_fixed_in_test_mode(op))
 
 
+def reshapes(op: caffe2_pb2.OperatorDef) -> bool:
+    return op.type in _RESHAPING
+
+
 def changed_outputs(op: caffe2_pb2.OperatorDef) -> list[str]:
     """The outputs whose elements the operator may change."""
     reshaped = op.input[:1] if op.type in _RESHAPING else ()

@@ -1,10 +1,12 @@
 """What nets read and write at run time."""
 
 import contextlib
+import functools
+import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -23,16 +25,24 @@ class Sharing:
     """Grows when a blob is tied or exposed, so that a net can tell when to look at its blobs again."""
 
 
+class User(Protocol):
+    def forget(self) -> None: ...
+
+
 class Blob:
     """A named slot. Its value is None until written, and usually a tensor after that."""
 
-    __slots__ = ("__weakref__", "exposed", "name", "owned", "tie", "value", "withdrawn")
+    __slots__ = ("__weakref__", "exposed", "is_reused", "name", "room", "tie", "users", "value", "withdrawn")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.value: Any = None
-        self.owned = False
-        """Whether the value's memory is this blob's alone, and so may be written over."""
+        self.room: Any = None
+        """The memory that the value is in, if that is this blob's alone, and so may be written over."""
+        self.is_reused = False
+        """Whether a net gives it several values in each run. Its room then stays as large as the largest."""
+        self.users: weakref.WeakSet[User] | None = None
+        """Those that keep views of its memory, and must let go of them when it gets other memory."""
         self.exposed = False
         """Whether it has ever shared a tensor with the user, who may free that tensor's storage."""
         self.tie: Tie | None = None
@@ -42,6 +52,14 @@ class Blob:
     @property
     def exists(self) -> bool:
         return self.value is not None or not self.withdrawn
+
+    def hold(self, value: Any, room: Any = None) -> None:
+        """Takes a new value. Without a `room`, no operator will write into it."""
+        if self.users and value is not self.value and (room is None or room is not self.room):
+            with contextlib.suppress(KeyError):
+                while True:
+                    self.users.pop().forget()
+        self.value, self.room = value, room
 
     def expose(self) -> None:
         if not self.exposed:
@@ -70,7 +88,7 @@ class Tie:
     def __init__(self) -> None:
         self.members: list[weakref.ref[Blob]] = []
         self.owned = False
-        """Whether the memory is the members' alone. It stands in for their own flags, which stay false."""
+        """Whether the memory is the members' alone. It stands in for their rooms, which stay None."""
 
     def blobs(self) -> list[Blob]:
         return [blob for member in self.members if (blob := member()) is not None]
@@ -84,8 +102,8 @@ class _TiedBlob(Blob):
     def __setattr__(self, name: str, new: Any) -> None:
         tie = self.tie
         assert tie is not None
-        if name == "owned":
-            tie.owned = new
+        if name == "room":
+            tie.owned = new is not None
         elif name != "value":
             _assign(self, name, new)
         elif not _fits(self.value, new):
@@ -115,10 +133,10 @@ def tie_to(source: Blob, alias: Blob, view: Any) -> bool:
         if is_new:
             untie(alias)
             tie = source.tie or Tie()
-            tie.owned |= source.owned
+            tie.owned |= source.room is not None
             for blob in (source, alias):
                 if blob.tie is None:
-                    blob.owned, blob.tie, blob.__class__ = False, tie, _TiedBlob
+                    blob.room, blob.tie, blob.__class__ = None, tie, _TiedBlob
                     tie.members = [*map(weakref.ref, (*tie.blobs(), blob))]
         _assign(alias, "value", view)
         return is_new
@@ -172,9 +190,16 @@ def unpacked(value: Any) -> Any:
     return value.to_bool() if isinstance(value, PackedMask) else value
 
 
+def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    """A tensor made in inference mode could not be written to by a later run outside it."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS
+
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    # A tensor made in inference mode could not be written to by a later run outside it.
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+    with _outside_inference_mode():
         tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
     _native.advise_huge_pages(tensor)
     return tensor
@@ -186,7 +211,7 @@ def bind_read_only(blobs: Mapping[str, Blob], values: Mapping[str, Any]) -> None
         blob = blobs[name]
         if blob.tie:
             untie(blob)
-        blob.value, blob.owned = value, False
+        blob.hold(value)
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
@@ -213,14 +238,20 @@ class Output:
 
         Where the operator runs in place this may be the input itself. It is never a tensor that the user fed.
         """
-        blob, device = self._blob, device or self._device
-        held = blob.value
-        is_ours = blob.owned or (blob.tie and self._may_write(blob.tie))
-        reusable = is_ours and type(held) is Tensor and held.dtype is dtype and held.device == device
-        if reusable and held.shape == tuple(shape):
-            return held  # type: ignore[no-any-return]
-        tensor = blob.value = allocate(shape, dtype, device)
-        blob.owned = True
+        blob, device, shape = self._blob, device or self._device, tuple(shape)
+        held, room = blob.value, blob.room
+        is_ours = room is not None or (blob.tie and self._may_write(blob.tie))
+        if is_ours and type(held) is Tensor and held.device == device:
+            if held.dtype is dtype and held.shape == shape:
+                return held
+            if blob.is_reused and room is not None and blob not in self._inputs and not room.storage_offset():
+                size = math.prod(shape) * dtype.itemsize
+                if 0 < size <= room.nbytes:
+                    with _outside_inference_mode():
+                        view = blob.value = room.view(-1).view(torch.uint8)[:size].view(dtype).view(shape)
+                    return view  # type: ignore[no-any-return]
+        tensor = allocate(shape, dtype, device)
+        blob.hold(tensor, tensor)
         return tensor
 
     def _may_write(self, tie: Tie) -> bool:
@@ -236,17 +267,32 @@ class Output:
         target = self.empty(source.shape, source.dtype, device)
         return target if target is source else target.copy_(source)
 
+    def _copying(self, source: Tensor, device: torch.device | None = None) -> list[Callable[[], object]]:
+        """As `copy`, for a prepared operator: the steps that it takes."""
+        target = self.empty(source.shape, source.dtype, device)
+        return [] if target is source else [functools.partial(target.copy_, source)]
+
+    def _reshaping(self, source: Tensor, shape: Sequence[int]) -> list[Callable[[], object]]:
+        """The steps that give the result `source`'s elements in another shape. In place there are none."""
+        if source is self._blob.value and self._blob.room is not None:
+            self._blob.value = source.view(shape)
+            return []
+        return self._copying(source.reshape(shape))
+
     def _previous(self) -> Any:
         """The value that is about to be replaced, if its memory may be used again."""
-        return self._blob.value if self._blob.owned else None
+        return None if self._blob.room is None else self._blob.value
 
     def share(self, tensor: Tensor) -> None:
         """Makes the result a tensor whose memory something else uses too. No operator will write into it."""
-        self._blob.value, self._blob.owned = tensor, False
+        for each in self._inputs:
+            is_writable = isinstance(each.value, Tensor) and (each.room is not None or each.tie)
+            if is_writable and isinstance(tensor, Tensor) and share_memory(each.value, tensor):
+                each.room = None
+        self._blob.hold(tensor)
 
     def set(self, value: object) -> None:
         """Makes `value` the result. It must share memory with no input: use `copy` for a view."""
         if isinstance(value, Tensor):
             value = value.contiguous()
-        self._blob.value = value
-        self._blob.owned = not (isinstance(value, Tensor) and value.is_inference())
+        self._blob.hold(value, None if isinstance(value, Tensor) and value.is_inference() else value)

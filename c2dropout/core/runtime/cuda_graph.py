@@ -117,30 +117,33 @@ class Graph:
         everything = list(with_inner_operators(operators))
         # The graph has only addresses, so whatever it might use is kept alive here.
         self._before = {
-            blob: (blob.value, blob.owned) for op in everything for blob in (*op.input_blobs, *op.output_blobs)
+            blob: (blob.value, blob.room) for op in everything for blob in (*op.input_blobs, *op.output_blobs)
         }
         self._written = {blob for op in operators for blob in op.output_blobs}
         self._sources = {
-            blob: blob.value if blob.owned else allocate(blob.value.shape, blob.value.dtype, device) for blob in inputs
+            blob: allocate(blob.value.shape, blob.value.dtype, device) if blob.room is None else blob.value
+            for blob in inputs
         }
+        for op in everything:
+            op.forget_steps()  # So that any scratch of theirs comes from the graph's own memory.
         self._checks: list[tuple[str, RangeCheck]] = []
         self._graph, self.stream = torch.cuda.CUDAGraph(), _free_stream(device)
         try:
             for blob, source in self._sources.items():
-                blob.value, blob.owned = source, True
+                blob.hold(source, source)
             with _capturing(self._graph, self.stream):
                 for op in operators:
                     self._capture(op)
                 self._carry_over()
-            self._results = {blob: (blob.value, blob.owned) for blob in self._written}
+            self._results = {blob: (blob.value, blob.room) for blob in self._written}
         except torch.OutOfMemoryError:
             raise NotCapturedError("the GPU has too little free memory") from None
         except RuntimeError as error:
             # torch's advice to pin memory is of no use to someone who wrote a net.
             raise NotCapturedError(_TORCH_WAITING.sub("it waits for the GPU", str(error))) from error
         finally:
-            for blob, (value, owned) in self._before.items():
-                blob.value, blob.owned = value, owned
+            for blob, (value, room) in self._before.items():
+                blob.hold(value, room)
 
         self._changed = [value for value, _ in self._results.values() if isinstance(value, Tensor) and value.is_cuda]
         # An input that is only read is still written when its blob has moved elsewhere, and must be copied in.
@@ -173,17 +176,17 @@ class Graph:
         # A result that is a view of such an input keeps this run's values.
         for blob in self._written:
             if isinstance(blob.value, Tensor) and any(share_memory(blob.value, each) for each in moved.values()):
-                blob.value = blob.value.clone()
+                blob.hold(copy := blob.value.clone(), None if blob.room is None else copy)
         for blob, source in moved.items():
-            blob.value, blob.owned = source.copy_(blob.value), True
+            blob.hold(source.copy_(blob.value), source)
 
     def replay(self) -> None:
         for blob, source in self._sources.items():
             if blob.value is not source:
                 if not blob.value.is_set_to(source):
                     source.copy_(blob.value.clone() if share_memory(blob.value, source) else blob.value)
-                if blob.owned:
-                    blob.value = source
+                if blob.room is not None:
+                    blob.hold(source, source)
         if self._checks:
             summaries = [check.summary() for _, check in self._checks]
             found = torch.cat(summaries).cpu().split_with_sizes([len(summary) for summary in summaries])
@@ -192,8 +195,8 @@ class Graph:
                     check.verify(values.tolist())
         self._graph.replay()
         increment_version(self._changed)
-        for blob, (value, owned) in self._results.items():
-            blob.value, blob.owned = value, owned
+        for blob, (value, room) in self._results.items():
+            blob.hold(value, room)
 
 
 def _same_check(a: RangeCheck, b: RangeCheck) -> bool:

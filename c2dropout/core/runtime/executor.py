@@ -7,6 +7,7 @@ import torch
 
 from c2dropout.core.autodiff.overwrites import check_outer_ties
 from c2dropout.core.errors import OperatorError, blame, blaming, operator_label, suggestion
+from c2dropout.core.passes.dataflow import reshapes
 from c2dropout.core.passes.dropout_modes import settle_modes
 from c2dropout.core.registry import Run
 from c2dropout.core.runtime.blobs import Blob, Sharing, adding_blobs
@@ -67,9 +68,14 @@ class BoundNet:
                 if name not in visible:
                     raise OperatorError(f'net "{net.name}" never writes its output "{name}"{suggestion(name, visible)}')
             blobs.update(created)
+        written: set[Blob] = set()
         for operator in self.operators:
             for blob in operator.output_blobs:
                 blob.withdrawn = False
+                blob.is_reused |= blob in written and (
+                    blob not in operator.input_blobs or reshapes(operator.definition)
+                )
+                written.add(blob)
 
     def _check_sharing(self) -> None:
         """Raises if memory that the net's blobs share, with the user or with each other, makes a run unsafe."""

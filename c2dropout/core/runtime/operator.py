@@ -15,6 +15,7 @@ from c2dropout.core.arguments import Arguments
 from c2dropout.core.devices import device_kind, torch_device
 from c2dropout.core.errors import OperatorError, blame, suggestion
 from c2dropout.core.runtime.blobs import Blob, BlobTable, Output, unpacked
+from c2dropout.core.runtime.prepared import Prepared, Reading
 from c2dropout.core.runtime.randomness import MaskStream, Randomness
 from c2dropout.proto import caffe2_pb2
 
@@ -60,6 +61,8 @@ class Operator:
         """The engine that last ran. One that hands a run over to another says so here."""
 
         self._blobs = blobs
+        self._is_prepared = False
+        self._readings: list[Reading] = []
         self._masks: MaskStream | None = None
         self.input_blobs: list[Blob] = []
         for name in definition.input:
@@ -104,20 +107,43 @@ class Operator:
                 if not self.definition.is_gradient_op:  # Only the set-up knows the defaults that this goes by.
                     self.schema.check_arguments(self.args, self.label)
                 kept = run if type(run).__weakrefoffset__ else functools.partial(run)
-                self._run = weakref.proxy(kept)
+                self._run: Any = weakref.proxy(kept)
+                self._is_prepared = isinstance(run, Prepared)
                 return kept
         raise ValueError(f"has no engine for {device_kind(self.option.device_type)} devices")
 
+    def read(self, tensor: Tensor) -> Any:
+        """`tensor.tolist()`, for a prepared function. It is prepared again whenever these values change."""
+        self._readings.append((tensor.tolist, values := tensor.tolist()))
+        return values
+
+    def forget_steps(self) -> None:
+        if self._is_prepared:
+            self._run.forget()
+
     def run(self) -> None:
-        device = self.device
-        values = [blob.value for blob in self.input_blobs]
+        values = None
         try:
+            if self._is_prepared and (kept := self._run.kept) is not None and kept.run():
+                return
+            kept = None  # Its memory may be needed.
+            self._readings.clear()
+            values, device = [blob.value for blob in self.input_blobs], self.device
+            # Steps may keep only views of the inputs. A conversion is a copy, and so may be the reshaping of a tensor
+            # that is not plainly laid out.
+            may_keep = self._is_prepared
             for position, value in enumerate(values):
                 if type(value) is not Tensor or value.device != device:
                     values[position] = self._convert_input(position, value)
-            self._run(*values)
+                    may_keep = may_keep and values[position] is value
+                if may_keep and isinstance(value, Tensor) and (not value.is_contiguous() or value.is_neg()):
+                    may_keep = False
+            steps = self._run(*values)
+            if may_keep and not any([blob.tie for blob in self.output_blobs]):  # noqa: C419
+                self._run.keep(steps, self.input_blobs, values, self.output_blobs, self._readings)
         except BaseException as error:
-            self._restore_inputs(values)
+            if values is not None:
+                self._restore_inputs(values)
             if isinstance(error, OperatorError) or not isinstance(error, Exception):
                 raise
             blame(self.label, error)
@@ -127,7 +153,7 @@ class Operator:
         written = set(self.output_blobs)
         for blob, value in zip(self.input_blobs, values, strict=True):
             if blob in written and blob.value is not value:
-                blob.value, blob.owned = value, False
+                blob.hold(value)
 
     def _convert_input(self, position: int, value: Any) -> Any:
         """Handles an input that is not a tensor on the operator's device."""

@@ -50,9 +50,9 @@ def _infer(operator: Operator) -> None:
         if not _needs_values(error.__cause__ or error):
             raise
     for blob in operator.output_blobs:
-        blob.value = None
+        blob.hold(None)
     for blob, result in zip(operator.output_blobs, results, strict=False):
-        blob.value, blob.owned = result, False
+        blob.hold(result)
 
 
 def _needs_values(error: BaseException) -> bool:

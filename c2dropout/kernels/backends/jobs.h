@@ -31,22 +31,51 @@ struct SumJob {
   u64 split;
 };
 
-// One time step of an LSTM, after its matrix product. Backward reads the gates that forward activated.
+// As in CELLS in jobs.py. A GRU whose reset gate comes before a product takes two in each step, kGruReset and kGru.
+enum class CellKind : int { kLstm, kGruReset, kGru, kLinearGru, kTanh, kRelu };
+
+// One time step of a recurrent layer, between its matrix products. layers/recurrent.py says what each tensor holds.
+// A kind leaves alone those that it does not need, and cells.h shows which may be null.
 template <typename T>
 struct Cell {
+  int kind;  // With `backward`, it is for the CPU. The GPU's kernel has both as template parameters.
+  bool backward;
+  const T* input;
+  const T* product;  // Forward, this step's. Backward, the last one that was made, with one value for each unit.
+  const T* bias;
   T* gates;
-  const T* c_before;
-  T* c;
-  // Forward: h_before gives h. Backward: dh and dc go back one step in place, after taking what comes from above.
   const T* h_before;
   T* h;
-  const T* dh_above;  // May be null, as may dc_above and lengths.
+  const T* c_before;
+  T* c;
+  const T* factors;
+  const T* next_factors;
+  T* next_fed;
+  const T* dh_above;
   const T* dc_above;
-  T* dh;
+  T* dh;  // This and dc go back one step, in place.
   T* dc;
-  T* dgates;  // Null in the forward pass.
+  T* dgates;
+  T* dproduct;
   const i64* lengths;
-  i64 step;
+  i64 step, steps;
   u64 size, width;
+  double forget_bias;
   bool drop_states;
+  bool carries;  // Whether dh and dc come with gradients in them.
+};
+
+// One update of SGD with momentum. Each result is its input, or overlaps none. The parameter's two may be null.
+template <typename T>
+struct Momentum {
+  const T* grad;
+  const T* velocity;
+  const T* param;
+  const float* rate;
+  T* step;
+  T* new_velocity;
+  T* new_param;
+  u64 size;
+  double momentum;
+  bool nesterov;
 };

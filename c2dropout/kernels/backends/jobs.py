@@ -4,7 +4,7 @@ If the plan has a key, the mask is drawn, from the stream's `runs`. If not, it i
 keeps everything and scales nothing.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 from c2dropout.kernels.mask.layout import Layout
 from c2dropout.kernels.mask.shards import WHOLE, Runs
@@ -13,6 +13,8 @@ from c2dropout.kernels.plans import Operand, Plan
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 GATED = ACTIVATIONS[2:]
 """Those whose derivative needs the input."""
+CellKind = Literal["lstm", "gru_reset", "gru", "linear_gru", "tanh", "relu"]
+CELLS: tuple[CellKind, ...] = get_args(CellKind)
 
 
 class DropoutJob(NamedTuple):

@@ -65,7 +65,12 @@ NB_MODULE(_native, module) {
            "operand_name"_a, "key_type"_a, "device_key_type"_a, "most_plans"_a)
       .def_ro("plans", &Runner::plans)
       .def("run", &Runner::run, "planner"_a, "options"_a, "tensors"_a, "rule"_a = nb::none(), "key"_a = nb::none(),
-           "backend"_a = nb::none(), "time_step"_a = 0);
+           "backend"_a = nb::none());
+  nb::class_<BoundCall>(module, "BoundCall")
+      .def(nb::init<Runner&, nb::object, nb::tuple, nb::tuple, nb::object, nb::object>(), "runner"_a, "planner"_a,
+           "options"_a, "tensors"_a, "rule"_a = nb::none(), "backend"_a = nb::none(), nb::keep_alive<1, 2>())
+      .def("__call__", &BoundCall::run, "key"_a = nb::none(), "time_step"_a = 0);
   bind_eager(module);
+  bind_steps(module);
   nb::set_leak_warnings(false);  // The back ends last as long as the process.
 }

@@ -209,16 +209,40 @@ void Runner::execute(const Plan& plan, Frame& frame, int64_t time_step) {
   if (!plan.overwritten.empty()) torch->increment_version(frame.pick(plan.overwritten));
 }
 
-nb::tuple Runner::run(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle rule, nb::handle key,
-                      nb::handle backend, int64_t time_step) {
-  Frame frame;
+nb::object Runner::admit(Frame& frame, nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle type_of_key,
+                         nb::handle backend) {
   if (!frame.add_tensors(tensors, false)) frame.refuse(operand_name_(planner, options, frame.count - kFirstTensor));
+  const nb::object plan = plan_for(planner, options, frame, type_of_key, backend);
+  if (plan.is_none()) throw nb::type_error("a kernel cannot take these options");
+  return plan;
+}
+
+nb::tuple Runner::run(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle rule, nb::handle key,
+                      nb::handle backend) {
+  Frame frame;
+  const nb::object held = admit(frame, planner, options, tensors, key.type(), backend);
   frame.values[kRuleSlot] = nb::borrow(rule), frame.values[kKeySlot] = nb::borrow(key);
-  const nb::object held = plan_for(planner, options, frame, key.type(), backend);
-  if (held.is_none()) throw nb::type_error("a kernel cannot take these options");
   const Plan& plan = nb::cast<const Plan&>(held);
-  execute(plan, frame, time_step);
+  execute(plan, frame);
   return frame.pick(plan.results);
+}
+
+void BoundCall::run(nb::handle key, int64_t time_step) {
+  const auto is_unmoved = [](const Sighting& each) { return each.is_unmoved(); };
+  if (!key.type().is(key_type_) || !std::all_of(seen_.begin(), seen_.end(), is_unmoved)) {
+    key_type_.reset(), seen_.clear(), frame_ = Frame();
+    plan_ = runner_.admit(frame_, planner_, options_, tensors_, key.type(), backend_);
+    for (nb::handle tensor : tensors_) {
+      if (!tensor.is_none()) seen_.emplace_back(tensor);
+    }
+    key_type_ = nb::borrow(key.type()), frame_.values[kRuleSlot] = rule_;
+  }
+  frame_.values[kKeySlot] = nb::borrow(key);
+  runner_.execute(*nb::inst_ptr<Plan>(plan_), frame_, time_step);
+  // What the plan allocated lasts for one run.
+  for (size_t slot = frame_.count; slot < kMostSlots && frame_.values[slot]; ++slot) {
+    frame_.values[slot].reset(), frame_.memory[slot] = Memory();
+  }
 }
 
 }  // namespace c2dropout

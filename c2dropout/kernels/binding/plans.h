@@ -87,7 +87,10 @@ class Runner {
   // The frame has its rule and its key by now.
   void execute(const Plan& plan, Frame& frame, int64_t time_step = 0);
   nb::tuple run(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle rule, nb::handle key,
-                nb::handle backend, int64_t time_step);
+                nb::handle backend);
+  // Fills an empty frame with the tensors, and returns their Plan.
+  nb::object admit(Frame& frame, nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle key_type,
+                   nb::handle backend);
 
   const nb::type_object key_type, device_key_type;
   nb::dict plans;
@@ -101,6 +104,24 @@ class Runner {
   Draw last_draw_{};  // Of that rule, with no key.
 };
 
+// A call that is made again and again on the same tensors. It finds its plan once, and again only if one of them moves.
+class BoundCall {
+ public:
+  BoundCall(Runner& runner, nb::object planner, nb::tuple options, nb::tuple tensors, nb::object rule,
+            nb::object backend)
+      : runner_(runner), planner_(planner), rule_(rule), backend_(backend), options_(options), tensors_(tensors) {}
+
+  void run(nb::handle key, int64_t time_step);
+
+ private:
+  Runner& runner_;
+  nb::object planner_, rule_, backend_, key_type_, plan_;
+  nb::tuple options_, tensors_;
+  std::vector<Sighting> seen_;
+  Frame frame_;
+};
+
 void bind_eager(nb::module_& module);
+void bind_steps(nb::module_& module);
 
 }  // namespace c2dropout

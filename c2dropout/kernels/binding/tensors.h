@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <string>
+#include <vector>
 
 #include "dlpack.h"
 
@@ -129,6 +130,38 @@ struct Memory {
  private:
   int64_t skipped_bytes(nb::handle x) const { return nb::cast<int64_t>(C2D_CALL(x, storage_offset)) * item_size; }
   int64_t held_bytes(nb::handle x) const { return nb::cast<int64_t>(C2D_CALL(C2D_CALL(x, untyped_storage), nbytes)); }
+};
+
+// An object, and if it is a tensor with memory, where its elements were. Torch can change that under the same object.
+class Sighting {
+ public:
+  explicit Sighting(nb::handle seen) : object(nb::borrow(seen)) {
+    Memory memory;
+    if (memory.locate(seen) != Flaw::kNone) return;
+    has_memory_ = true, address_ = memory.address, item_size_ = memory.item_size;
+    sizes_.reserve(2 * memory.view.rank);
+    sizes_.assign(memory.view.shape, memory.view.shape + memory.view.rank);
+    sizes_.insert(sizes_.end(), memory.view.strides, memory.view.strides + memory.view.rank);
+  }
+
+  bool is_unmoved() const {
+    if (!has_memory_) return true;
+    dlpack::View now;
+    if (torch->exchange->view(object.ptr(), &now)) return PyErr_Clear(), false;
+    return reinterpret_cast<uintptr_t>(now.data) + now.byte_offset == address_ &&
+           std::max(now.type_bits * now.type_lanes / 8, 1) == item_size_ &&
+           2 * static_cast<size_t>(now.rank) == sizes_.size() &&
+           std::equal(now.shape, now.shape + now.rank, sizes_.begin()) &&
+           std::equal(now.strides, now.strides + now.rank, sizes_.begin() + now.rank);
+  }
+
+  nb::object object;
+
+ private:
+  bool has_memory_ = false;
+  uintptr_t address_ = 0;
+  int64_t item_size_ = 0;
+  std::vector<int64_t> sizes_;  // The shape, and then the strides.
 };
 
 }  // namespace c2dropout

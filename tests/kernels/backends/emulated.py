@@ -27,8 +27,8 @@ class EmulatedBackend(CpuBackend):
         self.time_step = 0
         """The binding does not tell a call which it is."""
 
-    def launch(self, plan, kernel, fields):
-        super().launch(plan, kernel, fields)
+    def launch(self, plan, kernel, fields, cost=None):
+        super().launch(plan, kernel, fields, cost)
         launch = plan.steps.pop()
         pointers = [(position, address) for position, address in launch.addresses if address.slot is not None]
 

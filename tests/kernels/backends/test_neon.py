@@ -8,14 +8,13 @@ import subprocess
 import pytest
 import torch
 
-from c2dropout.kernels import Key
+from c2dropout.kernels import Key, layers, plans
 from c2dropout.kernels.backends.jobs import ACTIVATIONS
-from c2dropout.kernels.layers import lstm
 from tests.fused_reference import TYPE_PAIRS
 from tests.kernels import test_layouts, test_shards
 from tests.kernels.backends.emulated import EmulatedBackend
 from tests.kernels.conftest import Subject
-from tests.kernels.layers.test_lstm import both_passes
+from tests.kernels.layers import test_momentum, test_products, test_recurrent
 from tests.kernels.mask.test_stream import MASK_VECTORS
 from tests.kernels.test_fused import check_fused, check_norm
 from tests.strategies import View
@@ -90,24 +89,28 @@ def test_the_norm(subject, kind):
         check_norm(subject, rows, width, types, kind, None, Key(4), (False, False, False))
 
 
-@pytest.mark.parametrize("drop_states", [False, True])
-def test_the_lstm_cell(subject, monkeypatch, drop_states):
-    def emulated_cell(tape, gradients):
-        def step(t):
-            subject.backend.time_step = t
-            cell(t)
+@pytest.fixture
+def emulated_layers(subject, monkeypatch):
+    def bind(*arguments):
+        def call(key=None, time_step=0):
+            subject.backend.time_step = time_step
+            bound(key, time_step)
+            subject.backend.time_step = 0
 
-        cell = real(tape, gradients)
-        return step
+        bound = real(*arguments)
+        return call
 
-    real = lstm._cell
-    steps, batch, width = 3, 8, 301
-    state, sequence = (batch, width), (steps, batch, width)
-    shapes = [(steps, batch, 4 * width), *[(steps + 1, *state)] * 2, (4 * width, width), sequence]
-    values = [torch.randn(shape) for shape in (*shapes, state, state, sequence, sequence)]
-    values[3] /= width
-    arguments = values, torch.arange(batch), drop_states, "cpu"
-    expected = both_passes(*arguments, torch.float64)
-    monkeypatch.setattr(lstm, "backend_for", lambda device: subject.backend)
-    monkeypatch.setattr(lstm, "_cell", emulated_cell)
-    torch.testing.assert_close(both_passes(*arguments, torch.float32), expected)
+    real = plans.bind
+    monkeypatch.setattr(plans, "bind", bind)
+    monkeypatch.setattr(layers, "backend_for", lambda device: subject.backend)
+
+
+@pytest.mark.parametrize("kind", test_recurrent.KINDS)
+def test_recurrent_layers(emulated_layers, kind):
+    test_recurrent.check_layer(kind, (4, 11, 37), True, kind == "tanh", True, "cpu")
+
+
+def test_small_products_and_momentum(emulated_layers):
+    for layout in test_products.LAYOUTS:
+        test_products.check_small(23, 131, 45, layout, layout, True)
+    test_momentum.check_update("cpu", 1001, True, True, True)

@@ -142,10 +142,15 @@ def test_zero_gradient_gives_zeros(device):
 @pytest.mark.parametrize(
     ("kind", "inputs", "arguments", "message"),
     [
-        ("GRUUnit", [reals(3, 2), STEP[1], ints(1, 1, 1), ints(0)], {}, r"\[1, batch, width\], got \[3, 2\]"),
-        ("GRUUnit", [STEP[0], reals(1, 3, 8), ints(1, 1, 1), ints(0)], {}, r"gates must have shape \[1, 3, 6\]"),
-        ("GRUUnit", [STEP[0], STEP[1].astype("f"), ints(1, 1, 1), ints(0)], {}, "must have one type"),
-        ("GRUUnit", [*STEP, ints(1), ints(0)], {}, r"lengths must have shape \[3\], got \[1\]"),
+        (
+            "GRUUnit",
+            [reals(3, 2), STEP[1], ints(1, 1, 1), ints(0)],
+            {},
+            r"state must have shape \[1, 3, 2\], got \[3, 2\]",
+        ),
+        ("GRUUnit", [STEP[0], reals(1, 3, 8), ints(1, 1, 1), ints(0)], {}, r"gates must have shape .*3 \* width"),
+        ("GRUUnit", [STEP[0], STEP[1].astype("f"), ints(1, 1, 1), ints(0)], {}, "but a state is torch.float64"),
+        ("GRUUnit", [*STEP, ints(1), ints(0)], {}, r"each of 3 sequences, got shape \[1\]"),
         ("GRUUnit", [*STEP, reals(3), ints(0)], {}, "lengths must be int32 or int64"),
         ("GRUUnit", [*STEP, ints(1, 1, 1), ints(0, 1)], {}, "timestep must have one element"),
         ("GRUUnit", [*STEP, ints(0)], {}, "takes 4 inputs with sequence_lengths=1, got 3"),

@@ -21,7 +21,10 @@ from c2dropout.kernels.mask.shards import Runs
 from c2dropout.kernels.operands import DTYPES, converted, real_type
 from c2dropout.kernels.plans import KEY, Operand, Plan
 
-JOBS = dict(plain="Job", strided="StridedJob", fused="FusedJob", norm="NormJob", sums="TypedSumJob", lstm="Cell<float>")
+JOBS = {
+    **dict(plain="Job", strided="StridedJob", fused="FusedJob", norm="NormJob", sums="TypedSumJob"),
+    **dict(cell="Cell<float>", product="ProductJob", momentum="Momentum<float>"),
+}
 """The struct that each kernel in dispatch.cc takes."""
 _MOST_PARTS = 128
 
@@ -35,8 +38,14 @@ class CpuBackend:
         self.name, self._stream_from = instruction_set, stream_from
         self._kernels = {name: _native.CpuKernel(name, instruction_set) for name in JOBS}
 
-    def launch(self, plan: Plan, kernel: str, fields: Mapping[str, Any]) -> None:
-        plan.launch(self._kernels[kernel], plan.elements, structs.layout_of("cpu", JOBS[kernel]), fields)
+    def launch(self, plan: Plan, kernel: str, fields: Mapping[str, Any], cost: int | None = None) -> None:
+        """`cost` decides whether threads start. It is the number of elements in a dropout that takes as long."""
+        plan.launch(
+            self._kernels[kernel],
+            plan.elements if cost is None else cost,
+            structs.layout_of("cpu", JOBS[kernel]),
+            fields,
+        )
 
     def dropout(self, plan: Plan, job: DropoutJob) -> None:
         source, target, shifted, bits, runs, layout = job[:6]

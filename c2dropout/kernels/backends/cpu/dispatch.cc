@@ -9,8 +9,10 @@
 #include <sys/mman.h>
 #endif
 
-#define C2D_KERNELS(isa) \
-  InstructionSet { #isa, isa::flat, isa::strided, isa::fused, isa::norm, isa::column_sums, isa::cell }
+#define C2D_KERNELS(isa)                                                                                           \
+  InstructionSet {                                                                                                 \
+    #isa, isa::flat, isa::strided, isa::fused, isa::norm, isa::column_sums, isa::cell, isa::product, isa::momentum \
+  }
 
 namespace c2dropout {
 namespace {
@@ -108,9 +110,27 @@ void run(const InstructionSet& isa, const NormJob& job, int threads) {
 void run(const InstructionSet& isa, const TypedSumJob& job, int) { isa.column_sums(job); }
 
 void run(const InstructionSet& isa, const Cell<float>& cell, int threads) {
-  in_shares(cell.size / cell.width, 1, cell.size >= 2048 ? threads : 1, threads, [&](int64_t begin, int64_t end) {
+  in_shares(cell.size / cell.width, 1, threads, threads, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) isa.cell(cell, row);
   });
+}
+
+// Threads share out the columns, so that each reads its own part of the right factor, unless there are too few.
+void run(const InstructionSet& isa, const ProductJob& job, int threads) {
+  const int64_t blocks = (job.columns + kProductBlock - 1) / kProductBlock;
+  if (job.rows <= job.columns || blocks >= 4 * threads) {
+    return in_shares(blocks, 1, threads, threads,
+                     [&](int64_t begin, int64_t end) { isa.product(job, begin * kProductBlock, end * kProductBlock); });
+  }
+  in_shares(job.rows, 1, job.rows / 8, threads, [&](int64_t begin, int64_t end) {
+    ProductJob part = job;
+    part.left += begin * job.left_down, part.result += begin * job.result_down, part.rows = end - begin;
+    isa.product(part, 0, blocks * kProductBlock);
+  });
+}
+
+void run(const InstructionSet& isa, const Momentum<float>& job, int threads) {
+  share_out(job.size, kTile, job.size, threads, [&](int64_t begin, int64_t end) { isa.momentum(job, begin, end); });
 }
 
 template <typename AnyJob>
@@ -122,8 +142,10 @@ Entry entry(const char* name) {
 }  // namespace
 
 const std::vector<Entry>& entries() {
-  static const std::vector<Entry> all{entry<Job>("plain"),    entry<StridedJob>("strided"), entry<FusedJob>("fused"),
-                                      entry<NormJob>("norm"), entry<TypedSumJob>("sums"),   entry<Cell<float>>("lstm")};
+  static const std::vector<Entry> all{entry<Job>("plain"),          entry<StridedJob>("strided"),
+                                      entry<FusedJob>("fused"),     entry<NormJob>("norm"),
+                                      entry<TypedSumJob>("sums"),   entry<Cell<float>>("cell"),
+                                      entry<ProductJob>("product"), entry<Momentum<float>>("momentum")};
   return all;
 }
 

@@ -16,6 +16,8 @@ struct InstructionSet {
   NormKernel* norm;
   SumKernel* column_sums;
   CellKernel* cell;
+  ProductKernel* product;
+  MomentumKernel* momentum;
 };
 
 // Those that this processor can run, slowest first.

@@ -121,6 +121,27 @@ using SumKernel = void(const TypedSumJob& job);
 // Does one sequence of the batch.
 using CellKernel = void(const Cell<float>& cell, int64_t row);
 
+// A product's columns are padded to a multiple of this, and threads divide them at those.
+constexpr int64_t kProductBlock = 64;
+
+// result = left * right + bias, where `right` is depth x columns. No size is 0, and the bias may be null.
+// If there is no `left`, `right` is only laid out in `panels`. A later job may give those in its place.
+struct ProductJob {
+  const float* left;
+  const float* right;
+  float* panels;
+  const float* bias;
+  float* result;
+  int64_t left_down, left_across, right_down, right_across, result_down;  // Strides, in elements.
+  int64_t rows, depth, columns;
+};
+
+// Does columns [begin, end), which are multiples of kProductBlock.
+using ProductKernel = void(const ProductJob& job, int64_t begin, int64_t end);
+
+// Does elements [begin, end).
+using MomentumKernel = void(const Momentum<float>& job, int64_t begin, int64_t end);
+
 // Each instruction set has its own copy of the kernels, in a namespace of its name.
 #define C2D_DECLARE_KERNELS(isa) \
   namespace isa {                \
@@ -130,6 +151,8 @@ using CellKernel = void(const Cell<float>& cell, int64_t row);
   NormKernel norm;               \
   SumKernel column_sums;         \
   CellKernel cell;               \
+  ProductKernel product;         \
+  MomentumKernel momentum;       \
   }
 C2D_DECLARE_KERNELS(baseline)
 C2D_DECLARE_KERNELS(avx2)

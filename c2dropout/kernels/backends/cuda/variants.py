@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 
 from c2dropout.kernels.backends import structs
+from c2dropout.kernels.backends.jobs import CELLS, CellKind
 from c2dropout.kernels.plans import Struct
 
 Mask = Literal["kRead", "kDraw", "kDrawAndSave", "kAll"]
@@ -107,14 +108,39 @@ class SumVariant(NamedTuple):
 
 
 class CellVariant(NamedTuple):
-    """Of lstm.cuh."""
+    """Of layers.cuh."""
 
     dtype: torch.dtype
-    forward: bool
+    kind: CellKind
+    backward: bool
 
     def kernel(self) -> Kernel:
-        name = self.dtype, "lstm", "forward" if self.forward else "backward"
-        return make_kernel(name, "lstm.cuh", template("lstm_cell", *self), template("Cell", self.dtype), 1)
+        name = self.dtype, self.kind, "backward" if self.backward else "forward"
+        call = template("recurrent_cell", self.dtype, CELLS.index(self.kind), self.backward)
+        return make_kernel(name, "layers.cuh", call, template("Cell", self.dtype), 1)
+
+
+class MomentumVariant(NamedTuple):
+    """Of layers.cuh."""
+
+    dtype: torch.dtype
+    name: Literal["momentum"] = "momentum"
+    """It tells this apart from a SumVariant."""
+
+    def kernel(self) -> Kernel:
+        call, job = template("momentum", self.dtype), template("Momentum", self.dtype)
+        return make_kernel(self, "layers.cuh", call, job, 1, threads=256)
+
+
+class ProductVariant(NamedTuple):
+    """Of product.cuh. A launch's size is its number of blocks."""
+
+    tiles: int
+    shares: int
+
+    def kernel(self) -> Kernel:
+        call, threads = template("product", *self), 32 * self.tiles * self.shares
+        return make_kernel(("product", *self), "product.cuh", call, "Product", 1, threads)._replace(block_elements=1)
 
 
 class ImageVariant(NamedTuple):
