@@ -2,12 +2,12 @@
 
 from c2dropout.data_parallel_model.blockwise import Parallelize_BMUF, Parallelize_CPU_BMUF, Parallelize_GPU_BMUF
 from c2dropout.data_parallel_model.checkpoints import FinalizeAfterCheckpoint, GetCheckpointParams
+from c2dropout.data_parallel_model.memory import OptimizeGradientMemory
 from c2dropout.data_parallel_model.nets import (
     AddBlobSync,
     ConvertNetForDevice,
     ExtractPredictorNet,
     GetLearningRateBlobNames,
-    OptimizeGradientMemory,
     stripBlobName,
 )
 from c2dropout.data_parallel_model.running import CreateNet, RunInitNet, RunNet, RunWarmup, Synchronize

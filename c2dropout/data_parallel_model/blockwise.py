@@ -10,7 +10,7 @@ from typing import Any
 from c2dropout import core
 from c2dropout.core import BlobReference
 from c2dropout.core.building.references import BlobLike
-from c2dropout.data_parallel_model import building, checkpoints, recording, sharing
+from c2dropout.data_parallel_model import building, checkpoints, memory, recording, sharing
 from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
 from c2dropout.data_parallel_model.nets import AddBlobSync
 from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
@@ -82,6 +82,8 @@ def Parallelize_BMUF(
                 velocity = BlobReference(op.input[1])
                 block_end.ConstantFill(velocity, velocity, value=0.0, device_option=op.device_option)
         recording.add_recording(model, replicas)
+    if optimize_gradient_memory:
+        memory.OptimizeGradientMemory(model, None, (), recycle_activations=False)
 
 
 def _add_global_update(

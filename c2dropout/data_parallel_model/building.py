@@ -82,6 +82,7 @@ def add_forward_passes(
         return [full_name(loss) for loss in losses]
 
     found = for_each_replica(model, replicas, build)
+    replicas.losses = [name for losses in found for name in losses]
     model.Validate()
     return found
 

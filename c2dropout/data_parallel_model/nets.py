@@ -1,7 +1,5 @@
 """Reads and edits the nets of a data-parallel model."""
 
-from collections.abc import Iterable
-
 from c2dropout import core, model_helper
 from c2dropout.core import GradientSlice
 from c2dropout.core.building.references import BlobLike, Blobs, as_list, blob_name
@@ -37,13 +35,6 @@ def AddBlobSync(model: ModelHelper, blobs: Blobs, net: core.Net | None = None) -
     groups = [replicas.counterparts(replicas.prefixes[0] + name) for name in sorted(set(names))]
     device_map = sharing.device_map_of(model.param_init_net, model.net, net)
     net.extend_ops(sharing.broadcasts(replicas, groups, device_map, resize=True))
-
-
-def OptimizeGradientMemory(
-    model: ModelHelper, input_shapes: object, excluded_blobs: Iterable[BlobLike], recycle_activations: bool
-) -> None:
-    """Leaves the net as it is, as `memonger` does, and so saves no memory."""
-    replicas_of(model)
 
 
 def ConvertNetForDevice(net: core.Net, device: caffe2_pb2.DeviceOption | None = None) -> core.Net:

@@ -52,6 +52,8 @@ class Replicas:
     """One for each device. The first replica leads: it holds sums, and talks to other processes."""
     processes: Processes | None
     fingerprint: str = ""
+    losses: list[str] = field(default_factory=list)
+    """Those of all replicas."""
     records: Records | None = None
     own_state: list[str] = field(default_factory=list)
     """The state that summed gradients do not keep alike."""

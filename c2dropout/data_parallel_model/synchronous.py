@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from c2dropout.core import Arguments
+from c2dropout.core.building.references import Blobs
 from c2dropout.core.runtime.randomness import RANDOM_FILLS
-from c2dropout.data_parallel_model import building, checkpoints, recording, sharing, state
+from c2dropout.data_parallel_model import building, checkpoints, memory, recording, sharing, state
 from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
 from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
 from c2dropout.data_parallel_model.replicas import Replicas
@@ -27,7 +28,7 @@ def Parallelize(
     broadcast_computed_params: bool = True,
     optimize_gradient_memory: bool = False,
     dynamic_memory_management: bool = False,
-    blobs_to_keep: object = None,
+    blobs_to_keep: Blobs | None = None,
     use_nccl: bool = False,
     max_concurrent_distributed_ops: int = 16,
     cpu_device: bool = False,
@@ -46,7 +47,11 @@ def Parallelize(
             With neither, the model only runs forwards.
         devices, cpu_device: The numbers of this process's devices, and whether they are CPUs instead of GPUs.
         rendezvous: How to find the other processes. With None, a process that torchrun started joins the others.
-        barrier_net_timeout_sec: How long to wait for them. docs/data-parallel.md has the remaining arguments.
+        barrier_net_timeout_sec: How long to wait for them.
+        optimize_gradient_memory: Has the gradients between layers share their memory.
+        dynamic_memory_management: Frees each temporary blob after its last use.
+        blobs_to_keep: Blobs that those two leave alone, named without their `gpu_N/` or `cpu_N/`.
+            docs/data-parallel.md has the remaining arguments.
     Raises:
         ValueError: Both kinds of update are given, the replicas' parameters differ, or an option is not supported.
     """
@@ -81,6 +86,8 @@ def Parallelize(
             known = vars(model)
             net_transformer_fun(model, len(replicas.options), known["_device_prefix"], known["_device_type"])
         if not trains:
+            if dynamic_memory_management:
+                memory.release(model, blobs_to_keep)
             return
 
         trained = building.parameter_groups(replicas, model.params, "is a parameter")
@@ -108,6 +115,10 @@ def Parallelize(
         changing = dict.fromkeys([*state.changed_by_steps(model, replicas), *noise])
         replicas.own_state = [name for name in changing if name not in synchronized]
         recording.add_recording(model, replicas)
+    if optimize_gradient_memory:
+        memory.OptimizeGradientMemory(model, None, blobs_to_keep, recycle_activations=False)
+    if dynamic_memory_management:
+        memory.release(model, blobs_to_keep)
 
 
 def Parallelize_CPU(*args: Any, **kwargs: Any) -> None:

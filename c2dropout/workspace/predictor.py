@@ -13,8 +13,9 @@ from c2dropout.core.building.net import as_net_definition
 from c2dropout.core.building.python_functions import PYTHON_OPERATORS
 from c2dropout.core.building.references import blob_name
 from c2dropout.core.devices import torch_device
-from c2dropout.core.errors import suggestion
+from c2dropout.core.errors import OperatorError, suggestion
 from c2dropout.core.passes.dropout_modes import forbid_dropping
+from c2dropout.core.passes.memory import share_blobs
 from c2dropout.core.runtime.blobs import Blob, BlobTable, Output, tie_to, tied_groups, untie
 from c2dropout.core.runtime.executor import BoundNet
 from c2dropout.core.runtime.randomness import Randomness
@@ -56,11 +57,22 @@ def _placeholders(init: caffe2_pb2.NetDef, predict: caffe2_pb2.NetDef) -> set[st
     return found
 
 
+def _bind_with_shared_blobs(predict: caffe2_pb2.NetDef, blobs: BlobTable) -> BoundNet:
+    """Binds a copy of the net whose temporaries share memory. The blobs that exist already are left alone."""
+    try:
+        share_blobs(shared := copy_of(predict), blobs)
+        return BoundNet(shared, blobs, Randomness())
+    except (OperatorError, TypeError, ValueError):
+        pass  # The net as it was given reports the mistake in the user's own names.
+    return BoundNet(predict, blobs, Randomness())
+
+
 class Predictor:
     """Runs `init_net` once, and `predict_net` at each `run`, on blobs of its own.
 
     A blob that the nets read but do not make starts as a copy of the current workspace's, if that has one. Every
     run starts from the blobs as `init_net` left them. A dropout that would drop raises, unless it says `always`.
+    Blobs between the inputs and the outputs share their memory.
     """
 
     def __init__(self, init_net: NetLike, predict_net: NetLike) -> None:
@@ -87,7 +99,7 @@ class Predictor:
         # A Python function can read what its output held, and may leave it as it is.
         lasting = {name for op in predict.op if op.type in PYTHON_OPERATORS for name in op.output}
         lasting.difference_update(self._blobs)
-        self._net = BoundNet(predict, self._blobs, Randomness())
+        self._net, self._as_given = _bind_with_shared_blobs(predict, self._blobs), predict
         self._start += [(self._blobs[name], None) for name in lasting]
         self._aliased = [
             self._blobs[name] for op in predict.op if op.type == "Alias" for name in (*op.input, *op.output)
@@ -134,8 +146,20 @@ class Predictor:
             self._start_again(tensors)
             for name, tensor in tensors.items():
                 Output(self._blobs[name], self._devices.get(name, self._default_device)).copy(tensor)
-            self._net.run()
+            try:
+                self._net.run()
+            except OperatorError as error:
+                error.args = (self._with_given_names(str(error)),)
+                raise
             return [copy_of_value(self._blobs[name]) for name in self._outputs]
+
+    def _with_given_names(self, message: str) -> str:
+        """An operator's error, with its inputs named as they were before they were shared."""
+        for op, given in zip(self._net.operators, self._as_given.op, strict=True):
+            if message.startswith(op.label):
+                for shared, name in zip(op.definition.input, given.input, strict=True):
+                    message = message.replace(f'"{shared}"', f'"{name}"')
+        return message
 
     def _start_again(self, replaced: Container[str]) -> None:
         """Undoes the last run's writes and ties. A blob that is about to be replaced keeps its memory, for reuse."""

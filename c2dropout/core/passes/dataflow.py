@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from c2dropout.core.arguments import Arguments
@@ -80,10 +81,11 @@ def editable_inner_nets(op: caffe2_pb2.OperatorDef) -> list[caffe2_pb2.NetDef]:
     return inner_nets(op)
 
 
-def _named_within(op: caffe2_pb2.OperatorDef) -> Iterator[str]:
+def named_within(op: caffe2_pb2.OperatorDef) -> Iterator[str]:
+    """The blobs that the operator's inner nets read or write, at any depth."""
     for net in inner_nets(op):
         for inner in net.op:
-            yield from (*inner.input, *inner.output, *_named_within(inner))
+            yield from (*inner.input, *inner.output, *named_within(inner))
 
 
 def _from_outside(op: caffe2_pb2.OperatorDef) -> Iterator[tuple[caffe2_pb2.NetDef, set[str]]]:
@@ -124,7 +126,7 @@ class Dataflow:
         self._changes: dict[str, list[int]] = collections.defaultdict(list)
         self._tied = {name for op in net.op if op.type == "Alias" for name in (*op.input, *op.output)}
         for position, (op, ties) in enumerate(zip(net.op, ties_at(net.op), strict=True)):
-            for name in (*op.input, *op.control_input, *_named_within(op)):
+            for name in (*op.input, *op.control_input, *named_within(op)):
                 self._reads[name].append(position)
             written = op.output[:1] if is_fixed_in_test_mode(op) else op.output
             for name in written:
@@ -169,6 +171,29 @@ class Dataflow:
         if reads and reads[0] <= self._writes[name][0]:
             return f'the next run reads "{name}"'
         return None
+
+    def lifetime(self, name: str) -> tuple[int | None, int | None]:
+        """The first operator that writes the blob, and the last that reads it."""
+        reads, writes = self._reads[name], self._writes[name]
+        return writes[0] if writes else None, reads[-1] if reads else None
+
+    def is_temporary(self, name: str) -> bool:
+        """Whether each run makes the blob and uses it up. A value that no operator reads is taken for a result."""
+        first, last = self.lifetime(name)
+        if first is None or last is None or name in self._visible or name in self._tied:
+            return False
+        return first < self._reads[name][0] and self._changes[name][-1] < last
+
+    def conflicts(self) -> Iterator[tuple[int, int]]:
+        """Pairs of operators that must stay in this order, because one changes a blob that the other uses."""
+        for name, changes in self._changes.items():
+            yield from itertools.pairwise(changes)
+            for reader in self._reads[name]:
+                before, after = bisect.bisect_left(changes, reader), bisect.bisect_right(changes, reader)
+                if before:
+                    yield changes[before - 1], reader
+                if after < len(changes):
+                    yield reader, changes[after]
 
     def is_used(self, name: str) -> bool:
         return name in self._visible or bool(self._reads[name])
