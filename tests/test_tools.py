@@ -1,4 +1,4 @@
-"""utils, net_drawer, memonger and dyndep, where tests/recorded does not cover them."""
+"""utils, net_drawer and dyndep, where tests/recorded does not cover them."""
 
 import sys
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from c2dropout import core, workspace
-from c2dropout.compat import dyndep, memonger, net_drawer, utils
+from c2dropout.compat import dyndep, net_drawer, utils
 from c2dropout.proto import caffe2_pb2
 
 
@@ -85,19 +85,6 @@ def test_drawing_without_pydot_names_the_extra(net, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydot", None)
     with pytest.raises(ModuleNotFoundError, match=r"c2dropout\[drawing\]"):
         net_drawer.GetPydotGraph(net)
-
-
-def test_memonger_returns_unchanged_copies(net):
-    proto = net.Proto()
-    for result in (
-        memonger.share_grad_blobs(net, ["b"], set(), "", share_activations=True),
-        memonger.optimize_inference_for_dag(net, ["x"]),
-        memonger.optimize_inference_fast(proto, ["x"]),
-        memonger.release_blobs_when_used(proto, {"b"}),
-        memonger.optimize_interference(proto, ["x"]).net,
-    ):
-        assert result == proto
-        assert result is not proto
 
 
 def test_dyndep_warns_once_for_each_library(tmp_path):

@@ -190,9 +190,9 @@ def _reorder(net: caffe2_pb2.NetDef, ordering_function: Callable[[Any], Iterable
 def optimize_interference(
     net: Net | caffe2_pb2.NetDef,
     static_blobs: Blobs,
-    ordering_function: Callable[[Any], Iterable[int]] = topological_sort_traversal,
+    ordering_function: Callable[[Any], Iterable[int]] | None = None,
     blob_sizes: Mapping[Any, int] | None = None,
-    algo: AssignmentAlgorithm = AssignmentAlgorithm.GREEDY,
+    algo: AssignmentAlgorithm | None = None,
 ) -> Optimization:
     """Orders a net's operators, and then has all its temporary blobs share their memory.
 
@@ -200,8 +200,10 @@ def optimize_interference(
         net: Any net, with or without gradients.
         static_blobs: Blobs to keep.
         ordering_function: Gets the graph from `compute_interference_graph`, and returns a topological order of it.
+            None keeps the net's order.
         blob_sizes: Sizes by name, as from `collect_blob_sizes`. They help to match blobs of one size.
-        algo: GREEDY takes the best fit for one blob at a time. DYNAMIC_PROGRAMMING searches for a smaller total.
+        algo: GREEDY, the default, takes the best fit for one blob at a time. DYNAMIC_PROGRAMMING searches for a
+            smaller total.
 
     Returns:
         A named tuple of the new `net`, its `assignments` for `compute_statistics`, and `blob_assignments`, which has
@@ -210,9 +212,9 @@ def optimize_interference(
     Raises:
         ValueError: If the order is not a topological one, or `algo` is unknown.
     """
-    is_greedy = AssignmentAlgorithm(algo) is AssignmentAlgorithm.GREEDY
+    is_greedy = algo is None or AssignmentAlgorithm(algo) is AssignmentAlgorithm.GREEDY
     made, sizes = _copy(net), {blob_name(blob): int(size) for blob, size in (blob_sizes or {}).items()}
-    if ordering_function is not topological_sort_traversal:
+    if ordering_function is not None:
         _reorder(made, ordering_function)
     flow = Dataflow(made, ())
     ranges = {name: LiveRange(*flow.lifetime(name), sizes.get(name)) for name in _listed_blobs(made)}

@@ -19,10 +19,11 @@ __all__ = ["Export", "add_tensor"]
 _FILLS = {
     "float32": "", "int32": "Int", "int64": "Int64", "bool": "Bool", "uint8": "ByteStringToUInt8", "strings": "String",
 }  # fmt: skip
-# The results among the outputs of each operator whose other outputs are there for its gradient.
+# The results among the outputs of each operator whose other outputs are there for its gradient, or are empty.
 _RESULTS = {
     **dict.fromkeys((*DROPOUTS, "Concat", "LayerNorm", "LRN", "Reshape", "SpatialBN"), slice(1)),
     "RecurrentNetwork": slice(-1),
+    "Free": slice(0),
 }
 
 

@@ -36,6 +36,10 @@ def _written(net: caffe2_pb2.NetDef) -> set[str]:
     return {name for op in net.op for name in op.output}
 
 
+def _last_result(net: caffe2_pb2.NetDef) -> Sequence[str]:
+    return next((op.output[:1] for op in reversed(net.op) if op.type != "Free"), ())
+
+
 def _placeholders(init: caffe2_pb2.NetDef, predict: caffe2_pb2.NetDef) -> set[str]:
     """The inputs that the init net fills only because Caffe2 creates no net whose inputs are missing."""
     last_writes = {name: position for position, op in enumerate(init.op) for name in op.output}
@@ -104,7 +108,7 @@ class Predictor:
         self._aliased = [
             self._blobs[name] for op in predict.op if op.type == "Alias" for name in (*op.input, *op.output)
         ]
-        self._outputs = list(predict.external_output or predict.op[-1].output[:1])
+        self._outputs = list(predict.external_output or _last_result(predict))
         # In reverse, so that a blob's first reader decides where it is fed.
         self._devices = {name: op.device for op in self._net.operators[::-1] for name in op.definition.input}
         self._default_device = torch_device(predict.device_option)

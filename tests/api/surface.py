@@ -31,6 +31,7 @@ _SHOWN_AS = {"c2dropout.files.handles": "c2dropout.core.C"}
 # Programs are handed these, and never name or make them.
 _HANDED_OUT = {
     "c2dropout.accelerate()": "c2dropout.acceleration:Acceleration",
+    "c2dropout.compat.memonger.compute_statistics()": "c2dropout.compat.memonger:Statistics",
     "c2dropout.compat.memonger.optimize_interference()": "c2dropout.compat.memonger:Optimization",
     "c2dropout.core.C.create_db()": "c2dropout.files.handles:DB",
     "c2dropout.core.C.create_db().new_cursor()": "c2dropout.files.handles:Cursor",

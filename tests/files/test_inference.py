@@ -304,7 +304,7 @@ def test_a_recurrent_net_exports_its_states_alone():
 def test_every_operator_with_several_outputs_has_been_considered():
     counts = {kind: registry.entry(kind).schema.outputs for kind in registry.operator_types() if "Grad" not in kind}
     several = {kind for kind, count in counts.items() if (count if isinstance(count, int) else count[1]) not in (0, 1)}
-    assert several - ALL_RESULTS == {*BY_PRODUCTS, "RecurrentNetwork"}
+    assert several - ALL_RESULTS == {*BY_PRODUCTS, "RecurrentNetwork", "Free"}
 
 
 def test_a_models_reader_takes_its_shard():

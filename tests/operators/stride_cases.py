@@ -103,6 +103,7 @@ def counters():
     run("AtomicIter", ["mutex", "count"], "count")
     run("Iter", "count", "count")
     run("LearningRate", "count", "rate", base_lr=0.5, policy="exp", gamma=0.9)
+    run("Free", "mutex", "mutex")
 
 
 @case

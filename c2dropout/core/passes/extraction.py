@@ -11,6 +11,7 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.passes.dataflow import editable_inner_nets, ties_at, written_through
 from c2dropout.core.passes.dropout_arguments import DROPOUTS
 from c2dropout.core.passes.dropout_modes import forbid_dropping
+from c2dropout.core.passes.memory import without_frees
 from c2dropout.proto import caffe2_pb2, copy_of
 
 
@@ -35,7 +36,7 @@ def ExtractPredictorNet(
     Raises:
         ValueError: If an output is out of reach, or an operator would train. A dropout may if it says `always`.
     """
-    source = as_net_definition(net_proto)
+    source = without_frees(as_net_definition(net_proto))
     inputs, outputs = ([blob_name(blob) for blob in as_list(blobs)] for blobs in (input_blobs, output_blobs))
     disabled = {blob_name(blob) for blob in disabled_inputs or ()}
     operators = [copy_of(op) for op in _runnable(source, inputs, outputs, disabled)]

@@ -131,6 +131,7 @@ def precedence(net: caffe2_pb2.NetDef) -> Iterator[tuple[int, int]]:
     for position, op in enumerate(net.op):
         if barrier >= 0:
             yield barrier, position
-        if op.type == "Alias" or _is_opaque(op):
+        # A Predictor takes the last operator's output for the result, if the net declares none.
+        if op.type == "Alias" or _is_opaque(op) or position == len(net.op) - 1:
             yield from ((earlier, position) for earlier in range(barrier + 1, position))
             barrier = position

@@ -8,7 +8,7 @@ from typing import Any
 from c2dropout.core.building.references import GradientSlice, as_list, blob_name
 from c2dropout.core.passes.liveness import Temporary, blob_names, temporaries
 from c2dropout.core.passes.packing import Slot, Tenant, pack_greedily
-from c2dropout.proto import caffe2_pb2
+from c2dropout.proto import caffe2_pb2, copy_of
 
 SHARED = "__shared"
 """Ends the name of a blob that holds several others in turn."""
@@ -117,6 +117,12 @@ def release_blobs(
                 free.device_option.CopyFrom(writer.device_option)
             frees[temporary.last].append(free)
     replace_operators(net, [each for position, op in enumerate(net.op) for each in (op, *frees[position])])
+
+
+def without_frees(net: caffe2_pb2.NetDef) -> caffe2_pb2.NetDef:
+    """A copy, for code that would take a Free for the writer of a result."""
+    replace_operators(made := copy_of(net), [op for op in net.op if op.type != "Free"])
+    return made
 
 
 def replace_operators(net: caffe2_pb2.NetDef, operators: Iterable[caffe2_pb2.OperatorDef]) -> None:
