@@ -12,7 +12,7 @@ from benchmarks.timing import OURS, Options
 from c2dropout.kernels.backends import cpu
 
 FOLDER = Path(__file__).parent / "results"
-CPU_ONLY = ("training", "scaling", "large_nets")
+CPU_ONLY = ("training", "scaling", "large_nets", "memory")
 SUITES = (
     "functional",
     "sizes",
