@@ -1,17 +1,19 @@
 """Training steps written for Caffe2, which run both on c2dropout and on the original.
 
-Under the original's Python 3.8, `-m benchmarks.caffe2_models MODEL [FLAG...]` answers each byte with a step.
+Under the original's Python 3.8, `-m benchmarks.caffe2_models CALL [FLAG...]` answers each byte with as many steps as
+its value. CALL is a JSON list: the name of a function here, and its arguments.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from typing import Any
 
 import numpy as np
 
-from benchmarks import caffe2_convnets
+from benchmarks import caffe2_convnets, caffe2_nets
 from caffe2.python import brew, cnn, core, model_helper, optimizer, rnn_cell, workspace
 
 
@@ -79,9 +81,13 @@ def alexnet_step(batch: int = 16) -> Any:
     return _convnet("alexnet", batch, is_test=False)
 
 
+sized = caffe2_nets.created
+
 if __name__ == "__main__":
     workspace.GlobalInit(["caffe2", *sys.argv[2:]])
-    net = globals()[sys.argv[1]]()
-    while os.read(0, 1):
-        workspace.RunNet(net)
+    name, *arguments = json.loads(sys.argv[1])
+    net = globals()[name](*arguments)
+    while request := os.read(0, 1):
+        for _ in range(request[0]):
+            workspace.RunNet(net)
         os.write(1, b"\n")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import json
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,13 +28,13 @@ def ours(model: str, device: torch.device, *arguments: object, **options: object
 
 
 @contextlib.contextmanager
-def _worker(command: list[str]) -> Iterator[Work]:
+def _worker(command: list[str], steps: int) -> Iterator[Work]:
     pipe, root = subprocess.PIPE, Path(__file__).parent.parent
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0, cwd=root) as process:
 
         def step() -> None:
             assert process.stdin and process.stdout
-            process.stdin.write(b"\n")
+            process.stdin.write(bytes([steps]))
             if not process.stdout.read(1):
                 raise RuntimeError(f"the original Caffe2 failed; run {' '.join(command)} to see why")
 
@@ -42,13 +43,16 @@ def _worker(command: list[str]) -> Iterator[Work]:
 
 
 @contextlib.contextmanager
-def entrants(model: str, options: Options) -> Iterator[dict[str, Work]]:
-    """Steps of the original as it comes, which is on one thread, and with flags that give it as many as we have."""
+def entrants(model: str, options: Options, *arguments: object, steps: int = 1) -> Iterator[dict[str, Work]]:
+    """Steps of the original as it comes, which is on one thread, and with flags that give it as many as we have.
+
+    A call takes `steps` of them, so that the pipe to its process counts for less.
+    """
     threads = torch.get_num_threads()
     flags = [f"--caffe2_omp_num_threads={threads}", f"--caffe2_mkl_num_threads={threads}"]
     if options.caffe2_python is None or options.device.type != "cpu":
         yield {}
         return
-    command = [options.caffe2_python, "-m", "benchmarks.caffe2_models", model]
-    with _worker(command) as plain, _worker(command + flags) as threaded:
+    command = [options.caffe2_python, "-m", "benchmarks.caffe2_models", json.dumps([model, *arguments])]
+    with _worker(command, steps) as plain, _worker(command + flags, steps) as threaded:
         yield {"Caffe2": plain, f"Caffe2, {threads} threads": threaded}

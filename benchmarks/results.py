@@ -21,6 +21,7 @@ SUITES = (
     "operators",
     "models",
     "convnets",
+    "nets",
     "recurrent",
     "endurance",
     *CPU_ONLY,

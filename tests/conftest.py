@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from c2dropout import _warnings, core, workspace
 from c2dropout.core import registry
 from c2dropout.kernels import plans
+from tests.core.runtime.auditing import audit
 from tests.support import DEVICES, option_for
 
 settings.register_profile(
@@ -62,6 +63,12 @@ def clean_slate():
     _warnings.warn_once.cache_clear()
     plans.runner.plans.clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def audited(request, monkeypatch):
+    if "stress" not in request.path.parts:  # Those interrupt a run anywhere, and count what it leaves behind.
+        audit(monkeypatch)
 
 
 @pytest.fixture(params=DEVICES)

@@ -86,9 +86,13 @@ def operator_types() -> list[str]:
 
 
 def is_built_in(operator_type: str) -> bool:
-    """Whether the operator exists, and all its engines are ours."""
+    """Whether the operator exists, and all its engines are ours.
+
+    A user's may draw numbers, hold on to a tensor, hand out a view of one, or leave an output as it was.
+    """
     factories = _loaded()[operator_type].engines.values() if operator_type in _loaded() else ()
-    return bool(factories) and all(getattr(each, "__module__", "").startswith(_BUILT_IN) for each in factories)
+    modules = [getattr(each, "__module__", None) or "" for each in factories]
+    return bool(modules) and all(each.startswith(f"{_BUILT_IN}.") for each in modules)
 
 
 def IsOperator(op_type: str) -> bool:

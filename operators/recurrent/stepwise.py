@@ -238,7 +238,8 @@ class Backward:
         given = self._series(tape, sequences, totals)
         work, waiting = self._schedule(given, steps, results)
         given = {name: series for name, series in given.items() if name in self._needed}
-        leaving = [(link.internal, _linked(link, totals, steps).rows) for link in self._leaving]
+        reached = [link for link in self._leaving if totals[link.external].is_floating_point()]  # Not indices.
+        leaving = [(link.internal, _linked(link, totals, steps).rows) for link in reached]
         for step in reversed(range(steps)):
             net.run(step, given, work)
             for name, rows in leaving:

@@ -1,8 +1,18 @@
-"""A stack of DropoutCell LSTMs, for the tests of how recurrent nets run."""
+"""A stack of DropoutCells, for the tests of how recurrent nets run."""
+
+from functools import partial
 
 import numpy as np
 
-from c2dropout import core, model_helper, rnn_cell, workspace
+from c2dropout import core, gru_cell, model_helper, rnn_cell, workspace
+
+CELLS = {
+    "lstm": rnn_cell.LSTMCell,
+    "gru": gru_cell.GRUCell,
+    "linear_gru": partial(gru_cell.GRUCell, linear_before_reset=True),
+    "tanh": partial(rnn_cell.BasicRNNCell, activation="tanh"),
+    "relu": partial(rnn_cell.BasicRNNCell, activation="relu"),
+}
 
 
 class Stack:
@@ -19,13 +29,16 @@ class Stack:
         drop_states=False,
         memory_optimization=False,
         every_output=False,
+        cell="lstm",
         **dropout,
     ):
+        """`cell` is one of CELLS, or one for each layer."""
+        kinds = [cell] * layers if isinstance(cell, str) else cell[:layers]
         self.width, self.model = width, model_helper.ModelHelper(name="stack")
         self.net = self.model.net
         cells = [
             rnn_cell.DropoutCell(
-                rnn_cell.LSTMCell(
+                CELLS[kinds[i]](
                     width, width, 0.5, memory_optimization, drop_states, name=f"lstm{i}", forward_only=forward_only
                 ),
                 ratio,
@@ -38,7 +51,9 @@ class Stack:
             for i in range(layers)
         ]
         cell = rnn_cell.MultiRNNCell(cells, residual, name="stack", forward_only=forward_only)
-        self.initial = [core.BlobReference(f"{kind}{i}") for i in range(layers) for kind in "hc"]
+        self.initial = [
+            core.BlobReference(f"{kind}{i}") for i in range(layers) for kind in ("hc" if kinds[i] == "lstm" else "h")
+        ]
         runner = rnn_cell.UnrolledCell(cell, unroll) if unroll else cell
         lengths = core.BlobReference("lengths") if lengths else None
         self.output, self.states = runner.apply_over_sequence(

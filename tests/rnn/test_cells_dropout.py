@@ -113,6 +113,19 @@ def test_gradients_through_stacked_lstms(device, engine, variational, name):
         check_gradient(model, output, name)
 
 
+@pytest.mark.parametrize("variational", [False, True])
+@pytest.mark.parametrize("linear", [False, True])
+@pytest.mark.parametrize("way", ["LAYERWISE", "STEPWISE"])
+def test_gradients_through_stacked_grus(device, engine, variational, linear, way):
+    more = dict(is_test=False, variational=variational, state_dropout_ratio=0.3)
+    grus = [CELLS["gru"](linear_before_reset=linear) for _ in range(2)]
+    with core.DeviceScope(option_for(device, 5)):
+        model, output, _ = apply_cell(MultiRNNCell([DropoutCell(gru, 0.5, engine == "CUDNN", **more) for gru in grus]))
+        next(op for op in model.net.Proto().op if op.type == "RecurrentNetwork").engine = way
+        for name in ("x", "state0", "layer_0/reset_gate_t_w", "layer_1/output_gate_t_w", "layer_1/output_gate_t_b"):
+            check_gradient(model, output, name)
+
+
 @pytest.mark.parametrize("kind", CELLS)
 def test_dropping_the_whole_state_equals_zero_recurrent_weights(device, kind):
     """So the state that is carried on, or that a finished sequence keeps, is left whole."""

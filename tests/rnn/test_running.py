@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from c2dropout import core, model_helper, recurrent, workspace
+from c2dropout import core, model_helper, recurrent, rnn_cell, workspace
 from c2dropout._warnings import PerformanceWarning
 from c2dropout.testing import NetGradientChecker
 from tests.operators.dropout.test_cudnn import set_ups  # noqa: F401
-from tests.rnn.stacks import Stack, assert_all_close
+from tests.rnn.stacks import CELLS, Stack, assert_all_close
 from tests.spec import mask_stream
 from tests.support import assert_independent, option_for, reference_mask, run_operator
 
@@ -18,6 +18,7 @@ WAYS = ["LAYERWISE", "STEPWISE"]
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("cell", [*CELLS, ("gru", "tanh", "lstm")], ids=str)
 @given(
     options=st.fixed_dictionaries(
         {
@@ -32,24 +33,43 @@ WAYS = ["LAYERWISE", "STEPWISE"]
     ),
     shapes=st.lists(st.tuples(st.integers(0, 5), st.integers(1, 3), st.integers(1, 3)), min_size=2, max_size=2),
 )
-def test_a_layer_at_a_time_equals_a_step_at_a_time(device, options, shapes):
-    stack, results = Stack(**options), []
+def test_a_layer_at_a_time_equals_a_step_at_a_time(device, cell, options, shapes):
+    stack, results = Stack(cell=cell, **options), []
+    # As in Caffe2, a plain cell masks its state with float32.
+    dtype, tolerance = (np.float64, 1e-9) if cell in ("lstm", "gru", "linear_gru") else (np.float32, 1e-3)
     for way in WAYS:
-        stack.create(way, np.float64)
+        stack.create(way, dtype)
         for steps, batch, rank in shapes:
-            results.append(stack.feed(steps, batch, np.float64, state_shape=(1, batch, stack.width)[-rank:]).run())
+            results.append(stack.feed(steps, batch, dtype, state_shape=(1, batch, stack.width)[-rank:]).run())
         assert stack.engines("RecurrentNetwork") == {way}
     for layered, stepped in zip(results[:2], results[2:], strict=True):
-        assert_all_close(layered, stepped)
+        assert_all_close(layered, stepped, tolerance)
 
 
-def test_stacked_lstms_run_a_layer_at_a_time_by_default():
-    assert Stack().create().engines("RecurrentNetwork") == {"LAYERWISE"}
+@pytest.mark.parametrize("cell", CELLS)
+def test_stacks_run_a_layer_at_a_time_by_default(engine, cell):
+    stack = Stack(cell=cell, use_cudnn=engine == "CUDNN", state_dropout_ratio=0.5)
+    assert stack.create().engines("RecurrentNetwork") == {"LAYERWISE"}
 
 
+def test_one_state_through_two_dropouts(device):
+    cell = CELLS["gru"](4, 4, 0.0, False)
+    for ratio in (0.25, 0.5):
+        cell = rnn_cell.DropoutCell(cell, state_dropout_ratio=ratio, is_test=False)
+    stack = Stack(layers=1, cell="gru", ratio=0)
+    stack.model = model_helper.ModelHelper(name="nested")
+    stack.net = stack.model.net
+    stack.output, stack.states = cell.apply_over_sequence(stack.model, "x", "lengths", stack.initial)
+    stack.gradients = stack.model.AddGradientOperators([stack.output])
+    for net in (stack.net, stack.model.param_init_net):
+        net.set_rand_seed(1, sequence_seed=False)
+    assert_all_close(*(stack.create(way, np.float64).feed(4, 3, np.float64).run() for way in WAYS))
+
+
+@pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_half_precision(device, dtype):
-    stack = Stack(width=8).create().feed(3, 2)
+def test_half_precision(device, dtype, cell):
+    stack = Stack(width=8, cell=cell).create().feed(3, 2)
     expected = stack.run()
     workspace.CreateNet(stack.net, overwrite=True)
     for blob in ("x", *stack.initial, *stack.model.params):
@@ -140,7 +160,8 @@ def test_the_cudnn_state_is_set_up_once_in_a_hundred_steps(set_ups, way):  # noq
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_forward_only_gives_the_same_and_keeps_no_scratch(device, way):
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_forward_only_gives_the_same_and_keeps_no_scratch(device, way, cell):
     def scratch(stack):
         """Bytes in the tape and the inner blobs, outside the states."""
         (op,) = (op for op in workspace.spaces.current().nets[stack.net.Name()].operators if op.inner_operators)
@@ -148,8 +169,8 @@ def test_forward_only_gives_the_same_and_keeps_no_scratch(device, way):
         assert not getattr(op.output_blobs[-1].value, "kept", None)
         return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
 
-    expected = Stack(ratio=0).create(way, np.float64).feed(150, 3, np.float64).run()
-    stack = Stack(forward_only=True).create(way, np.float64)
+    expected = Stack(ratio=0, cell=cell).create(way, np.float64).feed(150, 3, np.float64).run()
+    stack = Stack(forward_only=True, cell=cell).create(way, np.float64)
     results = stack.run()
     assert_all_close(results, expected[: len(results)])
     sizes = [stack.feed(steps, 3, np.float64).run() and scratch(stack) for steps in (64, 640)]

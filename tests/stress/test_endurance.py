@@ -28,7 +28,6 @@ ONE_FOR_EACH_DEVICE = {
     "_nvrtc",
     "_headers",
     *("headers", "_code", "constant", "layout_of"),  # One for each name in the headers.
-    "_is_amd_with_avx512",
     "_install",
     "_scratch",
 }
@@ -136,3 +135,23 @@ def test_a_function_that_is_used_again_keeps_its_token():
     assert made[0] == made[2] != made[1] and made[3] == made[4]
     workspace.RunOperatorsOnce(made[:3])
     assert (first, second) == ([0, 0], [0])
+
+
+def held_bytes():
+    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.layout is torch.strided]
+    return sum({x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in tensors}.values()), len(tensors)
+
+
+@pytest.mark.parametrize("way", ["LAYERWISE", "STEPWISE"])
+def test_memory_stays_flat_over_thousands_of_shapes(device, way):
+    def after(shapes):
+        for steps, batch in (*shapes, (2, 3), (2, 3)):
+            stack.feed(steps, batch)
+            workspace.RunNet(stack.net)
+        gc.collect()
+        return held_bytes()
+
+    stack = Stack(width=2, layers=1, cell="gru", state_dropout_ratio=0.5).create(way)
+    before = after([(1, 1)])
+    assert after((steps, batch) for batch in range(1, 501) for steps in range(1, 5)) == before
+    assert len(plans.runner.plans) <= plans.MOST_PLANS

@@ -48,28 +48,20 @@ def blob_names(net: caffe2_pb2.NetDef) -> set[str]:
     return {*used, *net.external_input, *net.external_output}
 
 
-def _is_built_in(op: caffe2_pb2.OperatorDef) -> bool:
-    """A user's operator or engine may hold on to a tensor, hand out a view of one, or leave an output as it was."""
-    if not registry.IsOperator(op.type):
-        return False
-    modules = (getattr(factory, "__module__", None) or "" for factory in registry.entry(op.type).engines.values())
-    return all(module.startswith("c2dropout.operators.") for module in modules)
-
-
 def _has_side_effects(op: caffe2_pb2.OperatorDef) -> bool:
     return registry.entry(op.type).schema.has_side_effects(Arguments(op.arg))
 
 
 def _is_opaque(op: caffe2_pb2.OperatorDef) -> bool:
     """Whether the operator, or one within it, may do more than its inputs and outputs show."""
-    if not _is_built_in(op) or _has_side_effects(op):
+    if not registry.is_built_in(op.type) or _has_side_effects(op):
         return True
     return any(_is_opaque(inner) for net in inner_nets(op) for inner in net.op)
 
 
 def _lasting(op: caffe2_pb2.OperatorDef) -> Collection[str]:
     """The operator's blobs that must be neither renamed nor freed."""
-    if not _is_built_in(op):
+    if not registry.is_built_in(op.type):
         return [*op.input, *op.output, *named_within(op)]
     if _has_side_effects(op):  # Load, a queue and a Python function may leave an output with the last run's value.
         return list(op.output)
@@ -78,7 +70,7 @@ def _lasting(op: caffe2_pb2.OperatorDef) -> Collection[str]:
 
 def _named(op: caffe2_pb2.OperatorDef) -> Collection[str]:
     """The operator's blobs that must keep their names."""
-    if not _is_built_in(op) or _has_side_effects(op):  # Save stores the names, and Print shows them.
+    if not registry.is_built_in(op.type) or _has_side_effects(op):  # Save stores the names, and Print shows them.
         return list(op.input)
     if inner_nets(op):
         linked = (name.decode(errors="replace") for each in op.arg for name in each.strings)
