@@ -2,14 +2,13 @@
 
 import re
 
-import torch
 from torch import Tensor
 
 from c2dropout.core import Arguments, Operator, Output
 from c2dropout.core.passes.dropout_arguments import can_drop, has_no_mode, is_off, setting_blobs
 from c2dropout.core.passes.dropout_modes import INFERENCE_HINT
-from c2dropout.core.runtime.blobs import PackedMask
-from c2dropout.kernels.mask import layout, packing
+from c2dropout.core.runtime.blobs import PackedMask, allocate_bits
+from c2dropout.kernels.mask import layout
 from c2dropout.kernels.mask.rules import check_ratio
 from c2dropout.operators.common import as_scalar
 
@@ -79,5 +78,4 @@ def reusable_bits(mask: Output, x: Tensor, axes: layout.Axes = ()) -> Tensor:
     fits = isinstance(last, PackedMask) and (last.shape, last.axes, last.device) == (x.shape, axes, x.device)
     if fits and last.bits is not None:
         return last.bits  # type: ignore[no-any-return]
-    with torch.inference_mode(False):
-        return packing.empty_bits(layout.mask_size(x.shape, axes), x.device)
+    return allocate_bits(layout.mask_size(x.shape, axes), x.device)

@@ -10,7 +10,7 @@ from c2dropout.core import Arguments, Gradient, Operator, register_engine, regis
 from c2dropout.core.devices import HOST
 from c2dropout.core.passes.dropout_arguments import can_drop, is_off, passes_through, shares_its_mask
 from c2dropout.core.registry import DEFAULT, Run, restrict_engine
-from c2dropout.core.runtime.blobs import PackedMask, allocate
+from c2dropout.core.runtime.blobs import PackedMask, allocate_bits
 from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.core.runtime.randomness import marked_replica
 from c2dropout.kernels import fused, operands, plans
@@ -187,7 +187,7 @@ def _backward(op: Operator, use_cudnn: bool) -> Run:
         operands.check_dtype(dy.dtype)
         if isinstance(mask, Tensor) and mask.dtype is torch.bool:
             refuse_other_names_for_ratio(op.args)
-            packed, given = allocate([packing.packed_size(mask.numel())], torch.uint8, mask.device), mask
+            packed, given = allocate_bits(mask.numel(), mask.device), mask
             yield lambda: packed.copy_(packing.pack(given))
             mask = PackedMask(packed, mask.shape, mask.device, ratio, ratio_from_blob=False)
         if not isinstance(mask, PackedMask):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
 from c2dropout.core.runtime.prepared import Steps, prepared, step
-from c2dropout.kernels.layers.products import product
+from c2dropout.kernels.layers.products import column_sums, product
 from c2dropout.operators.common import (
     FLOAT16_COMPUTE,
     as_matrix,
@@ -158,7 +158,7 @@ def fc_gradient(op: Operator) -> Run:
         dy = dy.reshape(rows.shape[0], weights.shape[0])
         if len(op.outputs) > 1:
             yield product(dy.t(), rows, op.outputs[0].like(w).view(weights.shape))
-            yield step(torch.sum, dy, 0, out=op.outputs[1].empty(weights.shape[:1], w.dtype))
+            yield column_sums(dy, op.outputs[1].empty(weights.shape[:1], w.dtype))
         if len(op.outputs) != 2:
             yield product(dy, weights, op.outputs[-1].like(x).view(rows.shape))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
 from c2dropout.core.runtime.prepared import Steps, prepared, step
+from c2dropout.kernels.layers.elementwise import applying
 from c2dropout.operators.common import as_scalar, check_alike, check_floating, gradient_of, widened
 
 _AVERAGE = {"average": "Divides by the number of elements"}
@@ -28,8 +29,8 @@ def add_up(op: Operator) -> Run:
         if any(term is out for term in terms[2:]):  # The first addition would overwrite it.
             yield lambda: out.copy_(functools.reduce(torch.add, terms))
             return
-        yield step(torch.add, terms[0], terms[1], out=out)
-        yield from (step(out.add_, term) for term in terms[2:])
+        yield applying("Add", terms[0], terms[1], out=out)
+        yield from (applying("Add", out, term, out=out) for term in terms[2:])
 
     return run
 

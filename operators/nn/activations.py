@@ -9,6 +9,7 @@ from torch import Tensor
 from c2dropout._torch import aten
 from c2dropout.core import Gradient, Operator, Output, Run, register_gradient, register_operator
 from c2dropout.core.runtime.prepared import Steps, prepared, step
+from c2dropout.kernels.layers.elementwise import applying
 from c2dropout.operators.common import as_matrix, check_alike, check_floating, check_same_type, gradient_of
 from c2dropout.operators.tensor.orders import ORDER, Order
 
@@ -18,16 +19,18 @@ _SOFTMAX_ARGUMENTS = {"axis": "Normalises over all the axes from this one on, to
 
 def _register(
     name: str,
-    forward: Callable[..., object],
-    backward: Callable[..., object],
+    forward: Callable[..., object] | None = None,
+    backward: Callable[..., object] | None = None,
     arguments: Collection[str] = (),
     read_settings: Callable[[Operator], tuple[float, ...]] = lambda op: (),
 ) -> None:
-    """`forward(x, *settings, out=y)` and `backward(dy, y, *settings, grad_input=dx)` do the work."""
+    """`forward(x, *settings, out=y)` and `backward(dy, y, *settings, grad_input=dx)` do the work, if `applying` does not."""
 
     @register_operator(name, inputs=1, outputs=1, arguments=arguments, in_place=True)
     def activation(op: Operator) -> Run:
         (y,), settings = op.outputs, read_settings(op)
+        if forward is None:
+            return prepared(lambda x: [applying(name, x, out=y.like(x))])
         return prepared(lambda x: [step(forward, x, *settings, out=y.like(x))])
 
     @gradient_of(name, "Y, dY -> dX", inputs=2, outputs=1, in_place=[(1, 0)])
@@ -37,7 +40,10 @@ def _register(
         @prepared
         def run(y: Tensor, dy: Tensor) -> Steps:
             check_alike((y, dy), "the output and its gradient")
-            yield step(backward, dy, y, *settings, grad_input=dx.like(y))
+            if backward is None:
+                yield applying(f"{name}Gradient", dy, y, out=dx.like(y))
+            else:
+                yield step(backward, dy, y, *settings, grad_input=dx.like(y))
 
         return run
 
@@ -74,9 +80,9 @@ def _clip_backward(dy: Tensor, y: Tensor, low: float, high: float, grad_input: T
     torch.mul(dy, (y > low) & (y < high), out=grad_input)
 
 
-_register("Relu", torch.clamp_min, aten.threshold_backward.grad_input, read_settings=lambda op: (0,))
-_register("Tanh", torch.tanh, aten.tanh_backward.grad_input)
-_register("Sigmoid", torch.sigmoid, aten.sigmoid_backward.grad_input)
+_register("Relu")
+_register("Tanh")
+_register("Sigmoid")
 _register("LeakyRelu", aten.leaky_relu.out, _leaky_relu_backward, _LEAK, lambda op: _alpha(op, 0.01))
 _register("Elu", _elu, _elu_backward, {"alpha": "Below 0, Y = alpha * (exp(X) - 1) (1)"}, lambda op: _alpha(op, 1.0))
 _register("Clip", torch.clamp, _clip_backward, {"min": "The lower bound", "max": "The upper bound"}, _bounds)

@@ -9,6 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
 from c2dropout.core.runtime.prepared import Step, Steps, prepared, step
+from c2dropout.kernels.layers.elementwise import softmax_loss
 from c2dropout.operators.common import (
     as_matrix,
     as_scalar,
@@ -79,6 +80,11 @@ class _SoftmaxLoss:
         total = column.sum()
         return torch.where(total == 0, 0, column / total * self._scale)
 
+    def kernel(self, backward: bool, has_weights: bool, rows: Tensor, *others: Tensor) -> Step | None:
+        if self.soft_labels or has_weights:
+            return None
+        return softmax_loss(self._scale / max(len(rows), 1), backward, rows, *others)
+
     def log_likelihoods(self, logs: Tensor, labels: Tensor) -> Tensor:
         """Terms whose sum along each row is minus its cross entropy."""
         return torch.where(labels == 0, 0, logs * labels) if self.soft_labels else logs.gather(1, labels.long())
@@ -112,7 +118,7 @@ def softmax_with_loss(op: Operator) -> Run:
             total.copy_(form.log_likelihoods(logs, labels).mul_(-factors).sum())
             torch.exp(logs, out=out)
 
-        yield compute
+        yield form.kernel(False, weights is not None, rows, labels, out, total) or compute
 
     return run
 
@@ -152,7 +158,7 @@ def softmax_with_loss_gradient(op: Operator) -> Run:
             if dweights is not None:
                 dweights.copy_(form.weight_grads(-form.log_likelihoods(logs, labels).sum(1), weights[0]) * grad)
 
-        yield compute
+        yield form.kernel(True, bool(weights), rows, labels, out, grad) or compute
 
     return run
 

@@ -15,13 +15,13 @@ from c2dropout.core import (
     Arguments,
     Gradient,
     Operator,
-    OperatorError,
     Run,
     register_engine,
     register_gradient,
     register_operator,
 )
 from c2dropout.core.passes.dataflow import changed_by_steps
+from c2dropout.core.runtime.prepared import prepared
 from c2dropout.operators.common import EVERY_INPUT, check_shape
 from c2dropout.operators.recurrent import layerwise, stepwise
 from c2dropout.operators.recurrent.layout import ARGUMENTS, Layout
@@ -54,22 +54,7 @@ def _forward(op: Operator) -> Run:
             f"needs an output for each of {len(layout.aliases)} aliases, and one more; got {len(op.outputs)}"
         )
     plan = _plan(op, layout)
-    forward = stepwise.Forward(op, layout) if plan is None else layerwise.Forward(op, layout, plan)
-
-    def run(*inputs: Any) -> None:
-        inputs = inputs[: op.input_count]
-        op.outputs[-1].set(None)  # Frees the last run's tape before this one's is made.
-        steps = layout.check(inputs)
-        try:
-            results, tape = forward(inputs, steps)
-        except OperatorError as error:
-            # Only the step net knows what width and type a state should have.
-            raise ValueError(f"{error}; {layout.describe_states(inputs)}") from error
-        for blob, result in zip(op.output_blobs, results, strict=False):
-            blob.hold(result)
-        op.outputs[-1].set(tape)
-
-    return run
+    return stepwise.Forward(op, layout) if plan is None else prepared(layerwise.Forward(op, layout, plan))
 
 
 def _shapes(args: Arguments, *inputs: Tensor) -> list[Tensor]:

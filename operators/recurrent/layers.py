@@ -1,6 +1,6 @@
 """A whole recurrent layer as one operator. It is internal, and appears only in the nets that rewriting.py writes."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Generic, TypeVar, cast
 
 import torch
@@ -10,14 +10,14 @@ from c2dropout.core import (
     Arguments,
     Gradient,
     Operator,
-    Output,
     Run,
     register_gradient,
     register_operator,
     stops_gradient,
 )
-from c2dropout.core.runtime.blobs import Blob
-from c2dropout.core.runtime.prepared import prepared, step
+from c2dropout.core.runtime.blobs import allocate
+from c2dropout.core.runtime.operator import Clock
+from c2dropout.core.runtime.prepared import Step, Steps, prepared, step
 from c2dropout.kernels.backends.jobs import CellKind
 from c2dropout.kernels.layers import recurrent
 from c2dropout.kernels.layers.cells import GATES
@@ -40,8 +40,12 @@ class _Inputs(Generic[_T]):
         self.lengths = inputs[-1] if args.bool("sequence_lengths", True) else None
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts)) if len(parts) > 1 else plain(parts[0])
+def _joined(parts: Sequence[Tensor]) -> Generator[Step, None, Tensor]:
+    if len(parts) == 1:
+        return plain(parts[0])
+    whole = allocate((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype, parts[0].device)
+    yield step(torch.cat, list(parts), out=whole)
+    return whole
 
 
 def _check(given: _Inputs[Tensor]) -> None:
@@ -67,47 +71,52 @@ def layer(op: Operator) -> Run:
     """all, last, ..., tape = _Layer(input_gates, initial, ..., W, b, ...[, factors][, lengths])"""
     settings = settings_of(op, _Inputs(op.args, op.definition.input).kind)
 
-    def run(*inputs: Tensor) -> None:
-        given, lengths = _Inputs(op.args, inputs), None
+    @prepared
+    def run(*inputs: Tensor) -> Steps:
+        given, remaining, clock = _Inputs(op.args, inputs), None, op.clock or Clock(whole_sequence=True)
         given.weights = [_matrix(each) for each in given.weights]
         _check(given)
-        batch, first = given.gates.shape[1], op.clock.step if op.clock else 0
+        for blob in op.output_blobs:
+            blob.hold(None)  # Frees the last tape before this one is made.
         if given.lengths is not None:
             # A plain cell compares its lengths with GT, where one may stand for all.
-            every = given.lengths.reshape(1).expand(batch) if given.lengths.numel() == 1 else given.lengths
-            lengths = flat_lengths(every, batch).to(given.gates.device, torch.int64) - first
-        op.outputs[-1].set(None)  # Frees the last run's tape before this one's is made.
-        weights, bias = _joined(given.weights), _joined([each.reshape(-1) for each in given.biases])
-        operands = plain(given.gates), given.initial, weights, bias, given.factors, lengths
-        histories, tape = recurrent.forward(settings, *operands)
-        for blob, value in zip(op.output_blobs, (part for h in histories for part in (h[1:], h[-1:])), strict=False):
+            lengths = flat_lengths(given.lengths, 1 if given.lengths.numel() == 1 else given.gates.shape[1])
+            remaining = left = allocate(given.gates.shape[1:2], torch.int64, op.device)
+            yield lambda: left.copy_(lengths - clock.step if clock.step else lengths)
+        weights = yield from _joined(given.weights)
+        bias = yield from _joined([each.reshape(-1) for each in given.biases])
+        work, tape = recurrent.forward(
+            settings, plain(given.gates), given.initial, weights, bias, given.factors, remaining
+        )
+        yield from work
+        states = [part for history in tape.histories for part in (history[1:], history[-1:])]
+        for blob, value in zip(op.output_blobs, (*states, tape), strict=True):
             blob.hold(value)
-        op.outputs[-1].set(tape)
 
     return run
 
 
-@register_operator("_LayerGradient", inputs=(3, None), outputs=(4, None), opaque=[0])
+@register_operator("_LayerGradient", inputs=(4, None), outputs=(4, None), opaque=[0])
 def layer_gradient(op: Operator) -> Run:
-    """The gradients of _Layer's trained inputs, from its tape, its initial states, and those of the `given` outputs."""
-    given = op.args.ints("given")
-    count = op.input_count - 1 - len(given)
-    dweights, dbias = (Output(Blob("all gates"), op.device) for _ in range(2))
+    """The gradients of _Layer's trained inputs, from its tape, those inputs but the first, and the `given` outputs'."""
+    given, count = op.args.ints("given"), 1 + (op.args.string("cell") == "lstm")
 
-    def run(tape: recurrent.Tape, *rest: Tensor) -> None:
-        arriving = {position: plain(grad) for position, grad in zip(given, rest[count:], strict=True)}
-        (steps, batch, width), weights = tape.values.h_before.shape, tape.weights
-        lasts = [arriving.get(2 * state + 1) for state in range(count)]
-        carried = [weights.new_zeros(batch, width) if last is None else last[0].clone() for last in lasts]
-        dgates = op.outputs[0].empty((steps, batch, len(weights)), weights.dtype)
-        results = recurrent.Gradients(dgates, dweights.like(weights), dbias.empty(weights.shape[:1], weights.dtype))
-        recurrent.backward(tape, carried, [arriving.get(2 * state) for state in range(count)], results)
-        for output, grad, initial in zip(op.outputs[1:], carried, rest, strict=False):
-            output.copy(grad.unsqueeze(0).sum_to_size(initial.shape))
-        parameters = op.output_blobs[1 + count :]
-        for blobs, whole in ((parameters[::2], results.weights), (parameters[1::2], results.bias)):
-            for blob, part in zip(blobs, whole.tensor_split(len(blobs)), strict=True):
-                blob.hold(part)
+    @prepared
+    def run(tape: recurrent.Tape, *rest: Tensor) -> Steps:
+        arriving = {position: plain(grad) for position, grad in zip(given, rest[-len(given) :], strict=True)}
+        (steps, batch, width), dtype = tape.values.h_before.shape, tape.weights.dtype
+        carried = [allocate((batch, width), dtype, op.device) for _ in range(count)]
+        for state, grad in enumerate(carried):
+            yield step(grad.copy_, arriving[2 * state + 1][0]) if 2 * state + 1 in arriving else grad.zero_
+        dgates = op.outputs[0].empty((steps, batch, len(tape.weights)), dtype)
+        # As in FCGradient, a bias's gradient is a vector.
+        shapes = [[x.numel()] if at > count and (at - count) % 2 else x.shape for at, x in enumerate(rest)]
+        others = [output.empty(shape, dtype) for output, shape in zip(op.outputs[1:], shapes, strict=False)]
+        weights, biases = [_matrix(each) for each in others[count::2]], others[count + 1 :: 2]
+        above = [arriving.get(2 * state) for state in range(count)]
+        yield from recurrent.backward(tape, carried, above, recurrent.Gradients(dgates, weights, biases))
+        for out, grad in zip(others, carried, strict=False):
+            yield step(torch.sum, grad, 0, out=out) if out.dim() == 1 else step(out.copy_, grad)
 
     return run
 
@@ -116,7 +125,7 @@ def layer_gradient(op: Operator) -> Run:
 def layer_rule(g: Gradient) -> None:
     inputs = _Inputs(g.args, g.inputs)
     given = [position for position in range(len(g.outputs) - 1) if g.output_flows[position] is not None]
-    read = [g.outputs[-1], *inputs.initial, *map(g.output_grad, given)]
+    read = [g.outputs[-1], *inputs.trained[1:], *map(g.output_grad, given)]
     g.emit("_LayerGradient", read, [g.input_grad(position) for position in range(len(inputs.trained))], given=given)
 
 

@@ -1,15 +1,16 @@
 """Reads the arguments of a RecurrentNetwork: how its step nets are tied to its inputs, states and outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from c2dropout.core import Arguments
+from c2dropout.core import Arguments, OperatorError
 from c2dropout.core.autodiff.overwrites import protect_inputs
 from c2dropout.core.passes.dataflow import editable_inner_nets
 from c2dropout.core.passes.dropout_arguments import is_fixed_in_test_mode
-from c2dropout.operators.common import checked_indices
+from c2dropout.core.runtime.prepared import Steps
+from c2dropout.operators.common import checking_indices
 from c2dropout.proto import caffe2_pb2, copy_of
 
 ARGUMENTS = {
@@ -142,9 +143,13 @@ class Layout:
         linked = {*self.lengths, *(link.external for link in self.reads)}
         self._tensor_inputs = {0, *positions, *(position for position, name in enumerate(inputs) if name in linked)}
 
-    def describe_states(self, inputs: Sequence[Any]) -> str:
-        each = (f'"{self.inputs[i]}" {inputs[i].dtype} {list(inputs[i].shape)}' for i in self.states.values())
-        return f"the initial states are {', '.join(each)}"
+    def describing_states(self, inputs: Sequence[Any], work: Callable[[], object]) -> None:
+        """Does the work. Only the step net knows what width and type a state should have, so its errors list them."""
+        try:
+            work()
+        except OperatorError as error:
+            each = (f'"{self.inputs[i]}" {inputs[i].dtype} {list(inputs[i].shape)}' for i in self.states.values())
+            raise ValueError(f"{error}; the initial states are {', '.join(each)}") from error
 
     def differentiable_inputs(self) -> list[int]:
         """Positions of the inputs with a gradient, in the gradient operator's order. Caffe2's stops at the states."""
@@ -155,8 +160,8 @@ class Layout:
         more = [position for position in sequences if position and f"{self.inputs[position]}_grad" in grads]
         return [0, *self.params, *self.states.values(), *more]
 
-    def check(self, inputs: Sequence[Any]) -> int:
-        """Checks the forward operator's inputs against each other, and returns the number of steps."""
+    def checking(self, inputs: Sequence[Any]) -> Steps:
+        """Checks the shapes of the forward operator's inputs, and yields the steps that check their values."""
         for position in self._tensor_inputs:
             if not isinstance(inputs[position], Tensor):
                 found = type(inputs[position]).__name__
@@ -188,14 +193,4 @@ class Layout:
                 raise ValueError(
                     f'"{name}" must hold one length for each of {batch} sequences, got {list(lengths.shape)}'
                 )
-            checked_indices(lengths, steps + 1, f'the sequence lengths in "{name}"')
-        return int(steps)
-
-    def new_histories(self, inputs: Sequence[Any], steps: int) -> dict[str, Tensor]:
-        """Room for each state at every step, starting with its initial value."""
-        histories = {}
-        for state, position in self.states.items():
-            initial, start = inputs[position], self.updates[state].offset
-            histories[state] = initial.new_empty((start + steps, inputs[0].shape[1], initial.shape[-1]))
-            histories[state][:start] = initial
-        return histories
+            yield from checking_indices(lengths, steps + 1, f'the sequence lengths in "{name}"')

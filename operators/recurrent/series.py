@@ -5,29 +5,14 @@ every step, and need to be prepared only once.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 from torch import Tensor
 
 from c2dropout import _torch
-from c2dropout.core.runtime.blobs import Blob, PackedMask, allocate, bind_read_only, untie
-
-
-class Copies:
-    """Those that are due, which one call makes."""
-
-    def __init__(self) -> None:
-        self.targets: list[Tensor] = []
-        self.sources: list[Tensor] = []
-
-    def add(self, target: Tensor, source: Tensor) -> None:
-        self.targets.append(target)
-        self.sources.append(source)
-
-    def make(self) -> None:
-        _torch.copy_all(self.targets, self.sources)
-        self.targets, self.sources = [], []
+from c2dropout.core.runtime.blobs import Blob, PackedMask, allocate, allocate_bits, bind_read_only, untie
+from c2dropout.core.runtime.prepared import unchanged
 
 
 def _are_alike(a: object, b: Tensor) -> bool:
@@ -47,7 +32,6 @@ class Series:
         self.odd: dict[int, Any] = {}
         """By step, the values that do not fit the stack."""
         self._mask: PackedMask | None = None
-        self._staged_mask: PackedMask | None = None
 
     @staticmethod
     def of(stack: Tensor) -> "Series":
@@ -55,7 +39,8 @@ class Series:
         made.stack, made.rows = stack, stack.unbind()
         return made
 
-    def save(self, step: int, blob: Blob, copies: Copies) -> None:
+    def save(self, step: int, blob: Blob) -> Tensor | None:
+        """Returns the tensor that must be copied into this step's row, unless the value is odd."""
         value = numbers = blob.value
         mask = value if isinstance(value, PackedMask) else None
         if mask is not None:
@@ -66,34 +51,58 @@ class Series:
             self.stack = allocate((self.steps, *numbers.shape), numbers.dtype, numbers.device)
             self.rows, self._mask = self.stack.unbind(), mask
         if is_plain and _are_alike(numbers, self.rows[step]) and (mask is self._mask or self._is_like_mask(mask)):
-            copies.add(self.rows[step], numbers)
-        else:
-            self.odd[step] = value.clone() if type(value) is Tensor and not vars(value) else value
-            bind_read_only({blob.name: blob}, {blob.name: value})  # So that the next step does not write over it.
+            return cast(Tensor, numbers)
+        self.odd[step] = value.clone() if type(value) is Tensor and not vars(value) else value
+        bind_read_only({blob.name: blob}, {blob.name: value})  # So that the next step does not write over it.
+        return None
 
     def _is_like_mask(self, mask: object) -> bool:
         return (
             isinstance(mask, PackedMask) and self._mask is not None and _without_bits(mask) == _without_bits(self._mask)
         )
 
-    def load(self, step: int, blob: Blob, copies: Copies) -> None:
+    def load(self, step: int, blob: Blob) -> Tensor | None:
+        """Returns the tensor that this step's row must be copied into, unless the value is odd."""
         if blob.tie:
             untie(blob)
         if step in self.odd:
             blob.hold(self.odd[step])
-            return
+            return None
         row, room = self.rows[step], blob.room
         if self._mask is None:
-            slot = room = room if _are_alike(room, row) else allocate(row.shape, row.dtype, row.device)
-        else:
-            if room is not self._staged_mask or room is None:
-                if not self._is_like_mask(room) or not _are_alike(room.bits, row):
-                    room = dataclasses.replace(self._mask, bits=allocate(row.shape, row.dtype, row.device))
-                self._staged_mask = room
-            slot = room.bits
-        if blob.value is not room or blob.room is not room:
-            blob.hold(room, room)
-        copies.add(slot, row)
+            room = room if _are_alike(room, row) else allocate(row.shape, row.dtype, row.device)
+        elif not self._is_like_mask(room) or not _are_alike(room.bits, row):
+            room = dataclasses.replace(self._mask, bits=allocate_bits(8 * len(row), row.device))
+        blob.hold(room, room)
+        return cast(Tensor, room if self._mask is None else room.bits)
+
+
+class Passage:
+    """Moves each step's values from some series into their blobs, or from the blobs into the series, in one call."""
+
+    def __init__(self, pairs: Iterable[tuple[Blob, Series]], *, loads: bool, may_be_marked: bool = False) -> None:
+        self._pairs, self._loads = list(pairs), loads
+        self._is_regular = not may_be_marked and not any(series.odd for _, series in self._pairs)
+        self._is_unchanged: Callable[[], bool] = bool
+        """Whether the blobs have the tensors that they had at the last step. A loaded one gets back its shape."""
+        self._tensors: list[Tensor] = []
+        self._rows: list[Sequence[Tensor]] = []
+
+    def __call__(self, step: int) -> None:
+        if not self._is_unchanged():
+            self._look_at_blobs(step)
+        rows = [each[step] for each in self._rows]
+        _torch.copy_all(self._tensors, rows) if self._loads else _torch.copy_all(rows, self._tensors)
+
+    def _look_at_blobs(self, step: int) -> None:
+        self._tensors, self._rows, self._is_unchanged = [], [], bool
+        for blob, series in self._pairs:
+            if (tensor := series.load(step, blob) if self._loads else series.save(step, blob)) is not None:
+                self._tensors.append(tensor)
+                self._rows.append(series.rows)
+        if self._is_regular and len(self._tensors) == len(self._pairs):
+            blobs = [blob for blob, _ in self._pairs]
+            self._is_unchanged = unchanged([], blobs) if self._loads else unchanged(blobs, [])
 
 
 def stacks_of(all_series: Sequence[Series]) -> list[list[Any]]:

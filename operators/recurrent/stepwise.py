@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from c2dropout import _torch
 from c2dropout.core import Operator, Output
 from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.devices import HOST
@@ -20,9 +21,9 @@ from c2dropout.core.runtime.blobs import Blob, allocate, bind_read_only
 from c2dropout.core.runtime.executor import bind_inner_net
 from c2dropout.core.runtime.operator import Clock
 from c2dropout.operators.recurrent.batching import Product, Terms
-from c2dropout.operators.recurrent.hoisting import hoisted
+from c2dropout.operators.recurrent.hoisting import hoisted, shows_its_dataflow
 from c2dropout.operators.recurrent.layout import Layout, Link
-from c2dropout.operators.recurrent.series import Copies, Series, stacks_of
+from c2dropout.operators.recurrent.series import Passage, Series, stacks_of
 from c2dropout.proto import caffe2_pb2
 
 
@@ -56,10 +57,9 @@ class _StepNet:
         op.output_blobs += self._updated
         self._time = {layout.timestep: allocate([1], torch.int32, HOST)}
         self._time_array = self._time[layout.timestep].numpy()
-        self.copies = Copies()
+        self._may_be_marked = not shows_its_dataflow(net)
 
     def start(self, inputs: Sequence[Any]) -> None:
-        self.copies = Copies()
         self.bind(dict(zip(self._inputs, inputs, strict=True)))
         self.bind({blob.name: blob.value for blob in self._unlisted})
 
@@ -72,18 +72,20 @@ class _StepNet:
     def bind(self, values: Mapping[str, Any]) -> None:
         bind_read_only(self.blobs, values)
 
-    def run(self, step: int, given: Mapping[str, Series], work: Iterable[Callable[[], object]]) -> None:
+    def passage(self, series: Mapping[str, Series], *, loads: bool) -> Passage:
+        pairs = [(self.blobs[name], each) for name, each in series.items()]
+        return Passage(pairs, loads=loads, may_be_marked=self._may_be_marked)
+
+    def saving(self, series: Mapping[str, Series]) -> Callable[[], object]:
+        passage = self.passage(series, loads=False)
+        return lambda: passage(self._clock.step)
+
+    def run(self, step: int, given: Passage, work: Iterable[Callable[[], object]]) -> None:
         self._clock.step = self._time_array[0] = step
         self.bind(self._time)
-        for name, series in given.items():
-            series.load(step, self.blobs[name], self.copies)
-        self.copies.make()
+        given(step)
         for each in work:
             each()
-
-    def save(self, name: str, series: Series) -> None:
-        series.save(self._clock.step, self.blobs[name], self.copies)
-        self.copies.make()
 
     def result(self, name: str, like: Tensor, role: str) -> Tensor:
         value: object = self.blobs[name].value
@@ -93,6 +95,16 @@ class _StepNet:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else "no tensor"
             raise ValueError(f'{role} has shape {list(like.shape)}, but the step net gives "{name}" {found}')
         return value.reshape(like.shape)
+
+
+def _new_histories(layout: Layout, inputs: Sequence[Any]) -> dict[str, Tensor]:
+    """Room for each state at every step, starting with its initial value."""
+    histories, (steps, batch) = {}, inputs[0].shape[:2]
+    for state, position in layout.states.items():
+        initial, start = inputs[position], layout.updates[state].offset
+        histories[state] = initial.new_empty((start + steps, batch, initial.shape[-1]))
+        histories[state][:start] = initial
+    return histories
 
 
 def _linked(link: Link, sequences: Mapping[str, Tensor], steps: int, shape: torch.Size | None = None) -> Series:
@@ -114,7 +126,7 @@ def _kept_blobs(layout: Layout) -> list[str]:
 
 class Forward:
     def __init__(self, op: Operator, layout: Layout) -> None:
-        self._layout, kept = layout, _kept_blobs(layout)
+        self._layout, self._outputs, kept = layout, list(op.output_blobs), _kept_blobs(layout)
         self._net = net = _StepNet(op, layout, layout.step_net, [link.internal for link in layout.links])
         moved = hoisted(layout)
         self._before = [net.operators[position] for position in moved.positions]
@@ -138,29 +150,35 @@ class Forward:
         net.bind(dict.fromkeys(found))
         return found
 
-    def __call__(self, inputs: Sequence[Any], steps: int) -> tuple[list[Tensor], StepTape]:
-        layout, net = self._layout, self._net
-        tape = StepTape(
-            steps, layout.new_histories(inputs, steps), {name: Series(steps) for name in self._kept}, {}, {}
-        )
+    def __call__(self, *values: Any) -> None:
+        inputs = values[: len(self._layout.inputs)]
+        self._outputs[-1].hold(None)  # Frees the last run's tape before this one's is made.
+        for check in tuple(self._layout.checking(inputs)):
+            check()
+        self._layout.describing_states(inputs, functools.partial(self._run, inputs))
+
+    def _run(self, inputs: Sequence[Any]) -> None:
+        layout, net, steps = self._layout, self._net, len(inputs[0])
+        tape = StepTape(steps, _new_histories(layout, inputs), {name: Series(steps) for name in self._kept}, {}, {})
         sequences = {**dict(zip(layout.inputs, inputs, strict=True)), **tape.histories}
         net.start(inputs)
         given = {link.internal: _linked(link, sequences, steps) for link in self._reads}
         given |= self._run_before_loop(sequences, steps)
         targets = {link: _linked(link, sequences, steps).rows for link in layout.updates.values()}
+        loading, work = net.passage(given, loads=True), [*self._loop, net.saving(tape.kept)]
         for step in range(steps):
-            net.run(step, given, self._loop)
-            for link, rows in targets.items():
-                net.copies.add(rows[step], value := net.result(link.internal, rows[step], "the state"))
-                if value is not net.blobs[link.internal].value:
-                    tape.shapes[link.external] = net.blobs[link.internal].value.shape
-            for name, series in tape.kept.items():
-                series.save(step, net.blobs[name], net.copies)
-            net.copies.make()
+            net.run(step, loading, work)
+            states = [net.result(link.internal, rows[step], "the state") for link, rows in targets.items()]
+            _torch.copy_all([rows[step] for rows in targets.values()], states)
+        for link, rows in targets.items() if steps else ():
+            if (shape := net.blobs[link.internal].value.shape) != rows[0].shape:
+                tape.shapes[link.external] = shape
         tape.constants = {name: net.blobs[name].value for name in self._constants}
         net.bind(tape.constants)  # So that the next run does not write over them.
         net.finish()
-        return [tape.histories[alias.state][alias.offset :] for alias in layout.aliases], tape
+        results = [tape.histories[alias.state][alias.offset :] for alias in layout.aliases]
+        for blob, result in zip(self._outputs, (*results, tape), strict=True):
+            blob.hold(result)
 
 
 class Backward:
@@ -211,7 +229,7 @@ class Backward:
             if product := terms.products.get(position):
                 known = {name: given[name] for name in product.factors if name in given and name not in written}
                 saved = {name: Series(steps) for name in product.factors if name not in known}
-                work += [functools.partial(net.save, name, series) for name, series in saved.items()]
+                work.append(net.saving(saved))
                 waiting.append((product, [(known | saved)[name] for name in product.factors]))
             if position not in terms.skipped:
                 work.append(each.run)
@@ -237,11 +255,11 @@ class Backward:
         net.bind(tape.constants)
         given = self._series(tape, sequences, totals)
         work, waiting = self._schedule(given, steps, results)
-        given = {name: series for name, series in given.items() if name in self._needed}
+        loading = net.passage({name: each for name, each in given.items() if name in self._needed}, loads=True)
         reached = [link for link in self._leaving if totals[link.external].is_floating_point()]  # Not indices.
         leaving = [(link.internal, _linked(link, totals, steps).rows) for link in reached]
         for step in reversed(range(steps)):
-            net.run(step, given, work)
+            net.run(step, loading, work)
             for name, rows in leaving:
                 rows[step].add_(net.result(name, rows[step], "a gradient"))
         net.finish()

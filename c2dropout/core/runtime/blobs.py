@@ -205,6 +205,12 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return tensor
 
 
+def allocate_bits(count: int, device: torch.device) -> Tensor:
+    """Room for a packed mask of so many elements, which any engine can use."""
+    with _outside_inference_mode():
+        return kernels.empty_bits(count, device)
+
+
 def bind_read_only(blobs: Mapping[str, Blob], values: Mapping[str, Any]) -> None:
     """Gives blobs, by name, values that operators may read but will not write into. That ends their ties."""
     for name, value in values.items():

@@ -59,3 +59,8 @@ class Prepared:
 
 
 prepared = Prepared
+
+
+def unchanged(inputs: list[Blob], outputs: list[Blob]) -> Callable[[], bool]:
+    """The test that kept steps make, as of now. If it holds, the outputs get back the values that they have now."""
+    return _native.Steps((), inputs, [blob.value for blob in inputs], outputs, []).run

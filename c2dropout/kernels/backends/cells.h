@@ -23,33 +23,41 @@ class CellStep {
         running_(!cell.lengths || cell.step < cell.lengths[row]),
         has_next_(cell.step + 1 < cell.steps) {}
 
+  // Each pass loads all that it needs before its first store, which the compiler could not move a load across.
   C2D_INLINE void forward() const {
-    if (!running_) return stay();
+    const V next_factor = factor(has_next_ ? cell_.next_factors : nullptr);
+    if (!running_) return stay(next_factor);
     if constexpr (kIsLstm) {
-      const V i = logistic(0, sum(0)), f = logistic(1, sum(1) + R(cell_.forget_bias));
-      const V o = logistic(2, sum(2)), g = squash(3, sum(3));
-      const V c = f * unit(cell_.c_before) + i * g;
-      put(cell_.c, c), finish(o * Lanes::squash(c));
+      const V i = Lanes::logistic(sum(0)), f = Lanes::logistic(sum(1) + R(cell_.forget_bias));
+      const V o = Lanes::logistic(sum(2)), g = Lanes::squash(sum(3)), c = f * unit(cell_.c_before) + i * g;
+      save(0, i), save(1, f), save(2, o), save(3, g);
+      put(cell_.c, c), finish(o * Lanes::squash(c), next_factor);
     } else if constexpr (kKind == CellKind::kGruReset) {
-      put(cell_.c, logistic(0, sum(0)) * unit(cell_.h_before) * factor(cell_.factors));
-    } else if constexpr (kKind == CellKind::kGru) {
-      blend(logistic(1, sum(1)), squash(2, sum(2)));
-    } else if constexpr (kKind == CellKind::kLinearGru) {
-      const V projected = recurrent(2);
-      put(cell_.c, projected);
-      blend(logistic(1, sum(1)), squash(2, gate(cell_.input, 2) + logistic(0, sum(0)) * projected));
-    } else {
+      const V r = Lanes::logistic(sum(0));
+      put(cell_.c, r * unit(cell_.h_before) * factor(cell_.factors)), save(0, r);
+    } else if constexpr (kIsPlain) {
       const V total = sum(0);
-      finish(kKind == CellKind::kTanh ? Lanes::squash(total) : total < R(0) ? V{} : total);
+      finish(kKind == CellKind::kTanh ? Lanes::squash(total) : total < R(0) ? V{} : total, next_factor);
+    } else {
+      const V before = unit(cell_.h_before), u = Lanes::logistic(sum(1));
+      V n;
+      if constexpr (kKind == CellKind::kLinearGru) {
+        const V r = Lanes::logistic(sum(0)), projected = recurrent(2);
+        n = Lanes::squash(gate(cell_.input, 2) + r * projected);
+        put(cell_.c, projected), save(0, r);
+      } else {
+        n = Lanes::squash(sum(2));
+      }
+      save(1, u), save(2, n), finish(n + u * (before - n), next_factor);
     }
   }
 
   C2D_INLINE void backward() const {
     if constexpr (kKind == CellKind::kGruReset) {
-      if (!running_) return;
       const V r = gate(cell_.gates, 0), dfed = unit(cell_.product) * factor(cell_.factors);
-      put_gate(cell_.dgates, 0, dfed * unit(cell_.h_before) * r * (R(1) - r));
-      return put(cell_.dh, unit(cell_.dh) + dfed * r);
+      const V dr = dfed * unit(cell_.h_before) * r * (R(1) - r), dh = unit(cell_.dh) + dfed * r;
+      if (running_) put_gate(cell_.dgates, 0, dr), put(cell_.dh, dh);
+      return;
     }
     V dh = arriving(cell_.dh, cell_.dh_above);
     if (has_next_) dh += unit(cell_.product) * factor(cell_.next_factors);
@@ -58,9 +66,10 @@ class CellStep {
 
     if constexpr (kIsLstm) {
       const V i = gate(cell_.gates, 0), f = gate(cell_.gates, 1), o = gate(cell_.gates, 2), g = gate(cell_.gates, 3);
-      const V squashed = Lanes::squash(unit(cell_.c)), total = dc + dh * o * (R(1) - squashed * squashed);
+      const V c_before = unit(cell_.c_before), squashed = Lanes::squash(unit(cell_.c));
+      const V total = dc + dh * o * (R(1) - squashed * squashed);
       put_gate(cell_.dgates, 0, total * g * i * (R(1) - i));
-      put_gate(cell_.dgates, 1, total * unit(cell_.c_before) * f * (R(1) - f));
+      put_gate(cell_.dgates, 1, total * c_before * f * (R(1) - f));
       put_gate(cell_.dgates, 2, dh * squashed * o * (R(1) - o));
       put_gate(cell_.dgates, 3, total * i * (R(1) - g * g));
       put(cell_.dc, total * f), put(cell_.dh, V{});
@@ -90,26 +99,20 @@ class CellStep {
 
   C2D_INLINE V recurrent(int k) const { return gate(cell_.product, k) + lanes_.load(cell_.bias + k * cell_.width); }
   C2D_INLINE V sum(int k) const { return cell_.product ? gate(cell_.input, k) + recurrent(k) : gate(cell_.input, k); }
-  C2D_INLINE V saved(int k, V value) const {
+  C2D_INLINE void save(int k, V value) const {
     if (cell_.gates) put_gate(cell_.gates, k, value);
-    return value;
-  }
-  C2D_INLINE V logistic(int k, V value) const { return saved(k, Lanes::logistic(value)); }
-  C2D_INLINE V squash(int k, V value) const { return saved(k, Lanes::squash(value)); }
-  C2D_INLINE void blend(V update, V candidate) const {
-    finish(candidate + update * (unit(cell_.h_before) - candidate));
   }
 
-  C2D_INLINE void finish(V h) const {
+  C2D_INLINE void finish(V h, V next_factor) const {
     put(cell_.h, h);
-    if (cell_.next_fed && has_next_) put(cell_.next_fed, h * unit(cell_.next_factors));
+    if (cell_.next_fed && has_next_) put(cell_.next_fed, h * next_factor);
   }
 
   // A sequence that has ended reads none of its padding.
-  C2D_INLINE void stay() const {
+  C2D_INLINE void stay(V next_factor) const {
     if constexpr (kKind == CellKind::kGruReset) return put(cell_.c, V{});
     if constexpr (kIsLstm) put(cell_.c, cell_.drop_states ? V{} : unit(cell_.c_before));
-    finish(cell_.drop_states ? V{} : unit(cell_.h_before));
+    finish(cell_.drop_states ? V{} : unit(cell_.h_before), next_factor);
   }
 
   C2D_INLINE V arriving(const T* carried, const T* above) const {

@@ -8,6 +8,17 @@ from c2dropout.kernels.backends.cpu import CpuBackend
 from c2dropout.kernels.backends.cuda import CudaBackend
 
 
+def scratch(like: Tensor, *shape: int) -> Tensor:
+    """New memory of that tensor's type, which later runs may write whether or not they are in inference mode."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether a kernel could take each one's memory as it is."""
+    return all(each is None or (each.is_contiguous() and not each.is_neg()) for each in tensors)
+
+
 def native_backend(tensor: Tensor) -> CpuBackend | CudaBackend | None:
     """The back end with kernels for values like these, which on the CPU means float32. None leaves them to ATen."""
     if not tensor.numel() or tensor.is_meta or (tensor.is_cpu and tensor.dtype is not torch.float32):

@@ -57,7 +57,6 @@ def _plan(
 def update(momentum: float, nesterov: bool, values: Values) -> Callable[[], object]:
     """A function that makes the update each time it is called."""
     fits = values.rate.dtype is torch.float32 and values.grad.is_floating_point()
-    is_plain = all(each is None or (each.is_contiguous() and not each.is_neg()) for each in values)
-    if fits and is_plain and (backend := layers.native_backend(values.grad)):
+    if fits and layers.are_plain(*values) and (backend := layers.native_backend(values.grad)):
         return plans.bind(_plan, (momentum, nesterov), values, None, backend)
     return functools.partial(with_aten, momentum, nesterov, values)

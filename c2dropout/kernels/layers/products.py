@@ -14,10 +14,10 @@ from torch import Tensor
 from c2dropout.kernels import layers, operands, plans
 from c2dropout.kernels.backends import structs
 from c2dropout.kernels.backends.cpu import CpuBackend
-from c2dropout.kernels.backends.cuda import CudaBackend
 from c2dropout.kernels.backends.cuda.variants import ProductVariant
 from c2dropout.kernels.plans import Address, Operand, Plan
 
+Step = Callable[[], object]
 Stage = Callable[[int], object]
 """A part of every time step. It takes the step's number."""
 
@@ -26,6 +26,10 @@ _MOST_THIN_WORK = 2**18
 """A thin product leaves vectors part empty, or spends most of its time laying out a factor that is used once."""
 _FEWEST_STEPS = 4  # To repay laying the weights out beforehand.
 _MOST_GPU_ROWS = 32
+_MOST_GPU_WORK = 2**26
+_ROUNDS = 3
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_GPU_PANEL = 8
 _GPU_WARPS = 2048  # About what a large GPU runs at once. With fewer tiles than this, warps share each tile's depth.
 
 
@@ -55,10 +59,10 @@ def _launch(plan: Plan, left: Operand, result: Operand, fields: dict[str, Any]) 
         fields["left_across"] = left.strides[-1]
         plan.backend.launch(plan, "product", fields, cost=max(rows, 4) * depth * columns // 8)
         return
-    tiles, blocks, shares = -(-rows // 4), -(-columns // 8), 1
+    tiles, blocks, shares = -(-rows // 4), -(-columns // _GPU_PANEL), 1
     while 2 * shares * tiles <= min(_GPU_WARPS // blocks, 20) and depth >= 128 * shares:
         shares *= 2
-    plan.backend.launcher.launch(plan, ProductVariant(tiles, shares), blocks, fields)
+    plan.backend.launcher.launch(plan, ProductVariant(tiles, shares, _ROUNDS), blocks, fields)
 
 
 def _plan_small(plan: Plan, left: Operand, right: Operand, bias: Operand | None, result: Operand) -> tuple[()]:
@@ -73,45 +77,70 @@ def _plan_small(plan: Plan, left: Operand, right: Operand, bias: Operand | None,
 
 def _is_small(rows: int, depth: int, columns: int) -> bool:
     work = max(rows, 16) * max(depth, 16) * (columns + -columns % 32)
-    return 0 < work <= (_MOST_THIN_WORK if min(rows, depth) < 4 or columns < 32 else _MOST_WORK)
+    return 0 < work <= (_MOST_THIN_WORK if min(rows, depth) < 16 or columns < 32 else _MOST_WORK)
 
 
-def product(left: Tensor, right: Tensor, result: Tensor, bias: Tensor | None = None) -> Callable[[], object]:
+def product(left: Tensor, right: Tensor, result: Tensor, bias: Tensor | None = None) -> Step:
     """A function that makes result = left @ right + bias each time it is called. The result is contiguous."""
     if left.is_cpu and _is_small(left.shape[0], left.shape[1], right.shape[1]):
-        is_plain = bias is None or (bias.is_contiguous() and not bias.is_neg())
-        is_plain = is_plain and left.dtype is right.dtype is result.dtype and not (left.is_neg() or right.is_neg())
-        if is_plain and (backend := layers.native_backend(left)):
+        is_plain = left.dtype is right.dtype is result.dtype and not (left.is_neg() or right.is_neg())
+        if is_plain and layers.are_plain(bias) and (backend := layers.native_backend(left)):
             return plans.bind(_plan_small, (), (left, right, bias, result), None, backend)
     if bias is None:
         return functools.partial(torch.mm, left, right, out=result)
     return functools.partial(torch.addmm, bias, left, right, out=result)
 
 
-def _plan_panels(plan: Plan, weights: Operand) -> tuple[Operand]:
+def column_sums(matrix: Tensor, result: Tensor) -> Step:
+    """A function that adds up the rows each time it is called."""
+    rows, columns = matrix.shape
+    if matrix.is_cpu and matrix.dtype is result.dtype is torch.float32 and _is_small(1, rows, columns):
+        return product(_ONE.expand(1, rows), matrix, result.view(1, columns))
+    return functools.partial(torch.sum, matrix, 0, out=result)
+
+
+def _plan_panels(plan: Plan, weights: Operand, panels: Operand) -> tuple[()]:
     _check(plan, weights.shape, weights, any_strides=True)
     depth, columns = weights.shape
-    panels = plan.new([_padded(columns), depth], torch.float32)
+    operands.check_contiguous(plan, torch.float32, (_padded(columns) * depth,), panels)
     plan.backend.launch(plan, "product", _right(weights) | dict(panels=panels, depth=depth, columns=columns))
-    return (panels,)
-
-
-def _plan_steps(plan: Plan, sequence: Operand, weights: Operand, result: Operand) -> tuple[()]:
-    """`weights` are the panels on the CPU, and on a GPU have a row for each of the result's columns."""
-    (plan.time_steps, _, depth), columns, on_cpu = sequence.shape, result.shape[1], plan.device.type == "cpu"
-    operands.check_contiguous(plan, torch.float32, (_padded(columns) if on_cpu else columns, depth), weights)
-    _launch(plan, sequence, result, {"panels" if on_cpu else "right": weights})
     return ()
 
 
-def product_by_steps(sequence: Tensor, weights: Tensor, result: Tensor) -> Stage:
-    """At step t, result = sequence[t] @ weights. The sequence and the result may be some columns of wider tensors."""
-    backend = layers.native_backend(sequence) if sequence.dtype is torch.float32 else None
-    if isinstance(backend, CpuBackend) and len(sequence) >= _FEWEST_STEPS:
-        (weights,) = plans.run(_plan_panels, (), (weights,), None, None, backend)
-    elif isinstance(backend, CudaBackend) and sequence.shape[1] <= _MOST_GPU_ROWS:
-        weights = weights.t().contiguous()
-    else:
-        rows = sequence.unbind()
-        return lambda t: torch.mm(rows[t], weights, out=result)
-    return functools.partial(plans.bind(_plan_steps, (), (sequence, weights, result), None, backend), None)
+def _plan_steps(plan: Plan, sequence: Operand, panels: Operand, result: Operand) -> tuple[()]:
+    plan.time_steps, _, depth = sequence.shape
+    operands.check_contiguous(plan, torch.float32, (_padded(result.shape[1]) * depth,), panels)
+    if panels.misalignment % 16:
+        raise ValueError("the panels must start at a multiple of 16 bytes")
+    _launch(plan, sequence, result, dict(panels=panels))
+    return ()
+
+
+def _laying_out_on_gpu(weights: Tensor, panels: Tensor) -> list[Step]:
+    (depth, columns), width = weights.shape, _GPU_PANEL
+    by_panel, whole = panels.view(-1, depth, width), columns // width
+    steps = [
+        functools.partial(by_panel[:whole].transpose(0, 1).copy_, weights[:, : whole * width].view(depth, whole, width))
+    ]
+    if columns % width:  # What lies past the last column reaches no result.
+        steps.append(functools.partial(by_panel[whole, :, : columns % width].copy_, weights[:, whole * width :]))
+    return list(steps)
+
+
+def product_by_steps(sequence: Tensor, weights: Tensor, result: Tensor) -> tuple[list[Step], Stage]:
+    """What must be done before each loop, and the stage that makes result = sequence[t] @ weights.
+
+    The sequence and the result may be some columns of wider tensors.
+    """
+    (steps, rows, depth), columns = sequence.shape, weights.shape[1]
+    backend = layers.native_backend(sequence) if sequence.dtype is torch.float32 and steps >= _FEWEST_STEPS else None
+    if backend is None or (
+        sequence.is_cuda and (rows > _MOST_GPU_ROWS or max(rows, 16) * depth * columns > _MOST_GPU_WORK)
+    ):
+        matrices = sequence.unbind()
+        return [], lambda t: torch.mm(matrices[t], weights, out=result)
+    room = layers.scratch(sequence, _padded(columns) * depth)
+    before: list[Step] = [plans.bind(_plan_panels, (), (weights, room), None, backend)]
+    if sequence.is_cuda:
+        before = _laying_out_on_gpu(weights, room)
+    return before, functools.partial(plans.bind(_plan_steps, (), (sequence, room, result), None, backend), None)

@@ -72,6 +72,7 @@ def history(net, seed, ways, device):
     torch.manual_seed(0)
     found, ways = [], iter(ways * 4)
     for fed in changing_feeds(seed):
+        fed["rows"] = np.arange(len(fed["rows"]))  # A GPU adds up repeated rows in any order.
         for repeat in range(3):
             put = next(ways)
             for name, value in fed.items():

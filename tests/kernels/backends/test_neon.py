@@ -10,11 +10,12 @@ import torch
 
 from c2dropout.kernels import Key, layers, plans
 from c2dropout.kernels.backends.jobs import ACTIVATIONS
+from c2dropout.kernels.layers import elementwise
 from tests.fused_reference import TYPE_PAIRS
 from tests.kernels import test_layouts, test_shards
 from tests.kernels.backends.emulated import EmulatedBackend
 from tests.kernels.conftest import Subject
-from tests.kernels.layers import test_momentum, test_products, test_recurrent
+from tests.kernels.layers import test_elementwise, test_momentum, test_products, test_recurrent
 from tests.kernels.mask.test_stream import MASK_VECTORS
 from tests.kernels.test_fused import check_fused, check_norm
 from tests.strategies import View
@@ -110,7 +111,10 @@ def test_recurrent_layers(emulated_layers, kind):
     test_recurrent.check_layer(kind, (4, 11, 37), True, kind == "tanh", True, "cpu")
 
 
-def test_small_products_and_momentum(emulated_layers):
+def test_the_other_kernels_of_layers(emulated_layers):
     for layout in test_products.LAYOUTS:
         test_products.check_small(23, 131, 45, layout, layout, True)
     test_momentum.check_update("cpu", 1001, True, True, True)
+    for name in elementwise.FUNCTIONS:
+        test_elementwise.check_function(name, 23)
+    test_elementwise.check_loss(3, 37)

@@ -28,9 +28,7 @@ def check_small(rows, depth, columns, left_layout, right_layout, has_bias):
 @given(SIZES, SIZES, SIZES, st.sampled_from(list(LAYOUTS)), st.sampled_from(list(LAYOUTS)), st.booleans())
 @example(260, 129, 65, "plain", "transposed", True)
 @example(2, 260, 65, "transposed", "plain", True)
-def test_small_products(where, monkeypatch, rows, depth, columns, left_layout, right_layout, has_bias):
-    if where == "cuda":
-        pytest.skip("a GPU leaves these to cuBLAS")
+def test_small_products(instruction_set, monkeypatch, rows, depth, columns, left_layout, right_layout, has_bias):
     monkeypatch.setattr(products, "_is_small", lambda *sizes: True)
     check_small(rows, depth, columns, left_layout, right_layout, has_bias)
     assert plans.runner.plans
@@ -50,7 +48,10 @@ def test_products_by_steps(where, rows, depth, columns, layout):
     sequence = torch.randn(4, rows, depth + 3, device=where)[..., 1:-2]
     weights = LAYOUTS[layout](torch.randn(depth, columns, device=where))
     wider = torch.zeros(rows, columns + 5, device=where)
-    products.product_by_steps(sequence, weights, wider[:, 2:-3])(2)
+    before, stage = products.product_by_steps(sequence, weights, wider[:, 2:-3])
+    for step in before:
+        step()
+    stage(2)
     expected = torch.nn.functional.pad(sequence[2].double() @ weights.double(), (2, 3))
     torch.testing.assert_close(wider.double(), expected, rtol=1e-4, atol=1e-3)
     assert plans.runner.plans

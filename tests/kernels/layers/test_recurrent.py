@@ -60,10 +60,12 @@ def by_kernels(kind, values, lengths, drop_states, has_factors, device, dtype=to
     v = {name: value.to(device, dtype, copy=True) for name, value in values.items()}
     options = v["factors"] if has_factors else None, None if lengths is None else lengths.to(device)
     settings = cells.Settings(kind, FORGET_BIAS, drop_states)
-    states, tape = recurrent.forward(settings, v["input"], list(v["initial"]), v["weights"], v["bias"], *options)
-    found = recurrent.Gradients(*(torch.full_like(v[name], torch.nan) for name in recurrent.Gradients._fields))
-    recurrent.backward(tape, list(v["dlast"]), list(v["dall"]), found)
-    return [each.cpu().float() for each in (torch.stack(states), *found, v["dlast"])]
+    work, tape = recurrent.forward(settings, v["input"], list(v["initial"]), v["weights"], v["bias"], *options)
+    found = [torch.full_like(v[name], torch.nan) for name in ("input", "weights", "bias")]
+    results = recurrent.Gradients(found[0], *(each.chunk(3 if "gru" in kind else 1) for each in found[1:]))
+    for step in work + recurrent.backward(tape, list(v["dlast"]), list(v["dall"]), results):
+        step()
+    return [each.cpu().float() for each in (torch.stack(tape.histories), *found, v["dlast"])]
 
 
 def check_layer(kind, shape, has_lengths, drop_states, has_factors, device, dtype=torch.float32):

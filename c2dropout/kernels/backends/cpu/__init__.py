@@ -24,6 +24,7 @@ from c2dropout.kernels.plans import KEY, Operand, Plan
 JOBS = {
     **dict(plain="Job", strided="StridedJob", fused="FusedJob", norm="NormJob", sums="TypedSumJob"),
     **dict(cell="Cell<float>", product="ProductJob", momentum="Momentum<float>"),
+    **dict(elementwise="ElementwiseJob", softmax_loss="SoftmaxLossJob"),
 }
 """The struct that each kernel in dispatch.cc takes."""
 _MOST_PARTS = 128

@@ -9,9 +9,10 @@
 #include <sys/mman.h>
 #endif
 
-#define C2D_KERNELS(isa)                                                                                           \
-  InstructionSet {                                                                                                 \
-    #isa, isa::flat, isa::strided, isa::fused, isa::norm, isa::column_sums, isa::cell, isa::product, isa::momentum \
+#define C2D_KERNELS(isa)                                                                                            \
+  InstructionSet {                                                                                                  \
+    #isa, isa::flat, isa::strided, isa::fused, isa::norm, isa::column_sums, isa::cell, isa::product, isa::momentum, \
+        isa::elementwise, isa::softmax_loss                                                                         \
   }
 
 namespace c2dropout {
@@ -133,6 +134,12 @@ void run(const InstructionSet& isa, const Momentum<float>& job, int threads) {
   share_out(job.size, kTile, job.size, threads, [&](int64_t begin, int64_t end) { isa.momentum(job, begin, end); });
 }
 
+void run(const InstructionSet& isa, const ElementwiseJob& job, int threads) {
+  share_out(job.size, kTile, job.size, threads, [&](int64_t begin, int64_t end) { isa.elementwise(job, begin, end); });
+}
+
+void run(const InstructionSet& isa, const SoftmaxLossJob& job, int) { isa.softmax_loss(job); }
+
 template <typename AnyJob>
 Entry entry(const char* name) {
   return {name, sizeof(AnyJob),
@@ -142,10 +149,16 @@ Entry entry(const char* name) {
 }  // namespace
 
 const std::vector<Entry>& entries() {
-  static const std::vector<Entry> all{entry<Job>("plain"),          entry<StridedJob>("strided"),
-                                      entry<FusedJob>("fused"),     entry<NormJob>("norm"),
-                                      entry<TypedSumJob>("sums"),   entry<Cell<float>>("cell"),
-                                      entry<ProductJob>("product"), entry<Momentum<float>>("momentum")};
+  static const std::vector<Entry> all{entry<Job>("plain"),
+                                      entry<StridedJob>("strided"),
+                                      entry<FusedJob>("fused"),
+                                      entry<NormJob>("norm"),
+                                      entry<TypedSumJob>("sums"),
+                                      entry<Cell<float>>("cell"),
+                                      entry<ProductJob>("product"),
+                                      entry<Momentum<float>>("momentum"),
+                                      entry<ElementwiseJob>("elementwise"),
+                                      entry<SoftmaxLossJob>("softmax_loss")};
   return all;
 }
 

@@ -18,6 +18,8 @@ struct InstructionSet {
   CellKernel* cell;
   ProductKernel* product;
   MomentumKernel* momentum;
+  ElementwiseKernel* elementwise;
+  SoftmaxLossKernel* softmax_loss;
 };
 
 // Those that this processor can run, slowest first.

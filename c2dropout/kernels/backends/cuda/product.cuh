@@ -1,4 +1,4 @@
-// A float32 product of a few rows with a matrix that is in the L2 cache: result = left * right^T.
+// A float32 product of a few rows with a matrix that is in the L2 cache: result = left * right.
 //
 // A warp holds a tile of 4 rows and 8 columns, and its lanes run along the depth, so every load is coalesced. A block's
 // warps share those columns. They take kTiles tiles of rows, and divide the depth kShares ways.
@@ -8,37 +8,45 @@
 
 struct Product {
   const float* left;
-  const float* right;  // Contiguous, with a row for each of the result's columns.
+  const float* panels;  // The right factor: for each 8 columns, a contiguous depth x 8.
   float* result;
   int left_down, result_down;  // From row to row, in elements.
   int rows, depth, columns;
 };
 
-template <int kTiles, int kShares>
+template <int kTiles, int kShares, int kRounds>
 __device__ __forceinline__ void product(const Product& job) {
   constexpr int kRows = 4, kColumns = 8;
   const int lane = threadIdx.x % 32, tile = threadIdx.x / 32 % kTiles, share = threadIdx.x / 32 / kTiles;
-  const int across = (job.columns + kColumns - 1) / kColumns;
-  const int row = (blockIdx.x / across * kTiles + tile) * kRows, column = blockIdx.x % across * kColumns;
+  const int row = tile * kRows, column = blockIdx.x * kColumns;
 
-  // Past an edge the last row or column is done again, and not stored.
-  const float *left[kRows], *right[kColumns];
+  const float* left[kRows];  // Past the edge the last row is done again, and not stored.
 #pragma unroll
   for (int r = 0; r < kRows; ++r) left[r] = job.left + i64(min(row + r, job.rows - 1)) * job.left_down;
-#pragma unroll
-  for (int c = 0; c < kColumns; ++c) right[c] = job.right + i64(min(column + c, job.columns - 1)) * job.depth;
+  const float4* const panel = reinterpret_cast<const float4*>(job.panels + i64(column) * job.depth);
 
   float sums[kRows * kColumns] = {};
-#pragma unroll 4
-  for (int k = share * 32 + lane; k < job.depth; k += kShares * 32) {
-    float a[kRows];
+  for (int first = share * 32 + lane; first < job.depth; first += kRounds * kShares * 32) {
+    // The time goes in waiting for memory, so the loads of several rounds start together.
+    float a[kRounds][kRows];
+    float4 b[kRounds][2];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) a[r] = __ldg(left[r] + k);
+    for (int round = 0; round < kRounds; ++round) {
+      const int k = first + round * kShares * 32;
+      const bool inside = k < job.depth;
 #pragma unroll
-    for (int c = 0; c < kColumns; ++c) {
-      const float b = __ldg(right[c] + k);
+      for (int r = 0; r < kRows; ++r) a[round][r] = inside ? __ldg(left[r] + k) : 0.f;
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) sums[r * kColumns + c] = fmaf(a[r], b, sums[r * kColumns + c]);
+      for (int half = 0; half < 2; ++half) b[round][half] = inside ? __ldg(panel + 2 * k + half) : float4{};
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+#pragma unroll
+      for (int i = 0; i < kRows * kColumns; ++i) {
+        const float4 four = b[round][i / 4 % 2];
+        const float right[] = {four.x, four.y, four.z, four.w};
+        sums[i] = fmaf(a[round][i / kColumns], right[i % 4], sums[i]);
+      }
     }
   }
 

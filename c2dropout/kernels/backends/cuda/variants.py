@@ -27,6 +27,7 @@ class Kernel(NamedTuple):
     block_elements: int
     threads: int
     macros: tuple[tuple[str, str], ...] = ()
+    bounds: str = ""
 
     @property
     def layout(self) -> Struct:
@@ -36,7 +37,7 @@ class Kernel(NamedTuple):
     def source(self) -> str:
         lines = [f"#define {name} {value}" for name, value in self.macros]
         lines += [f'#include "{self.header}"', f"static_assert(sizeof({self.job}) == {self.layout.size});"]
-        entry = f'extern "C" __global__ void __launch_bounds__({self.threads}) {self.name}(const {self.job} job)'
+        entry = f'extern "C" __global__ void __launch_bounds__({self.threads}{self.bounds}) {self.name}(const {self.job} job)'
         return "\n".join([*lines, f"{entry} {{ {self.call}(job); }}\n"])
 
 
@@ -137,10 +138,13 @@ class ProductVariant(NamedTuple):
 
     tiles: int
     shares: int
+    rounds: int = 3
 
     def kernel(self) -> Kernel:
         call, threads = template("product", *self), 32 * self.tiles * self.shares
-        return make_kernel(("product", *self), "product.cuh", call, "Product", 1, threads)._replace(block_elements=1)
+        return make_kernel(("product", *self), "product.cuh", call, "Product", 1, threads)._replace(
+            block_elements=1, bounds=", 1"
+        )
 
 
 class ImageVariant(NamedTuple):

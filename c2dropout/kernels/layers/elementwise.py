@@ -1,0 +1,68 @@
+"""The commonest elementwise functions of a net, and its commonest loss.
+
+On the CPU, float32 has kernels for them: a call through torch takes longer than a small layer's arithmetic.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c2dropout._torch import aten
+from c2dropout.kernels import layers, operands, plans
+from c2dropout.kernels.plans import Operand, Plan
+
+FUNCTIONS: dict[str, Callable[..., object]] = {
+    "Add": torch.add,
+    "Relu": lambda x, out: torch.clamp_min(x, 0, out=out),
+    "Tanh": torch.tanh,
+    "Sigmoid": torch.sigmoid,
+    "ReluGradient": lambda dy, y, out: aten.threshold_backward.grad_input(dy, y, 0, grad_input=out),
+    "TanhGradient": lambda dy, y, out: aten.tanh_backward.grad_input(dy, y, grad_input=out),
+    "SigmoidGradient": lambda dy, y, out: aten.sigmoid_backward.grad_input(dy, y, grad_input=out),
+}
+"""Each as ATen does it, in the order of `Function` in cpu/job.h."""
+_MOST_LOGITS = 2**16  # The loss's kernel has one thread.
+
+
+def _plan(function: int, plan: Plan, result: Operand, first: Operand, second: Operand | None = None) -> tuple[()]:
+    operands.check_contiguous(plan, torch.float32, result.shape, result, first, second)
+    operands.check_output(result, first, first, second)
+    plan.overwrites(result)
+    fields = dict(function=function, first=first, second=second, result=result, size=result.size)
+    plan.backend.launch(plan, "elementwise", fields)
+    return ()
+
+
+def applying(name: str, *inputs: Tensor, out: Tensor) -> Callable[[], object]:
+    """A function that writes the named one of these inputs into `out`. All have one shape and type."""
+    if out.is_cpu and layers.are_plain(*inputs) and (backend := layers.native_backend(out)):
+        return plans.bind(_plan, (list(FUNCTIONS).index(name),), (out, *inputs), None, backend)
+    return functools.partial(FUNCTIONS[name], *inputs, out=out)
+
+
+def _plan_loss(
+    factor: float, backward: bool, plan: Plan, input: Operand, labels: Operand, result: Operand, loss: Operand
+) -> tuple[()]:
+    (rows, columns), is_long = input.shape, labels.dtype is torch.int64
+    operands.check_contiguous(plan, torch.float32, input.shape, input, result)
+    operands.check_contiguous(plan, torch.float32, (), loss)
+    operands.check_contiguous(plan, torch.int64 if is_long else torch.int32, (rows, 1), labels)
+    for each in (result,) if backward else (result, loss):
+        plan.overwrites(each)
+    fields: dict[str, Any] = dict(input=input, labels=labels, result=result, rows=rows, columns=columns, factor=factor)
+    plan.backend.launch(plan, "softmax_loss", fields | {"dloss" if backward else "loss": loss, "long_labels": is_long})
+    return ()
+
+
+def softmax_loss(factor: float, backward: bool, *tensors: Tensor) -> Callable[[], object] | None:
+    """A function that does SoftmaxLossJob on an input, a column of labels, a result and the loss or its gradient.
+
+    It is None if there is no kernel for them.
+    """
+    rows, _, *floats = tensors
+    fits = rows.is_cpu and rows.numel() <= _MOST_LOGITS and all(each.dtype is rows.dtype for each in floats)
+    backend = layers.native_backend(rows) if fits and layers.are_plain(*tensors) else None
+    return plans.bind(_plan_loss, (factor, backward), tensors, None, backend) if backend else None
