@@ -115,7 +115,7 @@ class _Forward:
         next_key = step(self._next_key, len(x) if self._has_steps or self._shares_first_axis else 1)
         if state is not None and cudnn.serves(x, p):
             op.engine = CUDNN
-            yield from (next_key, step(cudnn.forward, x, p, state, bits=bits, out=out))
+            yield from (next_key, cudnn.bind(x, p, state, bits, out))
         elif self._has_steps:
             op.engine, apart = DEFAULT, 0 if self._variational else stream.OFFSET_STEP
             yield lambda: kernels.draw_steps(x, p, next_key(), apart, bits=bits, out=out)
@@ -208,7 +208,7 @@ def _backward(op: Operator, use_cudnn: bool) -> Run:
             yield plans.bind(fused.plan_forward, (None, WHOLE), (dy, None, addend, out, None, bits), rule)
         elif use_cudnn and not axes and cudnn.serves(dy, p):
             op.engine = CUDNN
-            yield step(cudnn.backward, dy, p, bits, out=out)
+            yield cudnn.bind(dy, p, None, bits, out)
         else:
             op.engine = DEFAULT
             yield kernels.bind(dy, rule, bits, out, axes)

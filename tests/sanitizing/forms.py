@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from c2dropout.kernels.backends.cuda import fused, masking, strided
-from c2dropout.kernels.backends.jobs import ACTIVATIONS, CELLS
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, CELLS, FUNCTIONS
 from tests.support import DTYPES
 
 BOTH = False, True
@@ -31,7 +31,9 @@ OPTIONS = {
     "NormVariant": {**_FUSED, "mask": ("kAll", "kDraw"), "centred": BOTH, "team": (1, 4, 64, 512), "octets": (0, 1, 2)},
     "SumVariant": {"dtype": DTYPES},
     "CellVariant": {"kind": CELLS, "backward": BOTH},
-    "ProductVariant": {"tiles": (1, 5), "shares": (1, 2, 16)},
+    "ProductVariant": {"tiles": (1, 5), "shares": (1, 16), "rounds": (4, 6)},
+    "ElementwiseVariant": {"name": FUNCTIONS},
+    "LossVariant": {"name": ["softmax_loss"]},
     "MomentumVariant": {"name": ["momentum"]},
     "ImageVariant": {"function": ("max_pool_gradient", "lrn", "lrn_gradient"), "huge": BOTH},
 }

@@ -79,3 +79,28 @@ struct Momentum {
   double momentum;
   bool nesterov;
 };
+
+// In the order of FUNCTIONS in jobs.py.
+enum class Function : int { kAdd, kRelu, kTanh, kSigmoid, kReluGradient, kTanhGradient, kSigmoidGradient };
+
+// result = function(first[, second]). A gradient takes dY and then Y. The result is an input, or overlaps none.
+struct ElementwiseJob {
+  int function;  // For the CPU.
+  const float* first;
+  const float* second;
+  float* result;
+  i64 size;
+};
+
+// Forward, `result` is the softmax of each row of `input`, and `loss` is `factor` times the sum of the cross entropies.
+// Backward, `input` is that softmax, and `result` the gradient of that loss, times *dloss.
+struct SoftmaxLossJob {
+  const float* input;
+  const void* labels;
+  float* result;
+  float* loss;
+  const float* dloss;  // Null in the forward pass.
+  i64 rows, columns;
+  double factor;
+  bool long_labels;
+};

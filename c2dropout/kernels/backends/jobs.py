@@ -15,6 +15,7 @@ GATED = ACTIVATIONS[2:]
 """Those whose derivative needs the input."""
 CellKind = Literal["lstm", "gru_reset", "gru", "linear_gru", "tanh", "relu"]
 CELLS: tuple[CellKind, ...] = get_args(CellKind)
+FUNCTIONS = ("Add", "Relu", "Tanh", "Sigmoid", "ReluGradient", "TanhGradient", "SigmoidGradient")
 
 
 class DropoutJob(NamedTuple):

@@ -1,11 +1,26 @@
 """The kernels of a net's layers that have no dropout in them."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from c2dropout.kernels.backends import backend_for
 from c2dropout.kernels.backends.cpu import CpuBackend
 from c2dropout.kernels.backends.cuda import CudaBackend
+from c2dropout.kernels.backends.cuda.variants import Variant
+from c2dropout.kernels.plans import Plan
+
+
+def launch(
+    plan: Plan, kernel: str, variant: Variant, size: int, fields: Mapping[str, Any], cost: int | None = None
+) -> None:
+    """Adds the CPU's `kernel` or the GPU's `variant`, whichever the plan's back end has."""
+    if isinstance(plan.backend, CpuBackend):
+        plan.backend.launch(plan, kernel, fields, cost)
+    else:
+        plan.backend.launcher.launch(plan, variant, size, fields)
 
 
 def scratch(like: Tensor, *shape: int) -> Tensor:

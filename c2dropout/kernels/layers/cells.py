@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from c2dropout.kernels import layers, operands, plans
-from c2dropout.kernels.backends.cpu import CpuBackend
 from c2dropout.kernels.backends.cuda.variants import CellVariant
 from c2dropout.kernels.backends.jobs import CELLS, CellKind
 from c2dropout.kernels.layers import products
@@ -88,10 +87,8 @@ def _plan_cell(settings: Settings, plan: Plan, *tensors: Operand | None) -> tupl
             addresses[f"next_{name}"] = Address(each.slot, stride, stride)
     fields: dict[str, Any] = settings._asdict() | addresses | dict(kind=CELLS.index(settings.kind), backward=backward)
     fields |= dict(step=Address(None, 0, 1), steps=steps, size=batch * width, width=width)
-    if isinstance(plan.backend, CpuBackend):
-        plan.backend.launch(plan, "cell", fields, cost=4 * batch * wide)
-    else:
-        plan.backend.launcher.launch(plan, CellVariant(first.dtype, settings.kind, backward), batch * width, fields)
+    variant = CellVariant(first.dtype, settings.kind, backward)
+    layers.launch(plan, "cell", variant, batch * width, fields, cost=4 * batch * wide)
     return ()
 
 

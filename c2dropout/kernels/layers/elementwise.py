@@ -1,6 +1,6 @@
 """The commonest elementwise functions of a net, and its commonest loss.
 
-On the CPU, float32 has kernels for them: a call through torch takes longer than a small layer's arithmetic.
+Float32 has kernels for them: a call through torch takes longer than a small layer's arithmetic.
 """
 
 import functools
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from c2dropout._torch import aten
 from c2dropout.kernels import layers, operands, plans
+from c2dropout.kernels.backends.cuda.variants import ElementwiseVariant, LossVariant
+from c2dropout.kernels.backends.jobs import FUNCTIONS
 from c2dropout.kernels.plans import Operand, Plan
 
-FUNCTIONS: dict[str, Callable[..., object]] = {
+WITH_ATEN: dict[str, Callable[..., object]] = {
     "Add": torch.add,
     "Relu": lambda x, out: torch.clamp_min(x, 0, out=out),
     "Tanh": torch.tanh,
@@ -23,24 +25,23 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "TanhGradient": lambda dy, y, out: aten.tanh_backward.grad_input(dy, y, grad_input=out),
     "SigmoidGradient": lambda dy, y, out: aten.sigmoid_backward.grad_input(dy, y, grad_input=out),
 }
-"""Each as ATen does it, in the order of `Function` in cpu/job.h."""
-_MOST_LOGITS = 2**16  # The loss's kernel has one thread.
+_MOST_LOGITS = 2**16  # The loss's kernel has one thread, or on a GPU one block.
 
 
-def _plan(function: int, plan: Plan, result: Operand, first: Operand, second: Operand | None = None) -> tuple[()]:
+def _plan(name: str, plan: Plan, result: Operand, first: Operand, second: Operand | None = None) -> tuple[()]:
     operands.check_contiguous(plan, torch.float32, result.shape, result, first, second)
     operands.check_output(result, first, first, second)
     plan.overwrites(result)
-    fields = dict(function=function, first=first, second=second, result=result, size=result.size)
-    plan.backend.launch(plan, "elementwise", fields)
+    fields = dict(function=FUNCTIONS.index(name), first=first, second=second, result=result, size=result.size)
+    layers.launch(plan, "elementwise", ElementwiseVariant(name), result.size, fields)
     return ()
 
 
 def applying(name: str, *inputs: Tensor, out: Tensor) -> Callable[[], object]:
     """A function that writes the named one of these inputs into `out`. All have one shape and type."""
-    if out.is_cpu and layers.are_plain(*inputs) and (backend := layers.native_backend(out)):
-        return plans.bind(_plan, (list(FUNCTIONS).index(name),), (out, *inputs), None, backend)
-    return functools.partial(FUNCTIONS[name], *inputs, out=out)
+    if out.dtype is torch.float32 and layers.are_plain(*inputs) and (backend := layers.native_backend(out)):
+        return plans.bind(_plan, (name,), (out, *inputs), None, backend)
+    return functools.partial(WITH_ATEN[name], *inputs, out=out)
 
 
 def _plan_loss(
@@ -53,7 +54,8 @@ def _plan_loss(
     for each in (result,) if backward else (result, loss):
         plan.overwrites(each)
     fields: dict[str, Any] = dict(input=input, labels=labels, result=result, rows=rows, columns=columns, factor=factor)
-    plan.backend.launch(plan, "softmax_loss", fields | {"dloss" if backward else "loss": loss, "long_labels": is_long})
+    fields |= {"dloss" if backward else "loss": loss, "long_labels": is_long}
+    layers.launch(plan, "softmax_loss", LossVariant(), 1, fields)
     return ()
 
 
@@ -63,6 +65,6 @@ def softmax_loss(factor: float, backward: bool, *tensors: Tensor) -> Callable[[]
     It is None if there is no kernel for them.
     """
     rows, _, *floats = tensors
-    fits = rows.is_cpu and rows.numel() <= _MOST_LOGITS and all(each.dtype is rows.dtype for each in floats)
+    fits = rows.numel() <= _MOST_LOGITS and all(each.dtype is torch.float32 for each in (rows, *floats))
     backend = layers.native_backend(rows) if fits and layers.are_plain(*tensors) else None
     return plans.bind(_plan_loss, (factor, backward), tensors, None, backend) if backend else None

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from c2dropout.kernels import layers, operands, plans
-from c2dropout.kernels.backends.cpu import CpuBackend
 from c2dropout.kernels.backends.cuda.variants import MomentumVariant
 from c2dropout.kernels.plans import Operand, Plan
 
@@ -47,10 +46,7 @@ def _plan(
         plan.overwrites(result)
     fields: dict[str, Any] = dict(zip(Values._fields, (rate, grad, *rest), strict=True))
     fields |= dict(size=grad.size, momentum=momentum, nesterov=nesterov)
-    if isinstance(plan.backend, CpuBackend):
-        plan.backend.launch(plan, "momentum", fields)
-    else:
-        plan.backend.launcher.launch(plan, MomentumVariant(grad.dtype), grad.size, fields)
+    layers.launch(plan, "momentum", MomentumVariant("momentum", grad.dtype), grad.size, fields)
     return ()
 
 

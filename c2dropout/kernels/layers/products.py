@@ -26,11 +26,9 @@ _MOST_THIN_WORK = 2**18
 """A thin product leaves vectors part empty, or spends most of its time laying out a factor that is used once."""
 _FEWEST_STEPS = 4  # To repay laying the weights out beforehand.
 _MOST_GPU_ROWS = 32
-_MOST_GPU_WORK = 2**26
-_ROUNDS = 3
+_MOST_GPU_WORK = 2**26  # Beyond these, cuBLAS is as fast, and the host is no longer the limit.
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _GPU_PANEL = 8
-_GPU_WARPS = 2048  # About what a large GPU runs at once. With fewer tiles than this, warps share each tile's depth.
 
 
 def _padded(columns: int) -> int:
@@ -59,10 +57,13 @@ def _launch(plan: Plan, left: Operand, result: Operand, fields: dict[str, Any]) 
         fields["left_across"] = left.strides[-1]
         plan.backend.launch(plan, "product", fields, cost=max(rows, 4) * depth * columns // 8)
         return
+    # With a multiprocessor to itself, a block hides the wait for memory by more warps and more loads at once.
     tiles, blocks, shares = -(-rows // 4), -(-columns // _GPU_PANEL), 1
-    while 2 * shares * tiles <= min(_GPU_WARPS // blocks, 20) and depth >= 128 * shares:
+    processors = torch.cuda.get_device_properties(plan.device).multi_processor_count
+    warps, rounds = (20, 6) if blocks <= processors else (8 * processors // blocks, 4)
+    while 2 * shares * tiles <= warps and depth >= 128 * shares:
         shares *= 2
-    plan.backend.launcher.launch(plan, ProductVariant(tiles, shares, _ROUNDS), blocks, fields)
+    plan.backend.launcher.launch(plan, ProductVariant(tiles, shares, rounds), blocks, fields)
 
 
 def _plan_small(plan: Plan, left: Operand, right: Operand, bias: Operand | None, result: Operand) -> tuple[()]:
@@ -134,9 +135,7 @@ def product_by_steps(sequence: Tensor, weights: Tensor, result: Tensor) -> tuple
     """
     (steps, rows, depth), columns = sequence.shape, weights.shape[1]
     backend = layers.native_backend(sequence) if sequence.dtype is torch.float32 and steps >= _FEWEST_STEPS else None
-    if backend is None or (
-        sequence.is_cuda and (rows > _MOST_GPU_ROWS or max(rows, 16) * depth * columns > _MOST_GPU_WORK)
-    ):
+    if backend is None or (sequence.is_cuda and (rows > _MOST_GPU_ROWS or rows * depth * columns > _MOST_GPU_WORK)):
         matrices = sequence.unbind()
         return [], lambda t: torch.mm(matrices[t], weights, out=result)
     room = layers.scratch(sequence, _padded(columns) * depth)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from c2dropout.kernels.backends.cuda import compiler, fused, masking, norm, strided, variants
-from c2dropout.kernels.backends.jobs import ACTIVATIONS, CELLS, GATED
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, CELLS, FUNCTIONS, GATED
 from c2dropout.kernels.operands import real_type
 from tests.fused_reference import TYPE_PAIRS
 from tests.support import DTYPES, run_python
@@ -65,8 +65,9 @@ def some_of_every_variant():
     yield from map(variants.MaskVariant, BOTH)
     yield from map(variants.SumVariant, DTYPES)
     yield from sample(variants.CellVariant, DTYPES, CELLS, BOTH)
-    yield from sample(variants.ProductVariant, (1, 5), (1, 4))
-    yield from map(variants.MomentumVariant, DTYPES)
+    yield from sample(variants.ProductVariant, (1, 5), (1, 4), (4, 6))
+    yield from sample(variants.MomentumVariant, ["momentum"], DTYPES)
+    yield from (*map(variants.ElementwiseVariant, FUNCTIONS), variants.LossVariant())
     yield from sample(variants.ImageVariant, ("max_pool_gradient", "lrn", "lrn_gradient"), DTYPES, BOTH)
     walks = get_args(strided.Walk)
     yield from sample(strided_variant, DTYPES, walks, BOTH, BOTH, (2, 5), BOTH, ("kRead", "kDraw"), BOTH, BOTH)

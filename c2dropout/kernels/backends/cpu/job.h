@@ -142,31 +142,9 @@ using ProductKernel = void(const ProductJob& job, int64_t begin, int64_t end);
 // Does elements [begin, end).
 using MomentumKernel = void(const Momentum<float>& job, int64_t begin, int64_t end);
 
-// In the order of FUNCTIONS in layers/elementwise.py.
-enum class Function : int { kAdd, kRelu, kTanh, kSigmoid, kReluGradient, kTanhGradient, kSigmoidGradient };
-
-// result = function(first[, second]). A gradient takes dY and then Y. The result is an input, or overlaps none.
-struct ElementwiseJob {
-  int function;
-  const float* first;
-  const float* second;
-  float* result;
-  int64_t size;
-};
+// Does elements [begin, end).
 using ElementwiseKernel = void(const ElementwiseJob& job, int64_t begin, int64_t end);
 
-// Forward, `result` is the softmax of each row of `input`, and `loss` is `factor` times the sum of the cross entropies.
-// Backward, `input` is that softmax, and `result` the gradient of that loss, times *dloss.
-struct SoftmaxLossJob {
-  const float* input;
-  const void* labels;
-  float* result;
-  float* loss;
-  const float* dloss;  // Null in the forward pass.
-  int64_t rows, columns;
-  double factor;
-  bool long_labels;
-};
 using SoftmaxLossKernel = void(const SoftmaxLossJob& job);
 
 // Each instruction set has its own copy of the kernels, in a namespace of its name.

@@ -4,7 +4,7 @@
 
 // These need C2D_INLINE.
 #include "../cells.h"
-#include "../momentum.h"
+#include "../elementwise.h"
 
 namespace c2dropout {
 namespace {
@@ -81,15 +81,7 @@ template <Function kFunction>
 void apply(const ElementwiseJob job, int64_t begin, int64_t end) {
   in_vectors(begin, end, [&](const auto& lanes) {
     const Floats x = lanes.load(job.first), y = job.second ? lanes.load(job.second) : Floats{};
-    Floats result;
-    if constexpr (kFunction == Function::kAdd) result = x + y;
-    if constexpr (kFunction == Function::kRelu) result = x < 0.f ? Floats{} : x;
-    if constexpr (kFunction == Function::kTanh) result = lanes.squash(x);
-    if constexpr (kFunction == Function::kSigmoid) result = lanes.logistic(x);
-    if constexpr (kFunction == Function::kReluGradient) result = y <= 0.f ? Floats{} : x;
-    if constexpr (kFunction == Function::kTanhGradient) result = x * (1.f - y * y);
-    if constexpr (kFunction == Function::kSigmoidGradient) result = x * (1.f - y) * y;
-    lanes.store(job.result, result);
+    lanes.store(job.result, evaluate<kFunction, Lanes<true>>(x, y));
   });
 }
 
@@ -144,9 +136,8 @@ void C2D_ISA::elementwise(const ElementwiseJob& job, int64_t begin, int64_t end)
 void C2D_ISA::softmax_loss(const SoftmaxLossJob& job) {
   double loss = 0;
   for (int64_t row = 0; row < job.rows; ++row) {
-    const int64_t label =
-        job.long_labels ? static_cast<const int64_t*>(job.labels)[row] : static_cast<const int32_t*>(job.labels)[row];
-    if (label < 0 || label >= job.columns) continue;  // The caller has checked them, but another thread may write.
+    const int64_t label = label_of(job, row);
+    if (label < 0) continue;
     const float* const input = job.input + row * job.columns;
     float* const result = job.result + row * job.columns;
     if (job.dloss) {

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 
 from c2dropout.kernels.backends import structs
-from c2dropout.kernels.backends.jobs import CELLS, CellKind
+from c2dropout.kernels.backends.jobs import CELLS, FUNCTIONS, CellKind
 from c2dropout.kernels.plans import Struct
 
 Mask = Literal["kRead", "kDraw", "kDrawAndSave", "kAll"]
@@ -27,7 +27,8 @@ class Kernel(NamedTuple):
     block_elements: int
     threads: int
     macros: tuple[tuple[str, str], ...] = ()
-    bounds: str = ""
+    alone: bool = False
+    """Whether a block may take all of a multiprocessor's registers."""
 
     @property
     def layout(self) -> Struct:
@@ -37,7 +38,8 @@ class Kernel(NamedTuple):
     def source(self) -> str:
         lines = [f"#define {name} {value}" for name, value in self.macros]
         lines += [f'#include "{self.header}"', f"static_assert(sizeof({self.job}) == {self.layout.size});"]
-        entry = f'extern "C" __global__ void __launch_bounds__({self.threads}{self.bounds}) {self.name}(const {self.job} job)'
+        bounds = f"{self.threads}, 1" if self.alone else self.threads
+        entry = f'extern "C" __global__ void __launch_bounds__({bounds}) {self.name}(const {self.job} job)'
         return "\n".join([*lines, f"{entry} {{ {self.call}(job); }}\n"])
 
 
@@ -124,13 +126,32 @@ class CellVariant(NamedTuple):
 class MomentumVariant(NamedTuple):
     """Of layers.cuh."""
 
+    name: Literal["momentum"]
     dtype: torch.dtype
-    name: Literal["momentum"] = "momentum"
-    """It tells this apart from a SumVariant."""
 
     def kernel(self) -> Kernel:
         call, job = template("momentum", self.dtype), template("Momentum", self.dtype)
         return make_kernel(self, "layers.cuh", call, job, 1, threads=256)
+
+
+class ElementwiseVariant(NamedTuple):
+    """Of layers.cuh."""
+
+    name: str
+    """One of FUNCTIONS."""
+
+    def kernel(self) -> Kernel:
+        call = template("elementwise", FUNCTIONS.index(self.name), 4)
+        return make_kernel(self, "layers.cuh", call, "ElementwiseJob", 4, threads=256)
+
+
+class LossVariant(NamedTuple):
+    """Of layers.cuh. A launch's size is 1."""
+
+    name: Literal["softmax_loss"] = "softmax_loss"
+
+    def kernel(self) -> Kernel:
+        return make_kernel(self, "layers.cuh", self.name, "SoftmaxLossJob", 1, threads=1024)
 
 
 class ProductVariant(NamedTuple):
@@ -138,12 +159,12 @@ class ProductVariant(NamedTuple):
 
     tiles: int
     shares: int
-    rounds: int = 3
+    rounds: int
 
     def kernel(self) -> Kernel:
         call, threads = template("product", *self), 32 * self.tiles * self.shares
         return make_kernel(("product", *self), "product.cuh", call, "Product", 1, threads)._replace(
-            block_elements=1, bounds=", 1"
+            block_elements=1, alone=True
         )
 
 

@@ -5,6 +5,7 @@ Its reserve space has our packed layout, so either engine can read the other's m
 
 import functools
 import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from c2dropout.kernels.mask import packing
 from c2dropout.kernels.mask.rules import Rule, rule_for
 from c2dropout.kernels.plans import KEY, RULE, Operand, Plan
 
-__all__ = ["CudnnError", "State", "backward", "forward", "is_usable", "serves"]
+__all__ = ["CudnnError", "State", "backward", "bind", "forward", "is_usable", "serves"]
 
 MOST_ELEMENTS = 2**30
 """cuDNN accepts up to 2**31 - 1, but near that it gives wrong masks or strays out of bounds, and reports success."""
@@ -31,6 +32,7 @@ class _Handle:
         self.library = library.load()
         self.device = device
         self.lock = threading.Lock()
+        self._as_current = torch.cuda.device(device)
         with torch.cuda.device(device):
             self.handle = library.create()
         self.tensor = library.create("TensorDescriptor")
@@ -57,7 +59,7 @@ class _Handle:
         room = bits.untyped_storage().nbytes() - bits.storage_offset()
         if bits.data_ptr() % 4 or room < packing.padded_size(x.numel()):
             raise ValueError("cuDNN needs a packed mask whose storage is whole 32-bit words")
-        with self.lock, torch.cuda.device(self.device):
+        with self.lock, self._as_current:
             stream = _native.current_stream(self.device.index)
             cudnn.cudnnSetStream(handle, stream)
             self._describe(x)
@@ -137,6 +139,11 @@ def forward(x: Tensor, p: float, state: State, *, bits: Tensor, out: Tensor | No
 
 def backward(dy: Tensor, p: float, bits: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _run(dy, p, bits, out, None)
+
+
+def bind(x: Tensor, p: float, state: State | None, bits: Tensor, out: Tensor) -> Callable[[], object]:
+    """`forward` if there is a state, or else `backward`, for many runs on tensors that cuDNN `serves`."""
+    return functools.partial(plans.bind(_plan, (), (x, bits, out), rule_for(p)), state)
 
 
 def _launch(rule: Rule, state: State | None, x: Tensor, y: Tensor, bits: Tensor) -> None:
