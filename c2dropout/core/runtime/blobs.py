@@ -15,6 +15,8 @@ from c2dropout import kernels
 from c2dropout._forks import Guard
 from c2dropout.kernels import _native
 from c2dropout.kernels.mask import layout
+from c2dropout.kernels.memory import allocate as allocate
+from c2dropout.kernels.memory import outside_inference_mode
 
 adding_blobs = Guard()
 """Held from finding that a name is new to adding its blob, so that two threads never make one each."""
@@ -190,25 +192,13 @@ def unpacked(value: Any) -> Any:
     return value.to_bool() if isinstance(value, PackedMask) else value
 
 
-def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:
-    """A tensor made in inference mode could not be written to by a later run outside it."""
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS
-
-
-_AS_IT_IS = contextlib.nullcontext()
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with _outside_inference_mode():
-        tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
-    _native.advise_huge_pages(tensor)
-    return tensor
+def _view_of(room: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return room.view(-1).view(torch.uint8)[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
 def allocate_bits(count: int, device: torch.device) -> Tensor:
     """Room for a packed mask of so many elements, which any engine can use."""
-    with _outside_inference_mode():
-        return kernels.empty_bits(count, device)
+    return outside_inference_mode(kernels.empty_bits, count, device)
 
 
 def bind_read_only(blobs: Mapping[str, Blob], values: Mapping[str, Any]) -> None:
@@ -250,12 +240,10 @@ class Output:
         if is_ours and type(held) is Tensor and held.device == device:
             if held.dtype is dtype and held.shape == shape:
                 return held
-            if blob.is_reused and room is not None and blob not in self._inputs and not room.storage_offset():
-                size = math.prod(shape) * dtype.itemsize
-                if 0 < size <= room.nbytes:
-                    with _outside_inference_mode():
-                        view = blob.value = room.view(-1).view(torch.uint8)[:size].view(dtype).view(shape)
-                    return view  # type: ignore[no-any-return]
+            may_share = blob.is_reused and room is not None and blob not in self._inputs and not room.storage_offset()
+            if may_share and 0 < math.prod(shape) * dtype.itemsize <= room.nbytes:
+                view = blob.value = outside_inference_mode(_view_of, room, shape, dtype)
+                return view
         tensor = allocate(shape, dtype, device)
         blob.hold(tensor, tensor)
         return tensor

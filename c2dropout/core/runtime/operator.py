@@ -19,6 +19,9 @@ from c2dropout.core.runtime.prepared import Prepared, Reading
 from c2dropout.core.runtime.randomness import MaskStream, Randomness
 from c2dropout.proto import caffe2_pb2
 
+_PATIENCE = 4
+"""After so many runs in a row that could not use their kept steps, only one in so many spends time on keeping them."""
+
 
 @dataclass
 class Clock:
@@ -62,6 +65,7 @@ class Operator:
 
         self._blobs = blobs
         self._is_prepared = False
+        self._misses = 0
         self._readings: list[Reading] = []
         self._masks: MaskStream | None = None
         self.input_blobs: list[Blob] = []
@@ -125,13 +129,15 @@ class Operator:
         values = None
         try:
             if self._is_prepared and (kept := self._run.kept) is not None and kept.run():
+                self._misses = 0
                 return
             kept = None  # Its memory may be needed.
             self._readings.clear()
             values, device = [blob.value for blob in self.input_blobs], self.device
             # Steps may keep only views of the inputs. A conversion is a copy, and so may be the reshaping of a tensor
             # that is not plainly laid out.
-            may_keep = self._is_prepared
+            may_keep = self._is_prepared and (self._misses < _PATIENCE or self._misses % _PATIENCE == 0)
+            self._misses += 1
             for position, value in enumerate(values):
                 if type(value) is not Tensor or value.device != device:
                     values[position] = self._convert_input(position, value)

@@ -10,6 +10,7 @@ from c2dropout.kernels.backends import backend_for
 from c2dropout.kernels.backends.cpu import CpuBackend
 from c2dropout.kernels.backends.cuda import CudaBackend
 from c2dropout.kernels.backends.cuda.variants import Variant
+from c2dropout.kernels.memory import allocate
 from c2dropout.kernels.plans import Plan
 
 
@@ -24,14 +25,15 @@ def launch(
 
 
 def scratch(like: Tensor, *shape: int) -> Tensor:
-    """New memory of that tensor's type, which later runs may write whether or not they are in inference mode."""
-    with torch.inference_mode(False):
-        return torch.empty(shape, dtype=like.dtype, device=like.device)
+    return allocate(shape, like.dtype, like.device)
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether a kernel could take each one's memory as it is."""
-    return all(each is None or (each.is_contiguous() and not each.is_neg()) for each in tensors)
+    for each in tensors:  # noqa: SIM110, since a generator takes twice as long.
+        if each is not None and (not each.is_contiguous() or each.is_neg()):
+            return False
+    return True
 
 
 def native_backend(tensor: Tensor) -> CpuBackend | CudaBackend | None:

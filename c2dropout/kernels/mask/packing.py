@@ -21,7 +21,8 @@ def padded_size(count: int) -> int:
 
 def empty_bits(count: int, device: torch.device) -> Tensor:
     """Room for a mask, with storage of the padded size."""
-    return torch.empty(padded_size(count), dtype=torch.uint8, device=device)[: packed_size(count)]
+    padded = torch.empty(padded_size(count), dtype=torch.uint8, device=device)
+    return padded if padded_size(count) == packed_size(count) else padded[: packed_size(count)]
 
 
 def pack(mask: Tensor) -> Tensor:
