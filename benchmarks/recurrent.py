@@ -1,5 +1,6 @@
-"""Two stacked DropoutCell LSTMs: width 650, 35 steps, batch 20, ratio 0.5, forward and backward.
+"""What dropout, its engine and a longer sequence cost two stacked DropoutCell LSTMs. nets.py has their peers.
 
+They have a width of 650, 35 steps, a batch of 20 and a ratio of 0.5, and run forward and backward.
 Peak memory includes the parameters and inputs. On a GPU, dropout's cost is the launching of its four kernels.
 """
 
@@ -12,24 +13,10 @@ import torch
 from torch import profiler
 
 from benchmarks import original
-from benchmarks.timing import OURS, Comparison, Options, Work, race
+from benchmarks.timing import OURS, Comparison, Options, race
 from c2dropout import workspace
 
 _step = functools.partial(original.ours, "lstm")
-
-
-def _torch_step(device: torch.device, allow_tf32: bool = True) -> Work:
-    lstm = torch.nn.LSTM(650, 650, 2, dropout=0.5, device=device)  # type: ignore[no-untyped-call,unused-ignore]
-    x = torch.randn(35, 20, 650, device=device, requires_grad=True)
-
-    def step() -> None:
-        lstm.zero_grad()
-        x.grad = None
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allow_tf32):
-            y = torch.nn.functional.dropout(lstm(x)[0], 0.5)
-            y.backward(torch.ones_like(y))
-
-    return step
 
 
 def _peak_mebibytes(device: torch.device, **options: Any) -> float:
@@ -52,11 +39,8 @@ def _peak_mebibytes(device: torch.device, **options: Any) -> float:
 def run(options: Options) -> Iterator[Comparison]:
     device, on_gpu = options.device, options.device.type == "cuda"
     timed = functools.partial(race, rounds=151 if on_gpu else 15, turn=0)
-    peers = {"torch": _torch_step(device)} | ({"torch, no TF32": _torch_step(device, False)} if on_gpu else {})
     for mode, settings in {"": {}, **({", cuda_graph": {"cuda_graph": True}} if on_gpu else {})}.items():
         ours = _step(device, **settings)
-        with original.entrants("lstm", options) as caffe2:
-            yield Comparison(f"LSTM step{mode}", timed({OURS: ours, **peers, **caffe2}))
         if on_gpu:
             times = timed({OURS: _step(device, use_cudnn=True, **settings), "use_cudnn=False": ours})
             yield Comparison(f"use_cudnn=True{mode}", times)

@@ -9,12 +9,15 @@ from benchmarks import pages
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 _BY_PEER = ("{device}: {work}", "{peer}")
 _SMALL = r".*: (?!alpha|ReLU|bias \+ dropout).*, (64 x 512|4096 x 768|2\^13|2\^15) / torch"
+_STEPS = r"(GPU: (MLP 256|\w+ 650)|CPU: (\w+ (16|128|650)|MLP 64, batch 16|MLP 256, batch 64|(RNN|Attention) 512))\b.*"
 TABLES = {
     "large": ("functional", r".*: (2\^2[07] (bfloat16|float32), forward.*|dropout2d, 256 .*) / .*", *_BY_PEER),
     "small": ("sizes", _SMALL, "{form}", "{device}, {case}"),
     "fused": ("fused", r"(GPU: .*, with backward|CPU: .*) / .*", "{form}", "{device}, {peer}"),
     "models": ("models", r".*: (BERT|nn\.|Compiled.*fused attention /).*", *_BY_PEER),
-    "nets": ("training convnets recurrent", r".* / (torch|Caffe2.*)", *_BY_PEER),
+    "nets": ("training convnets", r".* / (torch|Caffe2.*)", *_BY_PEER),
+    "steps": ("nets", _STEPS, *_BY_PEER),
+    "memory": ("memory", r".*", "{case}", "{peer}"),
     "processes": ("scaling", r".* / (?!torch, one).*", "{work}", "{peer}"),
 }
 """For each: its suites, a pattern that picks results by "device: work / peer", and the names of a result's row and
