@@ -41,9 +41,10 @@ for short in output bits; do
 done
 eighth=$((($(nproc) + 7) / 8))
 run_tests memcheck $((5 * eighth)) cuda
-# Only the norm has shared memory. It, the flat kernel and ragged shards have shuffles.
-run_tests racecheck $eighth 'test_the_norm or test_wide_rows or test_the_fused_kernels_draw'
-run_tests synccheck $eighth 'test_the_norm or test_wide_rows or test_each_kind_of_run or test_any_alignment'
+# The norm, the recurrent product and the loss have shared memory. They, the flat kernel and ragged shards have shuffles.
+shared='test_the_norm or test_wide_rows or test_products_by_steps or test_the_loss'
+run_tests racecheck $eighth "$shared or test_the_fused_kernels_draw"
+run_tests synccheck $eighth "$shared or test_each_kind_of_run or test_any_alignment"
 
 status=0
 for name in "${!running[@]}"; do

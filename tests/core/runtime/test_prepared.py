@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from c2dropout import brew, core, model_helper, optimizer, workspace
 from c2dropout.compat import memonger
 from c2dropout.core.runtime.prepared import Prepared, prepared
-from tests.core.passes.test_memory import LongerNet, changing_feeds, names
+from tests.core.passes.test_memory import PASSES, LongerNet, changing_feeds, names
 from tests.core.runtime.auditing import Calls
 from tests.operators.stride_cases import CASES
-from tests.rnn.stacks import Stack
+from tests.rnn.stacks import Stack, assert_all_close
+from tests.support import option_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
 
@@ -234,3 +235,30 @@ def test_kept_steps_let_go_of_memory_that_their_blobs_have_left(device):
         assert old() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("memory_pass", ["none", "activations", "release"])
+@pytest.mark.parametrize("way", ["LAYERWISE", "STEPWISE"])
+@pytest.mark.parametrize("cell", ["gru", "linear_gru", "tanh"])
+def test_a_cuda_graph_keeps_the_memory_that_its_steps_used(recwarn, memory_pass, way, cell):
+    """Between replays another net takes over the blobs, and other work takes whatever memory is free."""
+    found = []
+    for graphed in (False, True):
+        workspace.ResetWorkspace()
+        with core.DeviceScope(option_for("cuda")):
+            stack = Stack(cell=cell, width=8, state_dropout_ratio=0.25).create(way)
+            wanted = [str(stack.gradients[blob]) for blob in ("x", *stack.model.params)]
+            net = PASSES.get(memory_pass, lambda net, kept: net)(stack.net.Clone("graphed").Proto(), wanted)
+            workspace.CreateNet(net, cuda_graph=graphed)
+            found.append([])
+            for run in range(5):
+                stack.feed(5, 3, seed=run)
+                workspace.RunNet(net)
+                found[-1] += workspace.FetchBlobs(wanted)
+                if run == 2:
+                    stack.feed(2, 4).run()
+                litter = [torch.full([size], torch.nan, device="cuda") for size in (1, 24, 200, 400) * 50]
+                del litter
+    assert_all_close(*found, 1e-5)
+    assert not [each for each in recwarn if "graph" in str(each.message)]
