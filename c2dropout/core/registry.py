@@ -85,14 +85,24 @@ def operator_types() -> list[str]:
     return sorted(name for name in _loaded() if not name.startswith("_"))
 
 
-def is_built_in(operator_type: str) -> bool:
-    """Whether the operator exists, and all its engines are ours.
+def is_built_in(operator_type: str, engines: Collection[str] | None = None) -> bool:
+    """Whether the operator exists, and its engines are ours: all of them, or those named.
 
     A user's may draw numbers, hold on to a tensor, hand out a view of one, or leave an output as it was.
     """
-    factories = _loaded()[operator_type].engines.values() if operator_type in _loaded() else ()
+    found = _loaded()[operator_type].engines if operator_type in _loaded() else {}
+    factories = [factory for (_, name), factory in found.items() if engines is None or name in engines]
     modules = [getattr(each, "__module__", None) or "" for each in factories]
     return bool(modules) and all(each.startswith(f"{_BUILT_IN}.") for each in modules)
+
+
+def runs_built_in(op: caffe2_pb2.OperatorDef) -> bool:
+    """Whether every engine that the definition could get, were it created now, is ours."""
+    preferred = [
+        *_global_preferences.values(),
+        *(_operator_preferences.get((op.type, kind), ()) for kind in ALL_DEVICES),
+    ]
+    return is_built_in(op.type, {DEFAULT, forced_engine() or DEFAULT, *_split(op.engine)}.union(*preferred))
 
 
 def IsOperator(op_type: str) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from c2dropout.core import Arguments
+from c2dropout.core import Arguments, registry
 from c2dropout.core.passes.dataflow import Dataflow
 from c2dropout.operators.common import canonical_axis
 from c2dropout.operators.recurrent.hoisting import shows_its_dataflow
@@ -78,6 +78,7 @@ class Terms:
     def _follow(self, name: str, reader: int, parameter: int) -> None:
         writer = self._flow.writer(name, reader) if self._flow else None
         op = self.net.op[writer] if writer is not None and self._uses(name, writer) == 1 else None
+        op = op if op is not None and registry.runs_built_in(op) else None
         if writer is not None and op is not None and op.type == "Sum":
             self.skipped.add(writer)
             for term in op.input:

@@ -30,7 +30,7 @@ def shows_its_dataflow(net: caffe2_pb2.NetDef) -> bool:
 
 def _is_repeatable(op: caffe2_pb2.OperatorDef) -> bool:
     """Whether equal inputs give equal outputs, and nothing else happens. Of a user's operator, that is not known."""
-    if not registry.is_built_in(op.type) or op.type in RANDOM_FILLS or "Dropout" in op.type or op.type == "Iter":
+    if not registry.runs_built_in(op) or op.type in RANDOM_FILLS or "Dropout" in op.type or op.type == "Iter":
         return False
     return not registry.entry(op.type).schema.has_side_effects(Arguments(op.arg))
 

@@ -4,7 +4,7 @@ Only each layer's recurrent product and cell then stay in a loop over time. Ever
 weight's gradient, becomes one large operation.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +18,20 @@ from c2dropout.core.runtime.blobs import Blob, bind_read_only
 from c2dropout.core.runtime.executor import bind_inner_net
 from c2dropout.core.runtime.operator import Clock
 from c2dropout.core.runtime.prepared import Steps, step
-from c2dropout.operators.recurrent.layout import Layout
+from c2dropout.operators.recurrent.layout import STEPS_AT_ONCE, Layout
 from c2dropout.operators.recurrent.rewriting import SequenceNet, input_name
 from c2dropout.proto import caffe2_pb2
 
-_FORWARD_ONLY_STEPS = 64  # With no backward pass, so many steps go through the layers at once. It bounds the scratch.
+
+class _Scratch:
+    """An inner net's own blobs. They are emptied when the tape's blob gets another value, as it does from Free."""
+
+    def __init__(self, blobs: Iterable[Blob]) -> None:
+        self._blobs = list(blobs)
+
+    def forget(self) -> None:
+        for blob in self._blobs:
+            blob.hold(None)
 
 
 class Forward:
@@ -32,6 +41,7 @@ class Forward:
         self._blobs = {name: Blob(name) for name in self._names}
         self._clock = Clock(whole_sequence=True)
         self._net = bind_inner_net(op, plan.net, self._blobs, self._clock)
+        self._tape, self._scratch = op.output_blobs[-1], _Scratch(self._blobs.values())
         self._sequences = {link.external for link in layout.reads if link.external not in layout.states}
 
     def __call__(self, *inputs: Any) -> Steps:
@@ -43,8 +53,9 @@ class Forward:
             initial = inputs[layout.states[alias.state]]
             results.append(output.empty((steps if alias.offset == 1 else 1, batch, initial.shape[-1]), initial.dtype))
         self._outputs[-1].set(tape := dict[str, Any]())
+        self._tape.add_user(self._scratch)
 
-        length = _FORWARD_ONLY_STEPS if layout.backward_net is None else max(steps, 1)
+        length = STEPS_AT_ONCE if layout.backward_net is None else max(steps, 1)
         for first in range(0, max(steps, 1), length):
             part = slice(first, min(first + length, steps))
             given = {
@@ -86,10 +97,13 @@ class Backward:
             if (name := input_name(layout, position)) in found
         }
         self._net = bind_inner_net(op, net, self._blobs, Clock(whole_sequence=True))
+        own = [blob for blob in self._blobs.values() if blob not in op.output_blobs]
+        self._tape, self._scratch = op.input_blobs[op.input_count - 1], _Scratch(own)
 
     def __call__(self, inputs: Sequence[Any], tape: object, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
         if not isinstance(tape, dict) or not tape:
             raise TypeError("its last input must come from a RecurrentNetwork that ran on the same engine")
+        self._tape.add_user(self._scratch)
         arriving: dict[str, Tensor] = {}
         for position, grad in grads.items():
             name = f"{self._arriving[position]}_from_outside"

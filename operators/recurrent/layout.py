@@ -13,6 +13,8 @@ from c2dropout.core.runtime.prepared import Steps
 from c2dropout.operators.common import checking_indices
 from c2dropout.proto import caffe2_pb2, copy_of
 
+STEPS_AT_ONCE = 64
+"""Work over a sequence that no backward pass needs is done in parts of so many steps, which bounds its scratch."""
 ARGUMENTS = {
     "step_net": "The net that runs at each step. `recurrent.recurrent_net` writes all these arguments",
     "backward_step_net": "The gradient of one step",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments, MakeArgument
 from c2dropout.core.autodiff.gradient import operator_beside
 from c2dropout.core.passes.dropout_arguments import has_mask_axes
@@ -269,4 +270,11 @@ def as_sequence_net(layout: Layout) -> SequenceNet:
     for op in layout.backward_net.op if layout.backward_net is not None else ():
         is_generated = op.type in _GRADIENT_TYPES if op.is_gradient_op else recomputed.issuperset(op.output)
         _require(is_generated or op.type in _PLUMBING_TYPES, f"a {op.type} has been added to its backward net")
-    return _Rewriter(layout).result
+    for op in (*layout.step_net.op, *(layout.backward_net.op if layout.backward_net is not None else ())):
+        _require(registry.runs_built_in(op), f"its {op.type} is not built in, or has another engine")
+    result = _Rewriter(layout).result
+    # A dropout state lists its masks in the order of the engine that saved it. For LSTMs alone, that is this one.
+    masks = [[list(op.output[1:]) for op in net.op if op.type == "Dropout"] for net in (layout.step_net, result.net)]
+    cells = {Arguments(op.arg).string("cell") for op in result.net.op if op.type == "_Layer"}
+    _require(masks[0] == masks[1] or cells == {"lstm"}, "its Dropouts would draw in another order")
+    return result

@@ -5,7 +5,7 @@ every step, and need to be prepared only once.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from c2dropout import _torch
 from c2dropout.core.runtime.blobs import Blob, PackedMask, allocate, allocate_bits, bind_read_only, untie
 from c2dropout.core.runtime.prepared import unchanged
+
+Rows = Sequence[Tensor] | Mapping[int, Tensor]
 
 
 def _are_alike(a: object, b: Tensor) -> bool:
@@ -28,15 +30,16 @@ class Series:
         self.steps = steps
         self.stack: Tensor | None = None
         """Time is its first axis. For a mask it has the bits."""
-        self.rows: Sequence[Tensor] = ()
+        self.rows: Rows = ()
         self.odd: dict[int, Any] = {}
         """By step, the values that do not fit the stack."""
         self._mask: PackedMask | None = None
 
     @staticmethod
-    def of(stack: Tensor) -> "Series":
+    def of(stack: Tensor, first: int = 0) -> "Series":
+        """The steps from `first` on."""
         made = Series(len(stack))
-        made.stack, made.rows = stack, stack.unbind()
+        made.stack, made.rows = stack, dict(enumerate(stack.unbind(), first))
         return made
 
     def save(self, step: int, blob: Blob) -> Tensor | None:
@@ -86,7 +89,7 @@ class Passage:
         self._is_unchanged: Callable[[], bool] = bool
         """Whether the blobs have the tensors that they had at the last step. A loaded one gets back its shape."""
         self._tensors: list[Tensor] = []
-        self._rows: list[Sequence[Tensor]] = []
+        self._rows: list[Rows] = []
 
     def __call__(self, step: int) -> None:
         if not self._is_unchanged():

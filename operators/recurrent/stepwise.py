@@ -22,7 +22,7 @@ from c2dropout.core.runtime.executor import bind_inner_net
 from c2dropout.core.runtime.operator import Clock
 from c2dropout.operators.recurrent.batching import Product, Terms
 from c2dropout.operators.recurrent.hoisting import hoisted, shows_its_dataflow
-from c2dropout.operators.recurrent.layout import Layout, Link
+from c2dropout.operators.recurrent.layout import STEPS_AT_ONCE, Layout, Link
 from c2dropout.operators.recurrent.series import Passage, Series, stacks_of
 from c2dropout.proto import caffe2_pb2
 
@@ -55,6 +55,8 @@ class _StepNet:
         shared = changed.intersection(free_blobs(net)).difference(provided)
         self._updated = [blob for blob in dict.fromkeys(op.input_blobs) if blob.name in shared]
         op.output_blobs += self._updated
+        read = {blob.name for each in self.operators for blob in each.input_blobs}
+        self._unread = dict.fromkeys(name for name in layout.inputs if name not in read)
         self._time = {layout.timestep: allocate([1], torch.int32, HOST)}
         self._time_array = self._time[layout.timestep].numpy()
         self._may_be_marked = not shows_its_dataflow(net)
@@ -68,6 +70,7 @@ class _StepNet:
             if (value := self.blobs[blob.name].value) is not blob.value:
                 output = Output(blob, HOST)
                 output.copy(value, value.device) if isinstance(value, Tensor) else output.set(value)
+        self.bind(self._unread)  # So that a Free outside frees them.
 
     def bind(self, values: Mapping[str, Any]) -> None:
         bind_read_only(self.blobs, values)
@@ -139,15 +142,16 @@ class Forward:
         self._kept = [name for name in kept if name not in moved.constants]
         self._constants = [name for name in kept if name in moved.constants]
 
-    def _run_before_loop(self, sequences: Mapping[str, Tensor], steps: int) -> dict[str, Series]:
-        net = self._net
-        if not self._before or not steps:
+    def _run_before_loop(self, sequences: Mapping[str, Tensor], part: range) -> dict[str, Series]:
+        net, layout = self._net, self._layout
+        if not self._before:
             return {}
-        net.bind({link.internal: sequences[link.external][link.offset :][:steps] for link in self._layout.reads})
+        links = [link for link in layout.reads if link.external not in layout.states]
+        net.bind({link.internal: sequences[link.external][link.offset + part.start :][: len(part)] for link in links})
         for each in self._before:
             each.run()
-        found = {name: Series.of(net.blobs[name].value.unsqueeze(1)) for name in self._sequences}
-        net.bind(dict.fromkeys(found))
+        found = {name: Series.of(net.blobs[name].value.unsqueeze(1), part.start) for name in self._sequences}
+        net.bind(dict.fromkeys([*found, *(link.internal for link in links)]))
         return found
 
     def __call__(self, *values: Any) -> None:
@@ -163,13 +167,14 @@ class Forward:
         sequences = {**dict(zip(layout.inputs, inputs, strict=True)), **tape.histories}
         net.start(inputs)
         given = {link.internal: _linked(link, sequences, steps) for link in self._reads}
-        given |= self._run_before_loop(sequences, steps)
         targets = {link: _linked(link, sequences, steps).rows for link in layout.updates.values()}
-        loading, work = net.passage(given, loads=True), [*self._loop, net.saving(tape.kept)]
-        for step in range(steps):
-            net.run(step, loading, work)
-            states = [net.result(link.internal, rows[step], "the state") for link, rows in targets.items()]
-            _torch.copy_all([rows[step] for rows in targets.values()], states)
+        work = [*self._loop, net.saving(tape.kept)]
+        for part in (range(steps)[first : first + STEPS_AT_ONCE] for first in range(0, steps, STEPS_AT_ONCE)):
+            loading = net.passage(given | self._run_before_loop(sequences, part), loads=True)
+            for step in part:
+                net.run(step, loading, work)
+                states = [net.result(link.internal, rows[step], "the state") for link, rows in targets.items()]
+                _torch.copy_all([rows[step] for rows in targets.values()], states)
         for link, rows in targets.items() if steps else ():
             if (shape := net.blobs[link.internal].value.shape) != rows[0].shape:
                 tape.shapes[link.external] = shape
@@ -266,7 +271,8 @@ class Backward:
 
         for product, factors in waiting:
             for stacks in stacks_of(factors):
-                sums = product.sums(shared, *stacks)
+                with torch.autocast(stacks[0].device.type, enabled=False):
+                    sums = product.sums(shared, *stacks)
                 for output, position in product.targets.items():
                     term = sums[output].reshape(inputs[position].shape)
                     results[position] = results[position].add_(term) if position in results else term

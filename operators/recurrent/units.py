@@ -37,7 +37,8 @@ def check_gates(kind: CellKind, gates: Tensor, states: Sequence[Tensor]) -> None
             )
         if state.dtype is not gates.dtype:
             raise TypeError(f"the gates are {gates.dtype}, but a state is {state.dtype}")
-    check_floating(gates, "the gates")
+    if kind != "relu":
+        check_floating(gates, "the gates")
 
 
 def flat_lengths(lengths: Tensor, batch: int) -> Tensor:

@@ -55,7 +55,7 @@ _PROTECTED = ("_apply", "_prepare_output", "_prepare_output_sequence", "_rectify
 # What modules define for torch to use.
 _FOR_TORCH = {"extra_repr", "register_forward_pre_hook", "RENAMED"}
 # These exist only while a RecurrentNetwork runs. Any other operator may be in a saved net.
-_NEVER_SAVED = ("_LSTMLayer", "_LSTMLayerGradient", "_OnesForStates")
+_NEVER_SAVED = ("_Layer", "_LayerGradient", "_OnesForStates")
 
 
 def exports():

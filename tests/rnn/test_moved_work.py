@@ -12,6 +12,11 @@ from hypothesis import strategies as st
 
 from c2dropout import core, model_helper, recurrent, rnn_cell, workspace
 from c2dropout.attention import AttentionType
+from c2dropout.compat import memonger
+from c2dropout.core.runtime.executor import with_inner_operators
+from c2dropout.proto import caffe2_pb2
+from c2dropout.workspace.nets import created_net
+from tests.rnn.stacks import Stack
 from tests.rnn.test_cells import BATCH, STEPS, WIDTH, apply_cell, check_gradient, lstm, values
 
 SIZE = 3  # Steps, batch and width alike, so that a mix-up of axes gives wrong numbers and not an error.
@@ -184,3 +189,104 @@ def test_a_blob_whose_shape_changes_from_step_to_step(device):
     model.net = net
     for name in fed:
         check_gradient(model, output, name)
+
+
+def plain_loop(first=lambda step: "x_t", fed=lambda step: "before", activation="Tanh", engine="", **options):
+    """A plain layer, after whatever `first` does to its input and `fed` to its state."""
+    net, step = core.Net("loop"), core.Net("step")
+    step.AddExternalInput("x_t", "before")
+    total = step.Sum([step.FC([fed(step), "w", "b"], axis=2, engine=engine), first(step)])
+    getattr(step, activation)(total, "after")
+    output, _ = recurrent.recurrent_net(net, step, [("x_t", "x")], [("before", "h")], {"before": "after"}, **options)
+    for name, value in dict(x=values(5, 2, 3), w=values(3, 3), b=values(3), h=values(3)).items():
+        workspace.FeedBlob(name, value)
+    return net, output
+
+
+def way_of(net):
+    return next(use.engine for use in workspace.engines_used(net) if use.operator == "RecurrentNetwork")
+
+
+@pytest.mark.parametrize("kind", ["FC", "FCGradient", "Sum", "Tanh", "TanhGradient"])
+@pytest.mark.parametrize("is_preferred", [False, True])
+def test_a_users_engine_runs_at_every_step(scratch_registry, kind, is_preferred):
+    calls, usual = [], core.registry.entry(kind).engines["cpu", "DEFAULT"]
+
+    @core.register_engine(kind, "MINE")
+    def counting(op):
+        run = usual(op)
+        return lambda *inputs: (calls.append(1), run(*inputs))
+
+    core.SetOpEnginePref(kind, {caffe2_pb2.CPU: ["MINE"] * is_preferred})
+    net, output = plain_loop(engine="MINE")
+    net.AddGradientOperators([output])
+    workspace.CreateNet(net)
+    workspace.RunNet(net)
+    is_chosen = is_preferred or kind.startswith("FC")
+    assert len(calls) >= 5 * is_chosen and way_of(net) == ("STEPWISE" if is_chosen else "LAYERWISE")
+
+
+@pytest.mark.parametrize("activation", ["Tanh", "Sigmoid"])
+def test_autocast_changes_no_gradient(device, activation):
+    net, output = plain_loop(activation=activation)
+    gradient = net.AddGradientOperators([output])["w"]
+    workspace.RunNetOnce(net)
+    expected = workspace.fetch_tensor(gradient).clone()
+    with torch.autocast(device, torch.bfloat16):
+        workspace.RunNetOnce(net)
+    torch.testing.assert_close(workspace.fetch_tensor(gradient), expected)
+
+
+def test_masks_keep_the_order_that_a_step_at_a_time_gives_them():
+    def dropping(name):
+        return lambda step: step.Dropout(name, [f"{name}_dropped", f"{name}_mask"], is_test=0)[0]
+
+    net, _ = plain_loop(dropping("x_t"), dropping("before"))
+    workspace.CreateNet(net)
+    assert [each["mask"] for each in workspace.get_dropout_state(net)["streams"]] == ["before_mask", "x_t_mask"]
+
+
+def test_a_plain_layer_of_integers():
+    net, output = plain_loop(activation="Relu", forward_only=True)
+    for name, shape in dict(x=(2, 2, 3), w=(3, 3), b=3, h=3).items():
+        workspace.FeedBlob(name, np.ones(shape, np.int64))
+    workspace.CreateNet(net)
+    workspace.RunNet(net)
+    assert workspace.FetchBlob(output)[:, 0, 0].tolist() == [5, 17] and way_of(net) == "LAYERWISE"
+
+
+def inner_bytes(net):
+    blobs = {blob for op in with_inner_operators(created_net(net).operators) if op.clock for blob in op.input_blobs}
+    return sum(blob.value.untyped_storage().nbytes() for blob in blobs if isinstance(blob.value, torch.Tensor))
+
+
+def test_hoisted_work_takes_some_steps_at_a_time(device):
+    def first(step):
+        return step.FC([step.Relu(step.FC(["x_t", "w", "b"], axis=2)), "w", "b"], axis=2)
+
+    net, output = plain_loop(first, activation="Sigmoid", forward_only=True)
+    workspace.CreateNet(net)
+    sizes, (w, b) = [], map(torch.from_numpy, (values(3, 3), values(3)))
+    for steps in (70, 262):
+        workspace.FeedBlob("x", x := values(steps, 2, 3))
+        workspace.RunNet(net)
+        sizes.append(inner_bytes(net))
+    states = [b]
+    for row in F.linear(F.linear(torch.from_numpy(x), w, b).relu(), w, b):
+        states.append((F.linear(states[-1], w, b) + row).sigmoid())
+    np.testing.assert_allclose(workspace.FetchBlob(output), torch.stack(states[1:]), atol=1e-5)
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize("way", ["LAYERWISE", "STEPWISE"])
+def test_freeing_a_recurrent_nets_blobs_frees_its_inner_ones(device, way):
+    stack, sizes = Stack(cell="gru").create(way), []
+    wanted = [str(stack.gradients[blob]) for blob in stack.model.params]
+    workspace.CreateNet(net := memonger.release_blobs_when_used(stack.net.Clone("freeing").Proto(), wanted))
+    for steps in (3, 30):
+        stack.feed(steps, 2).run()
+        expected = workspace.FetchBlobs(wanted)
+        workspace.RunNet(net)
+        sizes.append(inner_bytes(net))
+        np.testing.assert_equal(workspace.FetchBlobs(wanted), expected)
+    assert sizes[1] == sizes[0]

@@ -63,6 +63,11 @@ class Blob:
                     self.users.pop().forget()
         self.value, self.room = value, room
 
+    def add_user(self, user: User) -> None:
+        if self.users is None:
+            self.users = weakref.WeakSet()
+        self.users.add(user)
+
     def expose(self) -> None:
         if not self.exposed:
             self.exposed = True

@@ -10,7 +10,6 @@ decides a shape, `Operator.read` gives it, and the steps last only while it stay
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -50,9 +49,7 @@ class Prepared:
     ) -> None:
         self.kept = _native.Steps(steps, inputs, values, outputs, read)
         for blob in (*inputs, *outputs):
-            if blob.users is None:
-                blob.users = weakref.WeakSet()
-            blob.users.add(self)
+            blob.add_user(self)
 
     def forget(self) -> None:
         self.kept = None
