@@ -1,7 +1,7 @@
 """Training steps of small and recurrent nets with a dropout ratio of 0.3, over widths, batches and sequence lengths.
 
-caffe2_nets.py has the nets. A Caffe2 GRU applies its reset gate before its last product, and so has two products in each
-time step, where torch's has one. Torch has no attention decoder.
+caffe2_nets.py has the nets. A Caffe2 GRU applies its reset gate before its last product, and so has two products in
+each time step, where torch's has one. Torch has no attention decoder.
 """
 
 import functools

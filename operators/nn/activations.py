@@ -24,7 +24,7 @@ def _register(
     arguments: Collection[str] = (),
     read_settings: Callable[[Operator], tuple[float, ...]] = lambda op: (),
 ) -> None:
-    """`forward(x, *settings, out=y)` and `backward(dy, y, *settings, grad_input=dx)` do the work, if `applying` does not."""
+    """`forward(x, *settings, out=y)` and `backward(dy, y, *settings, grad_input=dx)` stand in for a kernel."""
 
     @register_operator(name, inputs=1, outputs=1, arguments=arguments, in_place=True)
     def activation(op: Operator) -> Run:

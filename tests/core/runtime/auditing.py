@@ -1,4 +1,4 @@
-"""Fails a test in which an operator keeps steps after doing, while it prepared them, what a later run would leave out."""
+"""Fails a test in which an operator keeps its steps, but has done work outside them that later runs would miss."""
 
 import threading
 
