@@ -1,15 +1,30 @@
-"""Lets scripts that import `caffe2.python` and `caffe2.proto` run on this package."""
+"""Lets scripts that import `caffe2.python` and `caffe2.proto` run on this package.
+
+Each public module below this package stands for the module of `caffe2.python` at the same path.
+"""
 
 import importlib
 import importlib.abc
+import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 __all__ = ["install"]
 
+
+def _modules_in(folder: Path, prefix: str = "") -> Iterator[str]:
+    """The public modules in a folder and its packages, without importing any."""
+    for module in pkgutil.iter_modules([str(folder)]):
+        if module.ispkg and not module.name.startswith("_"):
+            yield from _modules_in(folder / module.name, f"{prefix}{module.name}.")
+        elif not module.name.startswith("_"):
+            yield prefix + module.name
+
+
+_HERE = Path(__file__).parent
 _HELPERS = (
     "algebra", "arg_scope", "array_helpers", "conv", "db_input", "dropout", "elementwise_linear", "fc", "nonlinearity",
     "normalization", "pooling", "train",
@@ -18,7 +33,6 @@ _TOP_LEVEL = (
     "attention", "brew", "core", "data_parallel_model", "gru_cell", "model_helper", "optimizer", "recurrent",
     "rnn_cell", "workspace",
 )  # fmt: skip
-_COMPAT = ("cnn", "dyndep", "memonger", "net_drawer", "timeout_guard", "utils")
 _TESTING = ("device_checker", "gradient_checker", "hypothesis_test_util", "test_util")
 _PREDICTOR = ("mobile_exporter", "predictor_exporter", "predictor_py_utils")
 _ALIASES = {
@@ -26,7 +40,7 @@ _ALIASES = {
     "caffe2.python.predictor_constants": "c2dropout.predictor.constants",
     "caffe2.python.scope": "c2dropout.core.scope",
     **{f"caffe2.python.{name}": f"c2dropout.{name}" for name in _TOP_LEVEL},
-    **{f"caffe2.python.{name}": f"c2dropout.compat.{name}" for name in _COMPAT},
+    **{f"caffe2.python.{name}": f"c2dropout.compat.{name}" for name in _modules_in(_HERE)},
     **{f"caffe2.python.{name}": f"c2dropout.testing.{name}" for name in _TESTING},
     **{f"caffe2.python.predictor.{name}": f"c2dropout.predictor.{name}" for name in _PREDICTOR},
     **{f"caffe2.python.helpers.{name}": f"c2dropout.helpers.{name}" for name in _HELPERS},
@@ -60,4 +74,4 @@ def install() -> None:
     if "caffe2" in sys.modules:
         raise RuntimeError("another caffe2 package has been imported already; call install() before any import of it")
     sys.meta_path.insert(0, _Importer())
-    sys.path.insert(1, str(Path(__file__).with_name("children")))
+    sys.path.insert(1, str(_HERE / "children"))

@@ -23,6 +23,12 @@ CASES = {
     **{f"update_{name}": run for name, run in recorded.optimizer_cases.CASES.items() if name.startswith("operator_")},
     **{f"layer_{name}": run for name, run in recorded.layer_cases.NUMBERS.items()},
     **{f"utility_{name}": run for name, run in recorded.utility_cases.NUMBERS.items()},
+    **{
+        f"{suite}_{name}": run
+        for suite, module in recorded.PLAIN.items()
+        for name, run in module.NUMBERS.items()
+        if name.startswith("operator_")
+    },
     **{f"rnn_{name}": partial(recorded.rnn_cases.numbers, name) for name in _RNN},
     **{name: recorded.utility_cases.STRUCTURES[name] for name in ("strings", "closed_queue", "printed_files")},
 }

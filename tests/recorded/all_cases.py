@@ -3,13 +3,18 @@
 from functools import partial
 
 from . import (
+    array_cases,
     cases,
+    cell_cases,
+    framework_cases,
     layer_cases,
+    model_cases,
     optimizer_cases,
     parallel_cases,
     rnn_cases,
     script_cases,
     sequence_cases,  # noqa: F401
+    training_cases,
     utility_cases,
 )
 
@@ -26,12 +31,22 @@ _RNN = (
 )
 _UTILITY = {"numbers": utility_cases.NUMBERS, "structure": utility_cases.STRUCTURES}
 
+PLAIN = {
+    "array": array_cases,
+    "cell": cell_cases,
+    "framework": framework_cases,
+    "model": model_cases,
+    "scripts": script_cases,
+    "training": training_cases,
+}
+"""The suites whose NUMBERS must be close to the original's, and whose STRUCTURES must equal them."""
+
 SUITES = {
+    **{suite: {**module.NUMBERS, **module.STRUCTURES} for suite, module in PLAIN.items()},
     "caffe2": cases.CASES,
     "layers": {**layer_cases.NUMBERS, **layer_cases.STRUCTURES},
     "optimizers": optimizer_cases.CASES,
     "parallel": parallel_cases.CASES,
     "rnn": {f"{kind}/{name}": partial(run, name) for kind, names, run in _RNN for name in names},
-    "scripts": {**script_cases.NUMBERS, **script_cases.STRUCTURES},
     "utility": {f"{kind}/{name}": run for kind, runs in _UTILITY.items() for name, run in runs.items()},
 }

@@ -59,7 +59,7 @@ def test_every_case_is_recorded(suite):
 @each(
     caffe2=[name for name in SUITES["caffe2"] if name not in NUMERIC],
     parallel=cases.parallel_cases.STRUCTURE,
-    scripts=cases.script_cases.STRUCTURES,
+    **{suite: module.STRUCTURES for suite, module in cases.PLAIN.items()},
     utility=[f"structure/{name}" for name in cases.utility_cases.STRUCTURES],
 )
 def test_structure(suite, name):
@@ -76,7 +76,7 @@ def test_listings(suite, name):
 @each(
     caffe2=NUMERIC,
     optimizers=[name for name in SUITES["optimizers"] if name not in HALF],
-    scripts=cases.script_cases.NUMBERS,
+    **{suite: module.NUMBERS for suite, module in cases.PLAIN.items()},
     utility=[f"numbers/{name}" for name in cases.utility_cases.NUMBERS],
 )
 def test_numbers(device, suite, name):

@@ -1,0 +1,3 @@
+"""Cases of nets, workspaces and checkers. The rules of cases.py hold here too."""
+
+NUMBERS, STRUCTURES = {}, {}

@@ -1,0 +1,3 @@
+"""Cases of whole models. The rules of cases.py hold here too."""
+
+NUMBERS, STRUCTURES = {}, {}
