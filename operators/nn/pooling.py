@@ -1,4 +1,4 @@
-"""MaxPool and AveragePool, over one to three spatial axes."""
+"""MaxPool, AveragePool and LpPool, over one to three spatial axes."""
 
 import functools
 import math
@@ -11,11 +11,12 @@ from torch import Tensor
 from c2dropout._torch import aten
 from c2dropout.core import Operator, Run, register_operator
 from c2dropout.kernels.layers import images
-from c2dropout.operators.common import check_floating, check_shape, gradient_of
+from c2dropout.operators.common import check_floating, check_shape, gradient_of, widened
 from c2dropout.operators.nn.windows import WINDOW_ARGUMENTS, Sizes, Window, crop, pad
 from c2dropout.operators.tensor.orders import Order
 
 _ARGUMENTS = {**WINDOW_ARGUMENTS, "count_include_pad": "An average counts the padding as zeros"}
+_LP_ARGUMENTS = {**WINDOW_ARGUMENTS, "p": "Y is this norm of each window (2)"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class _Pool:
     after: Sizes
     output: Sizes
     counts_pads: bool
+    power: float
 
     @functools.cached_property
     def is_whole(self) -> bool:
@@ -137,12 +139,29 @@ def _average_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
     return crop(dx, pool.before, pool.after)
 
 
+def _norm(pool: _Pool, x: Tensor) -> Tensor:
+    check_floating(x)
+    sums = _average(pool, widened(x).abs().pow(pool.power)) * math.prod(pool.kernel)
+    return sums.pow(1 / pool.power).to(x.dtype)
+
+
+def _norm_gradient(pool: _Pool, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    """A zero gets no gradient, where the formula could give NaN."""
+    wide, shares = widened(x), torch.where(y == 0, 0, dy / widened(y).pow(pool.power - 1))
+    sums = _average_gradient(pool, wide, y, shares) * math.prod(pool.kernel)
+    return torch.where(x == 0, 0, sums * wide.sign() * wide.abs().pow(pool.power - 1)).to(x.dtype)
+
+
 class _Planner:
     """Checks the shape and places the windows, again only when it changes."""
 
     def __init__(self, op: Operator, rank: int | None) -> None:
         self._order, self._window = Order.of(op), Window(op, rank)
-        self._counts_pads = op.args.bool("count_include_pad", False)
+        is_norm = op.definition.type.startswith("LpPool")
+        self._counts_pads = is_norm or op.args.bool("count_include_pad", False)
+        self._power = op.args.float("p", 2.0) if is_norm else 1.0
+        if not 0 < self._power < math.inf:
+            raise ValueError(f"p must be positive and finite, got {self._power}")
         if not self._window.is_global and not self._window.kernel.values:
             raise ValueError("needs kernel, kernels, kernel_h and kernel_w, or global_pooling")
         if self._window.dilation.differs_from(1):
@@ -166,7 +185,7 @@ class _Planner:
                 )
         one, zero = ((1,), (0,)) if len(sizes) == 1 else ((), ())
         fields = one + sizes, one + at.kernel, one + at.stride, zero + at.before, zero + at.after, one + at.output
-        return _Pool(*fields, self._counts_pads), self._order.shape(shape[0], shape[1], *at.output)
+        return _Pool(*fields, self._counts_pads, self._power), self._order.shape(shape[0], shape[1], *at.output)
 
     def call(self, function: Callable[..., Tensor], pool: _Pool, *tensors: Tensor) -> Tensor:
         views = [self._order.to_aten(tensor) for tensor in tensors]
@@ -177,7 +196,7 @@ class _Planner:
 
 
 def _register(name: str, rank: int | None, forward: Callable[..., Tensor], backward: Callable[..., Tensor]) -> None:
-    @register_operator(name, inputs=1, outputs=1, arguments=_ARGUMENTS)
+    @register_operator(name, inputs=1, outputs=1, arguments=_LP_ARGUMENTS if forward is _norm else _ARGUMENTS)
     def pooling(op: Operator) -> Run:
         (y,), planner = op.outputs, _Planner(op, rank)
         return lambda x: y.set(planner.call(forward, planner.plan(x)[0], x))
@@ -198,3 +217,4 @@ def _register(name: str, rank: int | None, forward: Callable[..., Tensor], backw
 for _suffix, _rank in (("", None), ("1D", 1), ("2D", 2), ("3D", 3)):
     _register(f"MaxPool{_suffix}", _rank, _maximum, _maximum_gradient)
     _register(f"AveragePool{_suffix}", _rank, _average, _average_gradient)
+_register("LpPool", None, _norm, _norm_gradient)

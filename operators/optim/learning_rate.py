@@ -36,7 +36,7 @@ def _exp(args: Arguments) -> Policy:
 
 
 def _inv(args: Arguments) -> Policy:
-    gamma, power = args.float("gamma"), args.float("power")
+    gamma, power = args.float("gamma", 0.0), args.float("power", 0.0)
     return lambda i: math.pow(1 + gamma * i, -power)
 
 
@@ -178,7 +178,7 @@ _ARGUMENTS = {
     "base_lr": "The rate that the policy's factor multiplies. It is negative if the update adds its step",
     "policy": f"One of {', '.join(f'`{name}`' for name in _POLICIES)} or `composite`",
     "stepsize": "`step`: the iterations between falls. `cyclical`: half a cycle",
-    "gamma": "`step`, `exp`: the factor of each fall. `inv`, `hill`: the factor is (1 + gamma * i) ** -power",
+    "gamma": "`step`, `exp`: the factor of each fall. `inv`, `hill`: the factor is (1 + gamma * i) ** -power (0)",
     "power": "`inv`, `hill`, `poly`: the exponent",
     "max_iter": "`poly`: the iteration at which the rate is 0",
     "num_iter": "`linearWarmup`, `constantWarmup`, `hill`, `gate`: the length of the first phase",
