@@ -10,6 +10,7 @@ from importlib import metadata
 
 import c2dropout
 from c2dropout import compat
+from c2dropout.compat import _old_numpy
 
 
 def _facts() -> Iterator[tuple[str, str]]:
@@ -68,6 +69,7 @@ def _check(path: str) -> int:
 
 def _run(script: str, arguments: Sequence[str]) -> None:
     compat.install()
+    _old_numpy.install()
     sys.argv = [script, *arguments]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     runpy.run_path(script, run_name="__main__")

@@ -59,3 +59,47 @@ def test_info():
     assert facts["c2dropout"] == c2dropout.__version__
     assert {"torch", "protobuf", "instruction set", "NVRTC", "cuDNN"} <= facts.keys()
     assert facts.get("cuda") == "no device" or "DEFAULT (nvrtc), CUDNN" in facts["cuda:0"]
+
+
+OLD_NUMPY = """
+import multiprocessing, sys
+loaded = "numpy" in sys.modules
+import numpy.random
+import numpy as np
+def work():
+    total = np.asscalar(np.product(np.array([2.5, 3], np.float).astype(np.int)))
+    return total, np.zeros(1, np.object).dtype.name, np.fromstring(b"ab", np.uint8).tolist(), np.bool(1) == True
+if __name__ == "__main__":
+    with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+        print(loaded, work() == pool.apply(work) == (6, "object", [97, 98], True))
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_run_gives_a_script_and_its_workers_the_old_numpy_when_they_import_it(tmp_path, method):
+    (tmp_path / "script.py").write_text(OLD_NUMPY)
+    assert run_python("-m", "c2dropout", "run", tmp_path / "script.py", method).stdout == "False True\n"
+
+
+def test_the_alias_alone_leaves_numpy_as_it_is():
+    code = "import c2dropout.cli; c2dropout.compat.install(); import numpy; print('asscalar' in vars(numpy))"
+    assert run_python("-c", code).stdout == "False\n"
+
+
+@pytest.mark.parametrize("place", ["", "caffe2/python/examples", "caffe2/python/models/mine"])
+def test_run_finds_the_models_of_the_scripts_tree_and_nothing_else_of_it(tmp_path, place):
+    files = {
+        "caffe2/__init__.py": "raise SystemExit('the package')",
+        "caffe2/python/timeout_guard.py": "raise SystemExit('a module of ours')",
+        "caffe2/python/schema.py": "raise SystemExit('a core module')",
+        "caffe2/python/models/sizes.py": "WIDTH = 7",
+        "caffe2/python/models/mine/layers.py": "from caffe2.python.models.sizes import WIDTH",
+        f"{place or '.'}/train.py": "import caffe2.python.models.mine.layers as layers, caffe2.python.timeout_guard\n"
+        "print(layers.WIDTH)\nimport caffe2.python.schema",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    done = run_python("-m", "c2dropout", "run", tmp_path / place / "train.py", check=False)
+    assert done.stdout == "7\n", done.stderr
+    assert "'caffe2.python.schema': c2dropout does not provide" in done.stderr
