@@ -114,8 +114,14 @@ def _fc_axes(op: Operator) -> tuple[int, int]:
     return op.args.int("axis", 1), op.args.int("axis_w", 1)
 
 
-def _fc_matrices(x: Tensor, w: Tensor, axis: int, axis_w: int) -> tuple[Tensor, Tensor]:
-    rows, weights = as_matrix(x, axis), as_matrix(w, axis_w, "axis_w")
+def _fc_weights(op: Operator, w: Tensor, axis_w: int) -> Tensor:
+    """A view with one row for each output feature."""
+    weights = as_matrix(w, axis_w, "axis_w")
+    return weights.t() if op.definition.type.startswith("FCTransposed") else weights
+
+
+def _fc_matrices(op: Operator, x: Tensor, w: Tensor, axis: int, axis_w: int) -> tuple[Tensor, Tensor]:
+    rows, weights = as_matrix(x, axis), _fc_weights(op, w, axis_w)
     if rows.shape[1] != weights.shape[1]:
         raise ValueError(
             f"the input {list(x.shape)} has {rows.shape[1]} features, "
@@ -126,15 +132,16 @@ def _fc_matrices(x: Tensor, w: Tensor, axis: int, axis_w: int) -> tuple[Tensor, 
     return rows, weights
 
 
+@register_operator("FCTransposed", inputs=3, outputs=1, arguments=_FC_ARGUMENTS)
 @register_operator("FC", inputs=3, outputs=1, arguments=_FC_ARGUMENTS)
 def fc(op: Operator) -> Run:
-    """Y = FC(X, W, b) = X W' + b"""
+    """Y = FC(X, W, b) = X W' + b. FCTransposed has W in place of W'."""
     (y,) = op.outputs
     axis, axis_w = _fc_axes(op)
 
     @prepared
     def run(x: Tensor, w: Tensor, b: Tensor) -> Steps:
-        rows, weights = _fc_matrices(x, w, axis, axis_w)
+        rows, weights = _fc_matrices(op, x, w, axis, axis_w)
         width = weights.shape[0]
         if b.numel() != width:
             raise ValueError(f"the bias must have {width} elements, got shape {list(b.shape)}")
@@ -146,6 +153,7 @@ def fc(op: Operator) -> Run:
     return run
 
 
+@gradient_of("FCTransposed", "X0, X1, dY -> dX1, dX2, dX0", inputs=3, outputs=(2, 3))
 @gradient_of("FC", "X0, X1, dY -> dX1, dX2, dX0", inputs=3, outputs=(2, 3))
 @register_operator("_FCInputGradient", inputs=3, outputs=1, arguments=_FC_ARGUMENTS)
 def fc_gradient(op: Operator) -> Run:
@@ -154,10 +162,11 @@ def fc_gradient(op: Operator) -> Run:
 
     @prepared
     def run(x: Tensor, w: Tensor, dy: Tensor) -> Steps:
-        rows, weights = _fc_matrices(x, w, axis, axis_w)
+        rows, weights = _fc_matrices(op, x, w, axis, axis_w)
         dy = dy.reshape(rows.shape[0], weights.shape[0])
         if len(op.outputs) > 1:
-            yield product(dy.t(), rows, op.outputs[0].like(w).view(weights.shape))
+            dw = _fc_weights(op, op.outputs[0].like(w), axis_w)
+            yield product(dy.t(), rows, dw) if dw.is_contiguous() else product(rows.t(), dy, dw.t())
             yield column_sums(dy, op.outputs[1].empty(weights.shape[:1], w.dtype))
         if len(op.outputs) != 2:
             yield product(dy, weights, op.outputs[-1].like(x).view(rows.shape))

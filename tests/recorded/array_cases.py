@@ -1,3 +1,84 @@
 """Cases of the arithmetic and tensor operators. The rules of cases.py hold here too."""
 
+import numpy as np
+
+from caffe2.python import core, workspace
+
+from .cases import fetch, ints, listing, values
+
 NUMBERS, STRUCTURES = {}, {}
+
+
+def operator(kind, *inputs, name="", outputs=1, slopes=1, **arguments):
+    """Its outputs, and its inputs' gradients from its first `slopes` outputs. A second case lists the operators.
+
+    `outputs` is a count, or their names.
+    """
+    sources = [f"in{position}" for position in range(len(inputs))]
+    targets = [f"out{position}" for position in range(outputs)] if isinstance(outputs, int) else outputs
+
+    def build():
+        net = core.Net("operator")
+        getattr(net, kind)(sources, targets, **arguments)
+        return net
+
+    def differentiate(net):
+        return net.AddGradientOperators({blob: net.AddExternalInput(blob + "_slope") for blob in targets[:slopes]})
+
+    def run():
+        for blob, value in zip(sources, inputs):
+            workspace.FeedBlob(blob, np.asarray(value))
+        net = build()
+        workspace.RunNetOnce(net)
+        results = {blob: fetch(blob) for blob in targets}
+        if slopes:
+            for seed, blob in enumerate(targets[:slopes]):
+                workspace.FeedBlob(blob + "_slope", np.asarray(values(*results[blob]["shape"], seed=9 + seed)))
+            gradients = differentiate(net)
+            workspace.RunNetOnce(net)
+            results.update({blob + "_grad": fetch(gradients[blob]) for blob in sources if blob in gradients})
+        return results
+
+    def structure():
+        net = build()
+        differentiate(net)
+        return listing(net)
+
+    NUMBERS[f"operator_{kind}{name}"] = run
+    if slopes and not name:
+        STRUCTURES[f"gradient_of_{kind}"] = structure
+
+
+def forward(kind, *inputs, **options):
+    operator(kind, *inputs, slopes=0, **options)
+
+
+X, OTHER, POSITIVE = values(2, 3), values(2, 3, seed=1), values(2, 3, low=0.1)
+CUBE, TIES = values(2, 3, 2), np.array([[1, 1, -2], [0, 0, 0]], np.float32)
+
+for _kind in "Sin Cos Tan Asin Acos Atan Sinh Cosh Erf Log1p Cbrt Cube Reciprocal Softsign NegateGradient".split():
+    operator(_kind, X)
+operator("Rsqrt", POSITIVE)
+operator("HardSigmoid", 5 * X)
+operator("HardSigmoid", X, name="_steep", alpha=2.0, beta=0.25)
+operator("Logit", POSITIVE - 0.1, eps=0.25)
+for _kind in ("Ceil", "Floor", "Sign"):
+    forward(_kind, 3 * X * (TIES != 1))
+forward("Not", X > 0)
+forward("IsNaN", np.where(X > 0, X, np.nan))
+forward("ReplaceNaN", np.where(X > 0, X, np.nan), value=3.0)
+
+for _kind in ("DotProduct", "L1Distance", "CosineSimilarity"):
+    operator(_kind, CUBE, values(2, 3, 2, seed=1))
+    operator(_kind, X[0], OTHER[0], name="_vectors", slopes=_kind != "CosineSimilarity")
+    forward(_kind, TIES, X, name="_zeros")
+operator("FCTransposed", X, values(3, 4), values(4))
+operator("FCTransposed", CUBE, values(3, 2, 1), values(1), name="_axes", axis_w=2)
+
+operator("TopK", TIES, outputs=2, k=2)
+operator("TopK", CUBE, name="_axis", outputs=3, k=2, axis=1)
+operator("TopK", X, name="_too_few", outputs=3, k=5)
+forward("TopK", X[0], np.array([3]), name="_input", outputs=2)
+forward("Conditional", np.array([False, True]), X, OTHER)
+forward("Where", X > 0, X, OTHER)
+forward("Where", np.array([True, False]), X, OTHER, name="_rows", broadcast_on_rows=True)
