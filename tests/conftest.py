@@ -22,6 +22,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
 )
 settings.load_profile("tests")
+os.environ["CAFFE2_FULL_GRAD_CHECK"] = "1"
 
 _TAKES_SECONDS = re.compile(
     r"run_python|new_interpreter|subprocess|fresh_compiler|torchrun|/(stress|parallel)/"

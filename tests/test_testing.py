@@ -38,7 +38,8 @@ def gradient_operator(kind, *inputs, **arguments):
     ],
     ids=["registered", "by hand", "wrong ratio", "unscaled", "no mask", "nan", "wrong shape", "another mask"],
 )
-def test_a_wrong_gradient_fails_the_checker(device, engine, grad_ops, right):
+def test_a_wrong_gradient_fails_the_checker(device, engine, grad_ops, right, monkeypatch):
+    monkeypatch.delenv("CAFFE2_FULL_GRAD_CHECK")
     workspace.FeedBlob("x", np.float32(7))
     op = core.CreateOperator("Dropout", "x", ["y", "mask"], ratio=0.25, is_test=0, engine=engine)
     assert GradientChecker(0.05, 0.005, option_for(device)).CheckSimple(op, [X], 0, [0], grad_ops)[0] is right
@@ -91,8 +92,11 @@ class TestAssertions(hu.HypothesisTestCase):
         core.register_operator("Lies", inputs=1, outputs=1, shapes=lambda args, x: [x.t()])(
             lambda op: op.outputs[0].copy
         )
+        lies = core.CreateOperator("Lies", "x", "y")
         with self.assertRaisesRegex(AssertionError, "is inferred"):
-            self.assertReferenceChecks(hu.cpu_do, core.CreateOperator("Lies", "x", "y"), [X], lambda x: [x])
+            self.assertReferenceChecks(hu.cpu_do, lies, [X], lambda x: [x], ensure_outputs_are_inferred=True)
+        with self.assertLogs(level="WARNING"):
+            self.assertReferenceChecks(hu.cpu_do, lies, [X], lambda x: [x])
 
     def test_gradient_and_device_checks(self):
         with self.assertRaisesRegex(AssertionError, "but differences give"):

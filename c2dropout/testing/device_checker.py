@@ -33,6 +33,7 @@ class DeviceChecker:
         input_device_options: harness.DeviceOptions = None,
     ) -> bool:
         """Whether the outputs at these positions agree. Differences are logged."""
+        inputs = [np.array(each) if isinstance(each, list | tuple | int | float) else each for each in inputs]
         results = []
         for option in self._device_options:
             here = harness.seeded_copy(op, caffe2_pb2.OperatorDef, option)

@@ -1,6 +1,8 @@
 """Compares gradients with finite differences."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,20 +17,30 @@ from c2dropout.proto import caffe2_pb2
 from c2dropout.testing import harness
 from c2dropout.testing.harness import DeviceOptions
 
-__all__ = ["GradientChecker", "NetGradientChecker"]
+__all__ = ["GradientChecker", "NetGradientChecker", "getGradientForOp"]
 
 Array = np.ndarray[Any, Any]
 
+_logger = logging.getLogger(__name__)
+_MOST_SUSPECTS = 32
 
-def _estimate(loss: Callable[[torch.Tensor], float], point: Any, step: float) -> Array:
-    """Central differences, over the step that the point's type could really take."""
+
+def getGradientForOp(op: caffe2_pb2.OperatorDef) -> tuple[list[caffe2_pb2.OperatorDef], list[Any]]:
+    """The gradient operators that read `<output>_grad` for every output, and the gradient of each input."""
+    return core.GradientRegistry.GetGradientForOp(op, [f"{name}_grad" for name in op.output])
+
+
+def _differences(
+    loss: Callable[[torch.Tensor], float], point: Any, step: float, positions: Iterable[int]
+) -> Iterator[tuple[float, float, float]]:
+    """For each position, the losses above and below it, and the distance that the point's type could really move."""
     tensor = point.detach().cpu() if isinstance(point, torch.Tensor) else torch.from_numpy(np.array(point))
     moved = tensor.clone(memory_format=torch.contiguous_format)
     if not moved.is_floating_point():
         raise TypeError(f"only a floating-point input has a gradient to check, got {moved.dtype}")
-    flat, derivatives = moved.view(-1), []
-    for position, value in enumerate(flat.tolist()):
-        samples = []
+    flat = moved.view(-1)
+    for position in positions:
+        value, samples = flat[position].item(), []
         for trial in (value + step, value - step):
             flat[position] = trial
             samples.append((flat[position].item(), loss(moved)))
@@ -36,8 +48,17 @@ def _estimate(loss: Callable[[torch.Tensor], float], point: Any, step: float) ->
         (above, high), (below, low) = samples
         if above == below:
             raise ValueError(f"a step of {step} is too small to change {value} in {moved.dtype}")
-        derivatives.append((high - low) / (above - below))
-    return np.array(derivatives).reshape(moved.shape)
+        yield high, low, above - below
+
+
+def _estimate(loss: Callable[[torch.Tensor], float], point: Any, step: float, gradient: Array, is_full: bool) -> Array:
+    """Central differences. Unless `is_full`, all but the first and last three elements are taken from `gradient`."""
+    estimate = np.zeros(np.shape(point))
+    if estimate.shape == gradient.shape:
+        estimate[...] = gradient
+    positions = [i for i in range(estimate.size) if is_full or not 3 <= i < estimate.size - 3]
+    estimate.flat[positions] = [(high - low) / run for high, low, run in _differences(loss, point, step, positions)]
+    return estimate
 
 
 def _linear_coefficients(shape: Sequence[int]) -> Array:
@@ -49,10 +70,12 @@ def _agree(gradient: Array, estimate: Array, threshold: float) -> bool:
 
 
 class GradientChecker:
-    """Checks one operator's gradient, with the sum of y * y / 2 + r * y over its outputs y as the loss.
+    """Checks one operator's gradient, with the sum of y * y / 2 over its outputs y as the loss.
 
-    r is fixed, and is never zero. Without it, the gradient that comes in would be zero wherever the output is, and a
-    gradient that forgot a mask would pass. Each run creates the operator anew with one seed, so masks repeat.
+    As in Caffe2, it checks the first and last three elements, or all if CAFFE2_FULL_GRAD_CHECK is 1. That loss sends no
+    gradient to an output of zero, so a gradient that forgot a mask would pass. A second check therefore sends one
+    everywhere, and none of it may reach an element that the outputs do not depend on. Each run creates the operator
+    anew with one seed, so masks repeat.
 
     Args:
         stepsize, threshold: The step of the finite differences, and the relative and absolute tolerance.
@@ -90,7 +113,7 @@ class GradientChecker:
             inputs, input_to_check: A value for each of the operator's inputs, and the position of the one to check.
             outputs_with_grads: The positions of the outputs that make up the loss.
             grad_ops: Replace the registered gradient. They read `<output>_grad`, and write `<input>_grad`.
-            ensure_outputs_are_inferred: Also raises AssertionError unless shape inference is right for each output.
+            ensure_outputs_are_inferred: Also raises AssertionError unless shape inference is right for each gradient.
         Returns:
             Whether the two agree within the threshold, the gradient, and its estimate.
         """
@@ -108,43 +131,124 @@ class GradientChecker:
         grad_ops = [harness.seeded_copy(each, caffe2_pb2.OperatorDef, op.device_option) for each in grad_ops]
         settle_modes([op, *grad_ops])
 
-        def loss(value: Any) -> float:
-            values = [value if each == name else given for each, given in zip(op.input, inputs, strict=True)]
+        def forward(value: Any) -> list[Array]:
+            values = [value if each == name else given for each, given in zip(op.input, inputs, strict=False)]
             harness.feed_inputs(op, values, devices)
             workspace.RunOperatorOnce(op)
-            results = [workspace.FetchBlob(each).astype(np.float64) for each in outputs]
-            return sum(float((y * (y / 2 + _linear_coefficients(y.shape))).sum()) for y in results)
+            return [workspace.FetchBlob(each).astype(np.float64) for each in outputs]
 
-        with harness.temp_workspace(self._workspace_name):
-            if ensure_outputs_are_inferred:
-                harness.feed_inputs(op, inputs, devices)
-                check_inferred_shapes(op, required=True)
-            loss(point)
+        def backward(is_linear: bool) -> Array:
+            forward(point)
             for output in outputs:
                 y = workspace.fetch_tensor(output)
-                workspace.feed_tensor(f"{output}_grad", y + torch.from_numpy(_linear_coefficients(y.shape)).to(y))
-            workspace.RunOperatorsOnce(grad_ops)
-            gradient = harness.fetch_gradient(result, point.shape)
-            estimate = _estimate(loss, point, self._stepsize)
-        return _agree(gradient, estimate, self._threshold), gradient, estimate
+                arriving = torch.from_numpy(_linear_coefficients(y.shape)).to(y) if is_linear else y.clone()
+                workspace.feed_tensor(f"{output}_grad", arriving)
+            written = [each for grad_op in grad_ops for each in grad_op.output]
+            run_with_inference(grad_ops, written if ensure_outputs_are_inferred else (), required=True)
+            return np.asarray(harness.fetch_gradient(result, point))
+
+        def squares(value: Any) -> float:
+            return sum(float(np.square(y).sum()) for y in forward(value)) / 2
+
+        with harness.temp_workspace(self._workspace_name):
+            gradient, is_full = backward(is_linear=False), os.environ.get("CAFFE2_FULL_GRAD_CHECK") == "1"
+            estimate = _estimate(squares, point, self._stepsize, gradient, is_full)
+            if not _agree(gradient, estimate, self._threshold):
+                return False, gradient, estimate
+            if gradient.all():
+                return True, gradient, estimate
+            linear, unmoved = backward(is_linear=True), forward(point)
+            suspects = np.flatnonzero((gradient == 0) & (abs(linear) > self._threshold))[:_MOST_SUSPECTS].tolist()
+            changes = _differences(
+                lambda value: not all(map(np.array_equal, forward(value), unmoved)), point, self._stepsize, suspects
+            )
+            idle = [i for i, (high, low, _) in zip(suspects, changes, strict=True) if not high and not low]
+        if not idle:
+            return True, gradient, estimate
+        estimate = linear.copy()
+        estimate.flat[idle] = 0
+        return False, linear, estimate
 
 
-def check_inferred_shapes(op: caffe2_pb2.OperatorDef, required: bool) -> None:
-    """Runs an operator on the inputs in the workspace, and compares its outputs with what inference says of them."""
-    shapes, types = workspace.InferShapesAndTypes([caffe2_pb2.NetDef(op=[op])])
-    workspace.RunOperatorOnce(op)
-    real_shapes, real_types = workspace.InferShapesAndTypes([])
-    for name in op.output:
-        if name in real_shapes and (required or name in shapes):
-            inferred, real = (shapes.get(name), types.get(name)), (real_shapes[name], real_types[name])
-            if inferred != real:
-                raise AssertionError(
-                    f'{op.type}: output "{name}" has shape and type {real}, but {inferred} is inferred'
-                )
+def run_with_inference(operators: Sequence[caffe2_pb2.OperatorDef], names: Sequence[str], required: bool) -> None:
+    """Runs operators in the workspace, and compares these outputs with what inference says of them.
+
+    A difference is logged. It raises if `required` is set, which a missing shape then does too, or if
+    CAFFE2_ASSERT_SHAPEINFERENCE is 1.
+    """
+    problems, shapes, types = [], dict[str, list[int]](), dict[str, int]()
+    try:
+        if names:
+            shapes, types = workspace.InferShapesAndTypes([caffe2_pb2.NetDef(op=operators)])
+    except core.OperatorError as error:
+        problems.append(f"inference fails: {error}")
+    workspace.RunOperatorsOnce(operators)
+    real_shapes, real_types = workspace.InferShapesAndTypes([]) if names else ({}, {})
+    for name in names:
+        inferred, real = (shapes.get(name), types.get(name)), (real_shapes.get(name), real_types.get(name))
+        if name in real_shapes and (required or name in shapes) and inferred != real:
+            problems.append(f'output "{name}" has shape and type {real}, but {inferred} is inferred')
+    for problem in problems:
+        if required or os.environ.get("CAFFE2_ASSERT_SHAPEINFERENCE") == "1":
+            raise AssertionError(f"{operators[0].type}: {problem}")
+        _logger.warning("%s: %s", operators[0].type, problem)
+
+
+class _NetRuns:
+    """A seeded copy of a net, with and without its gradient operators, that runs in the current workspace."""
+
+    def __init__(self, net: core.Net, losses: Sequence[BlobLike], input_values: Mapping[Any, Any] | None) -> None:
+        self.forward = harness.seeded_copy(as_net_definition(net), caffe2_pb2.NetDef, None)
+        self.whole = core.Net(self.forward)
+        self._gradients = self.whole.AddGradientOperators(losses)
+        settle_modes([*self.forward.op, *self.whole.Proto().op[len(self.forward.op) :]])
+        self.values = {blob_name(key): value for key, value in (input_values or {}).items()}
+
+    def run(self, definition: Any, changed: Mapping[str, Any]) -> None:
+        for key, value in {**self.values, **changed}.items():
+            reader = next((op for op in self.forward.op if key in op.input), caffe2_pb2.OperatorDef())
+            workspace.FeedBlob(key, value, device_option_of(reader, self.forward))
+        workspace.RunNetOnce(definition)
+
+    def gradient(self, name: str) -> Array:
+        if name not in self._gradients:
+            raise AssertionError(f'no gradient reaches "{name}"')
+        return np.asarray(harness.fetch_gradient(self._gradients[core.BlobReference(name)], workspace.FetchBlob(name)))
 
 
 class NetGradientChecker:
     """Checks a whole net. Its masks repeat from run to run, as GradientChecker's do."""
+
+    @staticmethod
+    def CompareNets(
+        nets: Sequence[core.Net],
+        outputs: Sequence[Sequence[BlobLike]],
+        outputs_with_grad_ids: Sequence[int],
+        inputs_with_grads: Sequence[BlobLike],
+        input_values: Mapping[Any, Any] | None = None,
+        threshold: float = 1e-7,
+        print_net_images: bool = False,
+    ) -> None:
+        """Asserts that nets give the same outputs and gradients, in the current workspace.
+
+        Args:
+            outputs, outputs_with_grad_ids: Each net's outputs, and the positions of those that make up the loss.
+            inputs_with_grads, input_values: The blobs whose gradients are compared, and arrays to feed by name.
+            print_net_images: Must be False. `net_drawer` draws nets.
+        """
+        if print_net_images:
+            raise ValueError("CompareNets: print_net_images is not supported; draw the nets with net_drawer")
+        first: dict[str, Any] = {}
+        for net, names in zip(nets, outputs, strict=True):
+            runs = _NetRuns(net, [names[i] for i in outputs_with_grad_ids], input_values)
+            runs.run(runs.whole, {})
+            found = {f"output {i}": workspace.FetchBlob(name) for i, name in enumerate(names)}
+            found |= {f'the gradient of "{name}"': runs.gradient(blob_name(name)) for name in inputs_with_grads}
+            first = first or found
+            if len(found) != len(first):
+                raise AssertionError("the nets have different numbers of outputs")
+            for what, value in found.items():
+                np.testing.assert_allclose(value, first[what], threshold, threshold, err_msg=f"{what} differs")
 
     @staticmethod
     def Check(
@@ -155,34 +259,28 @@ class NetGradientChecker:
         step_size: float = 0.0001,
         threshold: float = 0.05,
         print_net: bool = True,
-    ) -> None:
+    ) -> tuple[float, float]:
         """Compares the gradient of the sum of `outputs_with_grad` with central differences. `net` is left as it is.
 
         Args:
             input_values, input_to_check: Arrays by blob name, and the name of the one to check. They are fed to the
                 current workspace, which must hold the parameters.
+        Returns:
+            The mean and the largest difference.
         Raises:
             AssertionError: The gradient is absent, or not within `threshold`. `print_net` adds the net to a mismatch.
         """
-        forward = harness.seeded_copy(as_net_definition(net), caffe2_pb2.NetDef, None)
-        whole = core.Net(forward)
-        gradients = whole.AddGradientOperators(outputs_with_grad)
-        settle_modes([*forward.op, *whole.Proto().op[len(forward.op) :]])
-        values = {blob_name(key): value for key, value in input_values.items()}
-        name = blob_name(input_to_check)
-        if name not in gradients:
-            raise AssertionError(f'no gradient reaches "{name}"')
+        runs, name = _NetRuns(net, outputs_with_grad, input_values), blob_name(input_to_check)
 
-        def run(definition: Any, point: Any) -> float:
-            for key, value in {**values, name: point}.items():
-                reader = next((op for op in forward.op if key in op.input), caffe2_pb2.OperatorDef())
-                workspace.FeedBlob(key, value, device_option_of(reader, forward))
-            workspace.RunNetOnce(definition)
+        def loss(point: Any) -> float:
+            runs.run(runs.forward, {name: point})
             return sum(float(workspace.FetchBlob(each).sum(dtype=np.float64)) for each in outputs_with_grad)
 
-        run(whole, values[name])
-        gradient = harness.fetch_gradient(gradients[core.BlobReference(name)], values[name].shape)
-        estimate = _estimate(lambda point: run(forward, point), values[name], step_size)
+        runs.run(runs.whole, {})
+        gradient = runs.gradient(name)
+        estimate = _estimate(loss, runs.values[name], step_size, gradient, is_full=True)
         if not _agree(gradient, estimate, threshold):
-            shown = f"\nin the net\n{whole.Proto()}" if print_net else ""
+            shown = f"\nin the net\n{runs.whole.Proto()}" if print_net else ""
             raise AssertionError(f'the gradient of "{name}" is\n{gradient}\nbut differences give\n{estimate}{shown}')
+        errors = abs(gradient - estimate)
+        return float(errors.sum() / max(errors.size, 1)), float(errors.max(initial=0))

@@ -40,17 +40,16 @@ def seeded_copy(message: Any, kind: Any, device_option: caffe2_pb2.DeviceOption 
 
 
 def feed_inputs(op: caffe2_pb2.OperatorDef, inputs: Sequence[Any], input_device_options: DeviceOptions) -> None:
-    if len(inputs) != len(op.input):
-        raise ValueError(f"{op.type} has {len(op.input)} inputs, but {len(inputs)} values were given")
-    for name, value in zip(op.input, inputs, strict=True):
+    """Values beyond the operator's inputs are left out: tests often pass one list to operators of several forms."""
+    for name, value in zip(op.input, inputs, strict=False):
         workspace.FeedBlob(name, value, (input_device_options or {}).get(name, op.device_option))
 
 
-def fetch_gradient(gradient: Any, shape: Sequence[int]) -> Any:
-    """A gradient as a dense array."""
+def fetch_gradient(gradient: Any, point: Any) -> Any:
+    """The gradient at `point`, as a dense array."""
     if not isinstance(gradient, GradientSlice):
         return workspace.FetchBlob(gradient)
     indices, values = workspace.FetchBlobs(gradient)
-    dense = np.zeros(shape, values.dtype)
+    dense = np.zeros(np.shape(point), values.dtype)
     np.add.at(dense, indices, values)
     return dense

@@ -3,35 +3,82 @@
 Importing it lifts hypothesis's deadline and its check on slow data, as Caffe2's did: a first run compiles kernels.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import hypothesis
 import numpy as np
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
 from c2dropout import core, workspace
 from c2dropout.core.passes.dropout_modes import settle_modes
-from c2dropout.proto.caffe2_pb2 import CUDA, DeviceOption, OperatorDef
+from c2dropout.proto.caffe2_pb2 import CUDA, HIP, DeviceOption, OperatorDef
 from c2dropout.testing import harness
 from c2dropout.testing.device_checker import DeviceChecker
-from c2dropout.testing.gradient_checker import GradientChecker, check_inferred_shapes
+from c2dropout.testing.gradient_checker import GradientChecker, run_with_inference
 from c2dropout.testing.harness import DeviceOptions, temp_workspace
 from c2dropout.testing.test_util import TestCase
 
 __all__ = [
-    "HypothesisTestCase", "arrays", "cpu_do", "cuda_do", "device_checker_device_options", "device_options", "dims",
-    "elements_of_type", "expanded_device_options", "floats", "gcs", "gcs_cpu_only", "gcs_cuda_only", "gcs_gpu_only",
-    "gcs_no_hip", "gpu_do", "gradient_checker_device_option", "runOpOnInput", "settings", "temp_workspace", "tensor",
-    "tensor1d", "tensors", "tensors1d",
+    "HypothesisTestCase",
+    "arrays",
+    "cpu_do",
+    "cuda_do",
+    "device_checker_device_options",
+    "device_options",
+    "dims",
+    "elements_of_type",
+    "expanded_device_options",
+    "floats",
+    "gcs",
+    "gcs_cpu_only",
+    "gcs_cuda_only",
+    "gcs_gpu_only",
+    "gcs_no_hip",
+    "gpu_do",
+    "gradient_checker_device_option",
+    "hip_do",
+    "is_sandcastle",
+    "is_travis",
+    "lengths",
+    "lengths_tensor",
+    "runOpBenchmark",
+    "runOpOnInput",
+    "segment_ids",
+    "segmented_tensor",
+    "settings",
+    "sparse_lengths_tensor",
+    "sparse_segmented_tensor",
+    "temp_workspace",
+    "tensor",
+    "tensor1d",
+    "tensors",
+    "tensors1d",
 ]  # fmt: skip
 
-_suppressed = {HealthCheck.too_slow, *settings().suppress_health_check}
-settings.register_profile("c2dropout", settings(), deadline=None, suppress_health_check=list(_suppressed))
-settings.load_profile("c2dropout")
-
 Strategy = st.SearchStrategy[Any]
+
+
+def settings(*args: Any, timeout: float | None = None, min_satisfying_examples: int = 0, **kwargs: Any) -> Any:
+    """`hypothesis.settings`, with two arguments that it has dropped. `timeout` is a deadline in seconds."""
+    return hypothesis.settings(*args, **({} if timeout is None else {"deadline": 1000 * timeout}) | kwargs)
+
+
+_suppressed = list({hypothesis.HealthCheck.too_slow, *settings().suppress_health_check})
+hypothesis.settings.register_profile("c2dropout", settings(), deadline=None, suppress_health_check=_suppressed)
+hypothesis.settings.load_profile("c2dropout")
+
+
+def is_sandcastle() -> bool:
+    """Whether the tests run on the CI service of that name."""
+    return os.environ.get("SANDCASTLE") == "1"
+
+
+def is_travis() -> bool:
+    """Whether the tests run on Travis CI."""
+    return os.environ.get("TRAVIS") is not None
 
 
 def floats(min_value: float | None = None, max_value: float | None = None, **kwargs: Any) -> Strategy:
@@ -62,15 +109,14 @@ def elements_of_type(dtype: Any = np.float32, filter_: Callable[[Any], bool] | N
 
 
 def arrays(
-    dims: Sequence[int], dtype: Any = np.float32, elements: Strategy | None = None, unique: bool = False
+    dims: Sequence[int] | int, dtype: Any = np.float32, elements: Strategy | None = None, unique: bool = False
 ) -> Strategy:
     """Arrays of the shape `dims`, filled from `elements` or else `elements_of_type`."""
     chosen = elements_of_type(dtype) if elements is None else elements
     # Old tests pass st.floats() of width 64 for float32 arrays, which hypothesis would refuse.
-    kind = np.dtype(dtype)
-    return numpy_strategies.arrays(
-        dtype, tuple(dims), elements=chosen.map(lambda value: kind.type(value).item()), unique=unique
-    )
+    drawn = np.float64 if np.dtype(dtype).kind == "f" else dtype
+    shape = tuple(map(int, np.atleast_1d(dims)))
+    return numpy_strategies.arrays(drawn, shape, elements=chosen, unique=unique).map(lambda each: each.astype(dtype))
 
 
 def _shapes(min_dim: int, max_dim: int, **sizes: int) -> Strategy:
@@ -111,7 +157,72 @@ def tensors1d(
     return tensors(n, 1, 1, dtype, elements, min_value=min_len, max_value=max_len)
 
 
-cpu_do = DeviceOption()
+def segment_ids(size: int, is_sorted: bool) -> Strategy:
+    """For each of `size` rows, the number of its segment. Sorted numbers start at 0 and skip none."""
+    ids = arrays(size, np.int32, st.integers(0, 1 if is_sorted else 2 * size))
+    return ids.map(lambda steps: (steps.cumsum() - steps[:1]).astype(np.int32)) if is_sorted else ids
+
+
+def lengths(size: int, min_segments: int | None = None, max_segments: int | None = None, **kwargs: Any) -> Strategy:
+    """Vectors of segment lengths that add up to `size`. A length may be 0."""
+    most = size if max_segments is None else max_segments
+    if size == most == 0:
+        return arrays(0, np.int32)
+    cuts = st.lists(st.integers(0, size), min_size=max(min_segments or 0, 1) - 1, max_size=most - 1)
+    return cuts.map(lambda each: np.diff([0, *sorted(each), size]).astype(np.int32))
+
+
+@st.composite
+def segmented_tensor(
+    draw: st.DrawFn,
+    min_dim: int = 1,
+    max_dim: int = 4,
+    dtype: Any = np.float32,
+    is_sorted: bool = True,
+    elements: Strategy | None = None,
+    segment_generator: Callable[..., Strategy] = segment_ids,
+    allow_empty: bool = False,
+    **kwargs: int,
+) -> tuple[Any, Any]:
+    """Pairs of an array and the segments of its rows. With `allow_empty`, some have an extra first axis of length 0."""
+    shape = [0] * (allow_empty and draw(st.booleans())) + draw(_shapes(min_dim, max_dim, **kwargs))
+    return draw(arrays(shape, dtype, elements)), draw(segment_generator(shape[0], is_sorted=is_sorted))
+
+
+def lengths_tensor(
+    min_segments: int | None = None, max_segments: int | None = None, *args: Any, **kwargs: Any
+) -> Strategy:
+    """`segmented_tensor`, with the segments as `lengths`."""
+    kwargs["segment_generator"] = lambda size, is_sorted: lengths(size, min_segments, max_segments)
+    return segmented_tensor(*args, **kwargs)
+
+
+@st.composite
+def sparse_segmented_tensor(
+    draw: st.DrawFn,
+    min_dim: int = 1,
+    max_dim: int = 4,
+    dtype: Any = np.float32,
+    is_sorted: bool = True,
+    elements: Strategy | None = None,
+    allow_empty: bool = False,
+    segment_generator: Callable[..., Strategy] = segment_ids,
+    itype: Any = np.int64,
+    **kwargs: int,
+) -> tuple[Any, Any, Any]:
+    """Triples of an array, indices of its rows, and the segments of those indices."""
+    table = draw(tensor(min_dim, max_dim, dtype, elements, False, **kwargs))
+    count = 0 if allow_empty and draw(st.booleans()) else draw(st.integers(1, len(table)))
+    indices = draw(arrays(count, itype, st.integers(0, len(table) - 1)))
+    return table, indices, draw(segment_generator(count, is_sorted=is_sorted))
+
+
+def sparse_lengths_tensor(**kwargs: Any) -> Strategy:
+    """`sparse_segmented_tensor`, with the segments as `lengths`."""
+    return sparse_segmented_tensor(**kwargs, segment_generator=lengths)
+
+
+cpu_do, hip_do = DeviceOption(), DeviceOption(device_type=HIP)
 cuda_do = gpu_do = DeviceOption(device_type=CUDA)
 _gpus = [DeviceOption(device_type=CUDA, device_id=i) for i in range(workspace.NumCudaDevices())]
 device_options = [cpu_do, *([cuda_do] if _gpus else [])]
@@ -143,6 +254,22 @@ def runOpOnInput(
         harness.feed_inputs(op, inputs, input_device_options)
         workspace.RunOperatorOnce(op)
         return workspace.FetchBlobs(op.output)
+
+
+def runOpBenchmark(
+    device_option: DeviceOption,
+    op: OperatorDef,
+    inputs: Sequence[Any],
+    input_device_options: DeviceOptions = None,
+    iterations: int = 10,
+) -> list[float]:
+    """What `workspace.BenchmarkNet` gives for this one operator, in a scratch workspace."""
+    net = core.Net("benchmark")
+    net.Proto().op.append(op := harness.seeded_copy(op, OperatorDef, device_option))
+    with temp_workspace():
+        harness.feed_inputs(op, inputs, input_device_options)
+        workspace.CreateNet(net)
+        return workspace.BenchmarkNet(net, 1, iterations, True)
 
 
 class HypothesisTestCase(TestCase):
@@ -196,13 +323,15 @@ class HypothesisTestCase(TestCase):
         outputs_to_check: Sequence[int] | None = None,
         ensure_outputs_are_inferred: bool = False,
     ) -> list[Any]:
-        """The outputs equal `reference(*inputs)`, and their inferred shapes are right. Returns the outputs.
+        """The outputs equal `reference(*inputs)`. Returns the outputs.
+
+        A wrong inferred shape is logged, or with `ensure_outputs_are_inferred` fails.
 
         With `grad_reference(gradient, outputs, inputs)`, the output named `output_to_grad` is fed back as its own
-        gradient, and the inputs' gradients are compared too. A None among them is skipped.
+        gradient, and the inputs' gradients are compared too. A sparse one is (values, indices). None is skipped.
         """
         op = harness.seeded_copy(op, OperatorDef, device_option)
-        positions = range(len(op.output)) if outputs_to_check is None else outputs_to_check
+        positions = outputs_to_check or range(len(op.output))
         atol = threshold if atol is None else atol
         grad_name = f"{output_to_grad}_grad"
         if grad_reference is not None:
@@ -211,7 +340,7 @@ class HypothesisTestCase(TestCase):
             operators, gradients = core.GradientRegistry.GetBackwardPass([op], {output_to_grad: grad_name})
             settle_modes([op, *operators])
 
-        def compare(name: str, actual: Any, wanted: Any) -> None:
+        def compare(name: str, actual: Any, wanted: Any, atol: float = threshold) -> None:
             message = f'{op.type}: "{name}" differs from the reference'
             if np.asarray(actual).dtype.kind in "OS":
                 np.testing.assert_array_equal(actual, wanted, message)
@@ -220,13 +349,16 @@ class HypothesisTestCase(TestCase):
 
         with temp_workspace():
             harness.feed_inputs(op, inputs, input_device_options)
-            check_inferred_shapes(op, ensure_outputs_are_inferred)
+            names = [op.output[position] for position in positions]
+            run_with_inference([op], names, ensure_outputs_are_inferred)
             expected = reference(*inputs)
-            if not isinstance(expected, tuple | list) or len(expected) != len(positions):
-                raise TypeError(f"the reference must return a tuple or list of {len(positions)} outputs")
-            outputs = workspace.FetchBlobs(op.output[position] for position in positions)
-            for position, actual, wanted in zip(positions, outputs, expected, strict=True):
-                compare(op.output[position], actual, wanted)
+            if not isinstance(expected, tuple | list):
+                raise TypeError(f"the reference must return a tuple or list, got {type(expected).__name__}")
+            if not outputs_to_check:
+                self.assertGreaterEqual(len(expected), len(names), "the reference returns too few outputs")
+            outputs = workspace.FetchBlobs(names[: len(expected)])
+            for name, actual, wanted in zip(names, outputs, expected, strict=False):
+                compare(name, actual, wanted, atol)
             if grad_reference is None or output_to_grad is None:
                 return outputs
 
@@ -238,12 +370,12 @@ class HypothesisTestCase(TestCase):
                 if wanted is None:
                     continue
                 self.assertIn(name, gradients, f'{op.type} gives no gradient for "{name}"')
-                if isinstance(wanted, tuple):  # A sparse gradient, as (values, indices).
+                if isinstance(gradients[name], core.GradientSlice) and isinstance(wanted, tuple | list):
                     indices, values = workspace.FetchBlobs(gradients[name])
                     compare(f"{name}_grad", values, wanted[0])
                     compare(f"{name}_grad", indices, wanted[1])
                 else:
-                    compare(f"{name}_grad", harness.fetch_gradient(gradients[name], value.shape), wanted)
+                    compare(f"{name}_grad", harness.fetch_gradient(gradients[name], value), wanted)
             return outputs
 
     def assertValidationChecks(
@@ -265,7 +397,7 @@ class HypothesisTestCase(TestCase):
             workspace.RunOperatorOnce(op)
             outputs = workspace.FetchBlobs(op.output)
         if as_kwargs:
-            validator(**dict(zip([*op.input, *op.output], [*inputs, *outputs], strict=True)))
+            validator(**dict(zip([*op.input, *op.output], [*inputs[: len(op.input)], *outputs], strict=False)))
         else:
             validator(inputs=inputs, outputs=outputs)
 

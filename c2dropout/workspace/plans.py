@@ -11,8 +11,8 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.runtime.executor import BoundNet
 from c2dropout.core.runtime.graphed_net import GraphedNet
 from c2dropout.proto import as_message, caffe2_pb2
-from c2dropout.workspace.nets import CreateNet, RunNet
-from c2dropout.workspace.spaces import current
+from c2dropout.workspace.nets import CreateNet
+from c2dropout.workspace.spaces import Space, current
 
 _SUPPORTED_FIELDS = ("name", "substep", "network", "num_iter", "should_stop_blob")
 
@@ -22,6 +22,10 @@ def RunPlan(plan_or_step: Plan | ExecutionStep | Any) -> bool:
 
     A net with the same operators as the one that it replaces continues that one's masks and random fills.
     """
+    return run_plan(current(), plan_or_step)
+
+
+def run_plan(space: Space, plan_or_step: Plan | ExecutionStep | Any) -> bool:
     given = Plan(plan_or_step) if isinstance(plan_or_step, ExecutionStep) else plan_or_step
     plan = as_message(given.Proto() if isinstance(given, Plan) else given, caffe2_pb2.PlanDef)
     uncreated = {net.name: net for net in plan.network}
@@ -33,8 +37,8 @@ def RunPlan(plan_or_step: Plan | ExecutionStep | Any) -> bool:
     for outermost in plan.execution_step:
         for name in (name for step in _with_substeps(outermost) for name in step.network):
             if name in uncreated:
-                _create(uncreated.pop(name))
-        _run(outermost)
+                space.call(_create, uncreated.pop(name))
+        _run(space, outermost)
     return True
 
 
@@ -72,14 +76,14 @@ def _check(step: Any, nets: Mapping[str, Any]) -> None:
             raise ValueError(f'{subject} runs net "{name}", which is not in the plan{suggestion(name, nets)}')
 
 
-def _run(step: Any) -> None:
+def _run(space: Space, step: Any) -> None:
     parts = [*step.network, *step.substep]
     open_ended = step.HasField("should_stop_blob")
     rounds = itertools.count() if open_ended else range(step.num_iter if step.HasField("num_iter") else 1)
     for _ in rounds if parts else ():
         for part in parts:
-            RunNet(part) if isinstance(part, str) else _run(part)
-            if open_ended and _is_true(step.should_stop_blob, step.name):
+            space.nets[part].run() if isinstance(part, str) else _run(space, part)
+            if open_ended and space.call(_is_true, step.should_stop_blob, step.name):
                 return
 
 

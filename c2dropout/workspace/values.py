@@ -239,12 +239,15 @@ def _stop_writing_into(tensor: Tensor) -> None:
 
 def SerializeBlob(name: BlobLike) -> bytes:
     """The bytes of one BlobProto that holds the blob, as Save would store it."""
+    return serialized(existing_blob(name), blob_name(name))
+
+
+def serialized(blob: Blob, name: str) -> bytes:
     from c2dropout.operators.io.saved_blobs import to_records  # Late, since it registers every operator.
 
-    blob = existing_blob(name)
     if blob.value is None:
         raise RuntimeError(f'blob "{blob.name}" holds nothing yet')
-    return next(to_records(blob.name, blob.checked_value(), None))[1]
+    return next(to_records(name, blob.checked_value(), None))[1]
 
 
 def DeserializeBlob(name: BlobLike, serialized: bytes) -> None:
