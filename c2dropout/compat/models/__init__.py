@@ -1,0 +1,1 @@
+"""Builders of well-known nets."""
