@@ -1,42 +1,50 @@
 """Norms, and measures of how alike the rows of two tensors are."""
 
 import math
+from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from c2dropout.operators.formulas import Function, check_floats_alike, formula
+from c2dropout.operators.common import canonical_axis, widened
+from c2dropout.operators.formulas import Function, check_floats_alike, elementwise, formula
 
-_TINY = 1e-12
-"""Caffe2's least norm, or least squared norm, which keeps a row of zeros from giving NaN."""
+_LEAST_NORM = 1e-12
+_AXIS = {"axis": (-1, "The axis along which the norm becomes 1 (the last)")}
 
 
-def _register_pairwise(name: str, measure: Function, slopes: Function) -> None:
-    """Both functions get two matrices. `slopes` gives the derivatives of each row's measure by either."""
+def _register_pairwise(name: str, measure: Function) -> None:
+    """`measure` gets two matrices, and gives a number for each row."""
 
-    def rows(a: Tensor, b: Tensor) -> list[Tensor]:
+    def by_rows(a: Tensor, b: Tensor) -> Any:
         check_floats_alike(a, b)
-        return [x.reshape(x.shape[0] if x.dim() else 1, math.prod(x.shape[1:])) for x in (a, b)]
+        return measure(*(x.reshape(x.shape[0] if x.dim() else 1, math.prod(x.shape[1:])) for x in (a, b)))
 
-    def gradient(a: Tensor, b: Tensor, dy: Tensor) -> list[Tensor]:
-        return [(slope * dy.reshape(len(slope), 1)).reshape(a.shape) for slope in slopes(*rows(a, b))]
-
-    formula(name, lambda a, b: measure(*rows(a, b)), "X, dY", gradient, inputs=2)
+    formula(name, by_rows, "X, dY", inputs=2)
 
 
-def _length(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, 2, 1, keepdim=True).clamp_min(math.sqrt(_TINY))
+def _unit(x: Tensor, axis: int, power: int = 2, least: float = _LEAST_NORM) -> Tensor:
+    return normalize(widened(x), power, canonical_axis(axis, x.dim()), least).to(x.dtype)
 
 
-def _cosine(a: Tensor, b: Tensor) -> Tensor:
-    return (a / _length(a) * (b / _length(b))).sum(1)
+def _lp_norm(x: Tensor, p: int, average: bool) -> Tensor:
+    if p not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, got {p}")
+    terms = widened(x).abs() ** p
+    return (terms.mean() if average else terms.sum()).to(x.dtype).reshape(1)
 
 
-def _cosine_slopes(a: Tensor, b: Tensor) -> list[Tensor]:
-    cosine = _cosine(a, b).unsqueeze(1)
-    return [(other / _length(other) - cosine * x / _length(x)) / _length(x) for x, other in ((a, b), (b, a))]
-
-
-_register_pairwise("DotProduct", lambda a, b: (a * b).sum(1), lambda a, b: (b, a))
-_register_pairwise("L1Distance", lambda a, b: (a - b).abs().sum(1), lambda a, b: ((a - b).sign(), (b - a).sign()))
-_register_pairwise("CosineSimilarity", _cosine, _cosine_slopes)
+_register_pairwise("DotProduct", lambda a, b: (a * b).sum(1))
+_register_pairwise("L1Distance", lambda a, b: (a - b).abs().sum(1))
+_register_pairwise("CosineSimilarity", lambda a, b: (_unit(a, 1, least=1e-6) * _unit(b, 1, least=1e-6)).sum(1))
+elementwise("Normalize", _unit, "X, dY", arguments=_AXIS)
+elementwise("NormalizeL1", lambda x, axis: _unit(x, axis, 1), arguments=_AXIS)
+formula(
+    "LpNorm",
+    _lp_norm,
+    "X, dY",
+    arguments={
+        "p": (2, "Adds up the magnitudes to this power, 1 or 2, and takes no root (2)"),
+        "average": (False, "Divides by the number of elements"),
+    },
+)

@@ -38,8 +38,8 @@ def top_k(op: Operator) -> Run:
             places = torch.arange(x.numel(), device=x.device).view(x.shape)
             results.append(places.movedim(axis, -1).gather(-1, results[1]))
         for position, (output, result) in enumerate(zip(op.outputs, results, strict=True)):
-            result = pad(result, (0, k - result.shape[-1]), value=-1 if position else 0).movedim(-1, axis)
-            output.copy(result.flatten() if position == 2 else result)
+            padded = pad(result, (0, k - result.shape[-1]), value=-1 if position else 0).movedim(-1, axis)
+            output.copy(padded.flatten() if position == 2 else padded)
 
     return run
 

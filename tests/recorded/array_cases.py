@@ -4,7 +4,7 @@ import numpy as np
 
 from caffe2.python import core, workspace
 
-from .cases import fetch, ints, listing, values
+from .cases import fetch, listing, values
 
 NUMBERS, STRUCTURES = {}, {}
 
@@ -56,7 +56,9 @@ def forward(kind, *inputs, **options):
 X, OTHER, POSITIVE = values(2, 3), values(2, 3, seed=1), values(2, 3, low=0.1)
 CUBE, TIES = values(2, 3, 2), np.array([[1, 1, -2], [0, 0, 0]], np.float32)
 
-for _kind in "Sin Cos Tan Asin Acos Atan Sinh Cosh Erf Log1p Cbrt Cube Reciprocal Softsign NegateGradient".split():
+for _kind in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh"):
+    operator(_kind, X)
+for _kind in ("Erf", "Log1p", "Cbrt", "Cube", "Reciprocal", "Softsign", "NegateGradient"):
     operator(_kind, X)
 operator("Rsqrt", POSITIVE)
 operator("HardSigmoid", 5 * X)
@@ -82,3 +84,10 @@ forward("TopK", X[0], np.array([3]), name="_input", outputs=2)
 forward("Conditional", np.array([False, True]), X, OTHER)
 forward("Where", X > 0, X, OTHER)
 forward("Where", np.array([True, False]), X, OTHER, name="_rows", broadcast_on_rows=True)
+
+operator("Normalize", CUBE)
+operator("Normalize", CUBE, name="_axis", axis=1)
+forward("Normalize", TIES, name="_zeros")
+forward("NormalizeL1", TIES)
+operator("LpNorm", X)
+operator("LpNorm", TIES, name="_mean_magnitude", p=1, average=True)
