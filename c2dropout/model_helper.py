@@ -18,6 +18,8 @@ from c2dropout.proto import caffe2_pb2
 
 __all__ = ["ExtractPredictorNet", "ModelHelper"]
 
+_FROM_INIT_NET = "/param_init_net"
+
 Tags = str | Iterable[str] | None
 
 
@@ -84,6 +86,8 @@ class ModelHelper:
         """A new net with the operators of `param_init_net`, and then those of `net`."""
         whole, steps = self.param_init_net.Clone(f"{self.name}_complete_net"), self.Proto()
         first = len(whole.Proto().op)
+        for op in whole.Proto().op:
+            op.debug_info += _FROM_INIT_NET
         whole.AppendNet(self.net)
         if steps.HasField("device_option"):  # The new net has the init net's device and seed.
             for op in whole.Proto().op[first:]:
@@ -91,6 +95,15 @@ class ModelHelper:
         if self.Proto().HasField("type"):
             whole.Proto().type = self.Proto().type
         return whole
+
+    def ConstructInitTrainNetfromNet(self, net: core.Net) -> None:
+        """Splits a net from `GetCompleteNet`, and makes the parts this model's `param_init_net` and `net`."""
+
+        def part(suffix: str, is_init: bool) -> core.Net:
+            chosen = [i for i, op in enumerate(net.Proto().op) if op.debug_info.endswith(_FROM_INIT_NET) == is_init]
+            return net.Clone(f"{net}/generated_{suffix}", op_id_mask=chosen, update_external_list=True)
+
+        self.param_init_net, self.net = part("param_init_net", True), part("net", False)
 
     def CreateDB(self, blob_out: BlobLike, db: str | os.PathLike[str], db_type: str, **kwargs: Any) -> Any:
         """Makes a reader in `param_init_net`, so that it keeps its place from one run of `net` to the next."""
@@ -176,10 +189,12 @@ class ModelHelper:
             raise ValueError(f'model "{self.name}" is not data-parallel; build it with Parallelize first')
         return list(vars(self)["_devices"])
 
+    def _Validate(self) -> list[str]:
+        return sorted(name for name, count in collections.Counter(map(str, self.params)).items() if count > 1)
+
     def Validate(self) -> None:
         """Raises ValueError if a parameter is listed twice, and so would be updated twice."""
-        repeated = [name for name, count in collections.Counter(map(str, self.params)).items() if count > 1]
-        if repeated:
+        if repeated := self._Validate():
             raise ValueError(f'model "{self.name}" lists these parameters more than once: {", ".join(repeated)}')
 
     def AddGradientOperators(self, *args: Any, **kwargs: Any) -> GradientMap:

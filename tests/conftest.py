@@ -22,7 +22,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
 )
 settings.load_profile("tests")
-os.environ["CAFFE2_FULL_GRAD_CHECK"] = "1"
+os.environ.update(CAFFE2_FULL_GRAD_CHECK="1", CAFFE2_ASSERT_SHAPEINFERENCE="1")
 
 _TAKES_SECONDS = re.compile(
     r"run_python|new_interpreter|subprocess|fresh_compiler|torchrun|/(stress|parallel)/"

@@ -1,5 +1,8 @@
 """The checkers pass what is right, and fail what is wrong."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -95,7 +98,7 @@ class TestAssertions(hu.HypothesisTestCase):
         lies = core.CreateOperator("Lies", "x", "y")
         with self.assertRaisesRegex(AssertionError, "is inferred"):
             self.assertReferenceChecks(hu.cpu_do, lies, [X], lambda x: [x], ensure_outputs_are_inferred=True)
-        with self.assertLogs(level="WARNING"):
+        with self.assertLogs(level="WARNING"), mock.patch.dict(os.environ, CAFFE2_ASSERT_SHAPEINFERENCE="0"):
             self.assertReferenceChecks(hu.cpu_do, lies, [X], lambda x: [x])
 
     def test_gradient_and_device_checks(self):

@@ -1,12 +1,16 @@
 """`caffe2.python.utils`: conversions between arrays and messages, and small tools for scripts."""
 
+import functools
 import math
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
@@ -19,10 +23,27 @@ from c2dropout.proto import caffe2_pb2, copy_of
 from c2dropout.proto.net_files import parse_net
 
 __all__ = [
-    "ITERATION_MUTEX_NAME", "NCHW2NHWC", "NHWC2NCHW", "OPTIMIZER_ITERATION_NAME", "ArgsToDict", "BuildUniqueMutexIter",
-    "Caffe2TensorToNumpyArray", "CaffeBlobToNumpyArray", "ConvertProtoToBinary", "EnumClassKeyVals",
-    "GetContentFromProto", "GetContentFromProtoString", "MakeArgument", "NumpyArrayToCaffe2Tensor", "OpAlmostEqual",
-    "ResetBlobs", "TryReadProtoWithClass", "raiseIfNotEqual",
+    "ITERATION_MUTEX_NAME",
+    "NCHW2NHWC",
+    "NHWC2NCHW",
+    "OPTIMIZER_ITERATION_NAME",
+    "ArgsToDict",
+    "BuildUniqueMutexIter",
+    "Caffe2TensorToNumpyArray",
+    "CaffeBlobToNumpyArray",
+    "ConvertProtoToBinary",
+    "DebugMode",
+    "EnumClassKeyVals",
+    "GetContentFromProto",
+    "GetContentFromProtoString",
+    "GetGPUMemoryUsageStats",
+    "MakeArgument",
+    "NumpyArrayToCaffe2Tensor",
+    "OpAlmostEqual",
+    "ResetBlobs",
+    "TryReadProtoWithClass",
+    "debug",
+    "raiseIfNotEqual",
 ]  # fmt: skip
 
 OPTIMIZER_ITERATION_NAME = ITERATION
@@ -167,3 +188,34 @@ def EnumClassKeyVals(cls: type) -> dict[str, str]:
     """A class's upper-case attributes that hold strings."""
     found = {name: getattr(cls, name) for name in dir(cls) if name.isupper()}
     return {name: value for name, value in found.items() if isinstance(value, str)}
+
+
+class DebugMode:
+    """Opens the debugger where a function fails."""
+
+    @staticmethod
+    def run(func: Callable[[], Any]) -> Any:
+        """Returns `func()`. An exception is raised again after the debugger, which opens only at a terminal."""
+        try:
+            return func()
+        except Exception:
+            if sys.stdin is not None and sys.stdin.isatty():
+                import pdb
+
+                traceback.print_exc()
+                pdb.post_mortem()
+            raise
+
+
+def debug(f: Callable[..., Any]) -> Callable[..., Any]:
+    """A decorator that calls the function through `DebugMode.run`."""
+    return functools.wraps(f)(lambda *args, **kwargs: DebugMode.run(functools.partial(f, *args, **kwargs)))
+
+
+def GetGPUMemoryUsageStats() -> dict[str, Any]:
+    """The bytes in torch's tensors, now and at their peak: `total_by_gpu` and `max_by_gpu`, `total` and `max_total`."""
+    now, peak = (
+        np.array([count(gpu) for gpu in range(workspace.NumCudaDevices())], np.int64)
+        for count in (torch.cuda.memory_allocated, torch.cuda.max_memory_allocated)
+    )
+    return {"total": now.sum(), "max_total": peak.sum(), "total_by_gpu": now, "max_by_gpu": peak}

@@ -9,8 +9,9 @@ from c2dropout.core.building.net import Net
 from c2dropout.core.building.plans import ExecutionStep, Plan, execution_step
 from c2dropout.core.building.python_functions import CreatePythonOperator
 from c2dropout.core.building.references import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
+from c2dropout.core.building.versions import get_op_ids_in_path, get_output_producers, get_ssa, get_undefined_blobs
 from c2dropout.core.datatypes import DataType
-from c2dropout.core.devices import DeviceOption, GlobalInit, IsGPUDeviceType
+from c2dropout.core.devices import DeviceOption, GlobalInit, IsGPUDeviceType, device_option_equal
 from c2dropout.core.errors import OperatorError
 from c2dropout.core.passes.fusion import fuse_dropout
 from c2dropout.core.registry import (
@@ -32,10 +33,46 @@ from c2dropout.core.scope import CurrentDeviceScope, CurrentNameScope, DeviceSco
 from c2dropout.files import handles as C
 
 __all__ = [
-    "Arguments", "BlobReference", "C", "CreateOperator", "CreatePythonOperator", "CurrentDeviceScope",
-    "CurrentNameScope", "DataType", "DeviceOption", "DeviceScope", "ExecutionStep", "GlobalInit", "Gradient",
-    "GradientRegistry", "GradientSlice", "IsGPUDeviceType", "IsOperator", "IsOperatorWithEngine",
-    "NameScope", "Net", "Operator", "OperatorError", "Output", "Plan", "ScopedBlobReference", "ScopedName",
-    "SetEnginePref", "SetGlobalEnginePref", "SetOpEnginePref", "SetPerOpEnginePref", "execution_step", "fuse_dropout",
-    "register_engine", "register_gradient", "register_operator", "scope", "stops_gradient",
+    "Arguments",
+    "BlobReference",
+    "C",
+    "CreateOperator",
+    "CreatePythonOperator",
+    "CurrentDeviceScope",
+    "CurrentNameScope",
+    "DataType",
+    "DeviceOption",
+    "DeviceScope",
+    "ExecutionStep",
+    "GlobalInit",
+    "Gradient",
+    "GradientRegistry",
+    "GradientSlice",
+    "IsGPUDeviceType",
+    "IsOperator",
+    "IsOperatorWithEngine",
+    "NameScope",
+    "Net",
+    "Operator",
+    "OperatorError",
+    "Output",
+    "Plan",
+    "ScopedBlobReference",
+    "ScopedName",
+    "SetEnginePref",
+    "SetGlobalEnginePref",
+    "SetOpEnginePref",
+    "SetPerOpEnginePref",
+    "device_option_equal",
+    "execution_step",
+    "fuse_dropout",
+    "get_op_ids_in_path",
+    "get_output_producers",
+    "get_ssa",
+    "get_undefined_blobs",
+    "register_engine",
+    "register_gradient",
+    "register_operator",
+    "scope",
+    "stops_gradient",
 ]  # fmt: skip

@@ -41,6 +41,21 @@ def IsGPUDeviceType(device_type: int) -> bool:
     return device_type in (caffe2_pb2.CUDA, caffe2_pb2.DeviceTypeProto.Value("PROTO_HIP"))
 
 
+def device_option_equal(
+    opt1: caffe2_pb2.DeviceOption | None,
+    opt2: caffe2_pb2.DeviceOption | None,
+    ignore_node_name: bool = True,
+    ignore_random_seed: bool = True,
+) -> bool:
+    """Whether two options name one device. All options for the CPU do, and None equals only None."""
+
+    def key(option: caffe2_pb2.DeviceOption) -> tuple[object, ...]:
+        device = option.device_type, option.device_type and option.device_id
+        return device, ignore_node_name or option.node_name, ignore_random_seed or option.random_seed
+
+    return opt1 is opt2 if opt1 is None or opt2 is None else key(opt1) == key(opt2)
+
+
 def device_kind(device_type: int) -> str:
     if device_type not in DEVICE_KINDS:
         raise ValueError(f"the device type must be CPU (0) or CUDA (1), got {device_type}")

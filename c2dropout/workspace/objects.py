@@ -10,7 +10,7 @@ from c2dropout.core.building.net import as_net_definition
 from c2dropout.core.building.plans import ExecutionStep, Plan
 from c2dropout.core.building.references import BlobLike, blob_name
 from c2dropout.core.datatypes import torch_dtype
-from c2dropout.core.runtime.blobs import PackedMask, untie
+from c2dropout.core.runtime.blobs import BlobTable, PackedMask, untie
 from c2dropout.core.runtime.executor import BoundNet
 from c2dropout.core.runtime.randomness import Randomness
 from c2dropout.proto import as_message, caffe2_pb2
@@ -81,7 +81,7 @@ class Blob:
 
 class _Current:
     def __get__(self, instance: object, owner: object) -> "Workspace":
-        return Workspace.holding(current())
+        return around(current().blobs, current().nets)
 
 
 class Workspace:
@@ -91,13 +91,6 @@ class Workspace:
 
     def __init__(self) -> None:
         self._space = Space()
-
-    @classmethod
-    def holding(cls, space: Space) -> "Workspace":
-        """The object for a workspace that exists already."""
-        made = cls()
-        made._space = space
-        return made
 
     @property
     def blobs(self) -> dict[str, Blob]:
@@ -147,3 +140,10 @@ class Workspace:
         is_net = kind != "OperatorDef"
         net = as_net_definition(obj) if is_net else caffe2_pb2.NetDef(op=[as_message(obj, caffe2_pb2.OperatorDef)])
         BoundNet(net, self._space.blobs, Randomness(), named=is_net).run()
+
+
+def around(table: BlobTable, created: dict[str, BoundNet] | None = None) -> Workspace:
+    """The object for blobs that exist already."""
+    made = Workspace()
+    made._space = Space(table, {} if created is None else created)
+    return made

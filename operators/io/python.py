@@ -1,5 +1,6 @@
 """The Python operator, which calls a user's function with its blobs as NumPy arrays."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from c2dropout.core import Arguments, Gradient, Operator, Output, Run, register_gradient
-from c2dropout.core.building.python_functions import PROTECTED, Function, functions_for
+from c2dropout.core import Arguments, Gradient, Operator, OperatorError, Output, Run, register_gradient
+from c2dropout.core.building.python_functions import PASS_WORKSPACE, PROTECTED, Function, functions_for
 from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.runtime.blobs import PackedMask
 from c2dropout.operators.common import host_array, register_io
@@ -17,6 +18,7 @@ _ARGUMENTS = {
     "token": "Names the function within this process. `net.Python` sets it",
     "grad_input_indices": "The inputs whose gradients `grad_f` writes (all)",
     "grad_output_indices": "The outputs whose gradients `grad_f` reads (all)",
+    PASS_WORKSPACE: "Gives the function the workspace as a third argument (0)",
     PROTECTED: "The inputs that the function must not change. `AddGradientOperators` sets it",
 }
 _CHANGED_BY = "_changed_by"
@@ -132,11 +134,29 @@ def _backward(args: Arguments) -> Function:
     return function
 
 
+def _as_both(label: str, error: Exception) -> Exception:
+    """An OperatorError that is also of the type which the function raised, since scripts catch either."""
+    if isinstance(error, OperatorError | StopIteration | torch.OutOfMemoryError):
+        return error
+    members = {"__str__": BaseException.__str__, "__reduce__": lambda self: (OperatorError, self.args)}
+    try:
+        kind: Any = type(OperatorError.__name__, (OperatorError, type(error)), members)
+        made: Exception = kind.__new__(kind)
+    except TypeError:
+        return error
+    made.__dict__.update(vars(error))
+    made.args, made.__cause__ = (f"{label}: {str(error) or type(error).__name__}",), error
+    return made
+
+
 def _calling(op: Operator, function: Function, is_gradient: bool) -> Run:
     names, blobs = list(op.definition.input), list(op.input_blobs)
     signature = [_token(op.args), *names, *op.definition.output]
     protected = {name for position, name in enumerate(names) if position in op.args.ints(PROTECTED, ())}
     only_read = {blob.name: blob for blob in blobs if blob not in op.output_blobs}
+    extra = []
+    if op.args.bool(PASS_WORKSPACE, False):  # By name, since that layer imports this one.
+        extra.append(importlib.import_module("c2dropout.workspace.objects").around(op.workspace))
 
     def inputs_of(values: Sequence[Any]) -> dict[str, HostTensor]:
         """By name, so that an output which is also an input is the same object. Tied blobs share their copy."""
@@ -175,7 +195,10 @@ def _calling(op: Operator, function: Function, is_gradient: bool) -> Run:
             tensors.get(blob.name) or HostTensor(blob.name, None if is_gradient else blob.value)
             for blob in op.output_blobs
         ]
-        function([tensors[name] for name in names], list(results))
+        try:
+            function([tensors[name] for name in names], list(results), *extra)
+        except Exception as error:
+            raise _as_both(op.label, error)  # noqa: B904
         if changed := [tensors[name] for name in only_read if tensors[name]._is_changed()]:
             store_inputs(changed)
         for output, result in zip(op.outputs, results, strict=True):

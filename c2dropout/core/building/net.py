@@ -9,10 +9,19 @@ import numpy as np
 from c2dropout.core import registry
 from c2dropout.core.arguments import MakeArgument
 from c2dropout.core.autodiff.backward import GradientMap, Targets, backward_pass
-from c2dropout.core.building.definitions import CreateOperator
+from c2dropout.core.building.definitions import CreateOperator, free_blobs
 from c2dropout.core.building.names import BlobIndex, UniqueNames
 from c2dropout.core.building.python_functions import Function, FunctionOrBuilder, python_arguments
-from c2dropout.core.building.references import BlobLike, BlobReference, Blobs, GradientSlice, ScopedName, blob_name
+from c2dropout.core.building.references import (
+    BlobLike,
+    BlobReference,
+    Blobs,
+    GradientSlice,
+    ScopedName,
+    as_list,
+    blob_name,
+)
+from c2dropout.core.building.versions import get_op_ids_in_path, get_ssa
 from c2dropout.core.errors import suggestion
 from c2dropout.core.passes.dataflow import editable_inner_nets
 from c2dropout.proto import as_message, caffe2_pb2, copy_of
@@ -94,7 +103,7 @@ class Net:
             f: Each run calls `f(inputs, outputs)`. A `(builder, args, kwargs)` tuple is called now, to make `f`.
             grad_f: Reads the inputs, the outputs and the outputs' gradients, and writes the inputs' gradients.
             python_func_type: Wraps `f` in an object with `forward` and `backward`, in place of `grad_f`.
-            pass_workspace: Must be False.
+            pass_workspace: Gives both functions the `workspace.Workspace` as a third argument.
             grad_output_indices, grad_input_indices: The only gradients that `grad_f` reads, and writes.
         """
         given = python_arguments(f, grad_f, python_func_type, pass_workspace, grad_output_indices, grad_input_indices)
@@ -209,9 +218,9 @@ class Net:
         """As `NextBlob`, within the current name scope."""
         return self.NextBlob(ScopedName(prefix))
 
-    def AddExternalInput(self, *inputs: BlobLike) -> Any:
+    def AddExternalInput(self, *inputs: Blobs) -> Any:
         """Declares blobs that the net expects to exist. Returns a reference, or a list of them for several."""
-        names = [blob_name(blob) for blob in inputs]
+        names = [blob_name(blob) for given in inputs for blob in as_list(given)]
         self._net.external_input.extend([name for name in dict.fromkeys(names) if not self.is_external_input(name)])
         references = [BlobReference(name, self) for name in names]
         return references[0] if len(references) == 1 else references
@@ -258,9 +267,21 @@ class Net:
         return self
 
     def Clone(
-        self, name: str, blob_remap: Mapping[Any, BlobLike] | None = None, op_id_mask: Sequence[int] | None = None
+        self,
+        name: str,
+        blob_remap: Mapping[Any, BlobLike] | None = None,
+        op_id_mask: Sequence[int] | None = None,
+        remap_funcs: Mapping[str, Callable[..., object]] | None = None,
+        keep_schema: bool = True,
+        update_external_list: bool = False,
     ) -> "Net":
-        """A copy with blobs renamed by `blob_remap`, and only the operators at the positions in `op_id_mask`."""
+        """A copy with blobs renamed by `blob_remap`, and only the operators at the positions in `op_id_mask`.
+
+        Args:
+            remap_funcs: By operator type, a function that edits each copy. It gets the copy, `name/` and `blob_remap`.
+            keep_schema: Has no effect, since nets have no schemas here.
+            update_external_list: Declares just the blobs that the copy needs, and those that it writes and never reads.
+        """
         renames = {blob_name(old): blob_name(new) for old, new in (blob_remap or {}).items()}
         clone = copy_of(self._net)
         clone.name = name
@@ -268,7 +289,40 @@ class Net:
             del clone.op[:]
             clone.op.extend(self._net.op[position] for position in op_id_mask)
         _rename(clone, renames)
+        for op in clone.op:
+            if remap_funcs and op.type in remap_funcs:
+                remap_funcs[op.type](op, name and f"{name}/", renames)
+        if update_external_list:
+            ssa = get_ssa(clone)[0]
+            used = {blob for read, _ in ssa for blob, version in read if version}
+            clone.external_input[:] = free_blobs(clone)
+            clone.external_output[:] = dict.fromkeys(blob for op in clone.op for blob in op.output if blob not in used)
         return Net(clone, inplace=True)
+
+    def ClonePartial(
+        self, name: str, inputs: Any, outputs: Iterable[BlobLike], remap_funcs: Any = None
+    ) -> tuple["Net", list[BlobReference]]:
+        """A copy of the operators that lead from `inputs` to `outputs`, and its outputs. New blobs start with `name/`.
+
+        Args:
+            inputs: A list of blobs, or a dict or a list of pairs that gives each a new name.
+            remap_funcs: As in `Clone`.
+        Raises:
+            ValueError: If an operator that is needed also leads to one of the inputs.
+        """
+        pairs = inputs.items() if isinstance(inputs, Mapping) else inputs
+        given = dict(map(blob_name, each if isinstance(each, tuple) else (each, each)) for each in pairs)  # type: ignore[arg-type, var-annotated]
+        wanted = [str(self.GetBlobRef(blob)) for blob in outputs]
+        ssa, versions = get_ssa(self._net, dict.fromkeys(given, 0))
+        positions = get_op_ids_in_path(ssa, versions, given, wanted)
+        if both := set(positions).intersection(get_op_ids_in_path(ssa, versions, (), given)):
+            raise ValueError(f"ClonePartial: the outputs need operator {min(both)}, which comes before the inputs")
+        needed = {blob: blob for at in positions for blob, version in ssa[at][0] if not version and blob not in given}
+        renames = {blob: f"{name}/{blob}" if name else blob for blob in versions} | needed | given
+        clone = self.Clone(name, renames, positions, remap_funcs)
+        clone.Proto().external_input[:] = dict.fromkeys([*given.values(), *needed])
+        clone.Proto().external_output[:] = [renames[blob] for blob in wanted]
+        return clone, clone.external_outputs
 
 
 def _rename(net: caffe2_pb2.NetDef, renames: Mapping[str, str]) -> None:

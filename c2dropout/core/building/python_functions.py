@@ -9,6 +9,7 @@ from c2dropout.core.building.references import Blobs
 from c2dropout.proto import caffe2_pb2
 
 PYTHON_OPERATORS = ("Python", "PythonGradient")
+PASS_WORKSPACE = "pass_workspace"
 PROTECTED = "protected_inputs"
 """The argument with the positions of the inputs that the function must not change, since a gradient depends on them."""
 
@@ -62,8 +63,6 @@ def python_arguments(
     grad_input_indices: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Registers the functions, and returns the arguments of an operator that calls them."""
-    if pass_workspace:
-        raise ValueError("pass_workspace is not supported; make the blobs inputs and outputs of the operator")
     functions = Functions(_built(f), None if grad_f is None else _built(grad_f))
     stem = getattr(functions.forward, "__name__", type(functions.forward).__name__)
     if python_func_type is not None:
@@ -75,6 +74,7 @@ def python_arguments(
         "grad_output_indices": grad_output_indices or [],
         "grad_input_indices": grad_input_indices or [],
         "token": _token_for(functions, stem),
+        PASS_WORKSPACE: bool(pass_workspace) or None,
     }
 
 

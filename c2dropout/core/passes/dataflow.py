@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from c2dropout.core.arguments import Arguments
 from c2dropout.core.building.definitions import free_blobs
-from c2dropout.core.building.python_functions import PYTHON_OPERATORS
+from c2dropout.core.building.python_functions import PASS_WORKSPACE, PYTHON_OPERATORS
 from c2dropout.core.passes.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.proto import caffe2_pb2
 from c2dropout.proto.net_files import parse_net
@@ -125,6 +125,8 @@ class Dataflow:
     def __init__(self, net: caffe2_pb2.NetDef, kept: Collection[str]) -> None:
         self._end = len(net.op)
         self._visible = {*kept, *net.external_output}
+        if any(op.type in PYTHON_OPERATORS and Arguments(op.arg).bool(PASS_WORKSPACE, False) for op in net.op):
+            self._visible.update(name for op in net.op for name in op.output)  # Its function may read any of them.
         self._reads: dict[str, list[int]] = collections.defaultdict(list)
         self._writes: dict[str, list[int]] = collections.defaultdict(list)
         self._changes: dict[str, list[int]] = collections.defaultdict(list)

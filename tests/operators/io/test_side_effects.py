@@ -86,8 +86,6 @@ def test_python_errors():
         net.AddGradientOperators([net.Python(square)("x", "y")])
     with pytest.raises(core.OperatorError, match="grad_input_indices must be between 0 and 0"):
         net.AddGradientOperators([net.Python(square, square_gradient, grad_input_indices=[1])("x", "z")])
-    with pytest.raises(ValueError, match="pass_workspace is not supported"):
-        net.Python(square, pass_workspace=True)
     with pytest.raises(TypeError, match="needs a function, got str"):
         net.Python("square")
 
