@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from c2dropout import core
+from torch import Tensor
+
+from c2dropout import core, workspace
 from c2dropout.core import BlobReference, GradientSlice
 from c2dropout.core.autodiff.backward import backward_pass
 from c2dropout.core.autodiff.gradient import operator_beside
@@ -13,10 +15,14 @@ from c2dropout.core.building.net import as_net_definition
 from c2dropout.core.building.references import BlobLike, Blobs, as_list, blob_name, full_name
 from c2dropout.core.errors import suggestion
 from c2dropout.core.passes.dropout_arguments import DROPOUTS
+from c2dropout.core.runtime.blobs import unpacked
 from c2dropout.core.runtime.randomness import RANDOM_FILLS
+from c2dropout.operators.recurrent.layout import Layout
+from c2dropout.operators.recurrent.tapes import step_values
 from c2dropout.proto import caffe2_pb2, copy_of
+from c2dropout.workspace.values import existing_blob
 
-__all__ = ["recurrent_net", "set_rnn_executor_config"]
+__all__ = ["recurrent_net", "retrieve_step_blobs", "set_rnn_executor_config"]
 
 _OTHER_DROPOUTS = set(DROPOUTS) - {"Dropout"}
 """Those that cannot be replayed from a saved mask."""
@@ -139,6 +145,29 @@ def set_rnn_executor_config(
             name = f"rnn_executor.{setting}"
             found = next((message for message in rnn_op.arg if message.name == name), None)
             (rnn_op.arg.add(name=name) if found is None else found).i = value
+
+
+def retrieve_step_blobs(net: core.Net, prefix: str = "rnn") -> list[bytes]:
+    """Copies what the net's last run has kept of its steps into the workspace, as `<prefix>_<blob><step>`.
+
+    That is each step's inputs, and its previous and new states. `STEPWISE` also keeps the blobs that the gradient
+    reads, and `LAYERWISE` those between the layers.
+
+    Returns:
+        The new blobs' names, as bytes.
+    Raises:
+        ValueError: A RecurrentNetwork has not run, or was built with `forward_only`.
+    """
+    found = {}
+    for op in as_net_definition(net).op:
+        if op.type == "RecurrentNetwork":
+            tape = existing_blob(op.output[-1]).value if workspace.HasBlob(op.output[-1]) else None
+            for name, values in step_values(Layout(op, op.input), tape):
+                found |= {f"{prefix}_{name}{step}": unpacked(value) for step, value in enumerate(values)}
+    tensors = {name: value.clone() for name, value in found.items() if isinstance(value, Tensor)}
+    for name, tensor in tensors.items():
+        workspace.feed_tensor(BlobReference(name), tensor)
+    return [name.encode() for name in tensors]
 
 
 def _needed_from_outside(step: caffe2_pb2.NetDef) -> list[str]:

@@ -9,7 +9,7 @@ from c2dropout.core import BlobReference
 from c2dropout.core.building.references import BlobLike
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, States, check_cell, check_size, resolved, resolved_or_none
-from c2dropout.rnn_cell.gated import LSTMCell
+from c2dropout.rnn_cell.gated import LSTMCell, MILSTMCell
 
 
 class AttentionCell(RNNCell):
@@ -178,6 +178,8 @@ _ATTEND: dict[AttentionType, Any] = {
 class LSTMWithAttentionCell(AttentionCell):
     """An AttentionCell whose decoder is one LSTMCell, named `<name>/decoder`."""
 
+    _decoder_class = LSTMCell
+
     def __init__(
         self,
         encoder_output_dim: int,
@@ -193,9 +195,25 @@ class LSTMWithAttentionCell(AttentionCell):
         attention_memory_optimization: bool,
         forward_only: bool = False,
     ) -> None:
-        lstm = LSTMCell(
+        lstm = self._decoder_class(
             decoder_input_dim, decoder_state_dim, forget_bias, lstm_memory_optimization, name=f"{name}/decoder"
         )
         encoder = encoder_output_dim, encoder_outputs, encoder_lengths
         settings = attention_type, weighted_encoder_outputs, attention_memory_optimization
         super().__init__(*encoder, lstm, decoder_state_dim, *settings, name=name, forward_only=forward_only)
+
+
+class MILSTMWithAttentionCell(LSTMWithAttentionCell):
+    """The same with an MILSTMCell. Its arguments lack `encoder_lengths`, which may be given by keyword."""
+
+    _decoder_class = MILSTMCell
+
+    def __init__(
+        self,
+        encoder_output_dim: int,
+        encoder_outputs: BlobLike,
+        *args: Any,
+        encoder_lengths: BlobLike | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(encoder_output_dim, encoder_outputs, encoder_lengths, *args, **kwargs)

@@ -31,10 +31,12 @@ def resolved_or_none(blob: BlobLike | None) -> BlobReference | None:
 
 
 def check_size(owner: object, name: str, value: Any) -> int:
+    """`owner` is a cell, or the name of a function."""
+    owner = owner if isinstance(owner, str) else type(owner).__name__
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{type(owner).__name__}: {name} must be an integer, got {value!r}")
+        raise TypeError(f"{owner}: {name} must be an integer, got {value!r}")
     if int(value) < 1:
-        raise ValueError(f"{type(owner).__name__}: {name} must be at least 1, got {value}")
+        raise ValueError(f"{owner}: {name} must be at least 1, got {value}")
     return int(value)
 
 

@@ -10,7 +10,7 @@ from c2dropout.core.building.references import BlobLike, Blobs
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.attending import LSTMWithAttentionCell
 from c2dropout.rnn_cell.base import RNNCell, States
-from c2dropout.rnn_cell.gated import BasicRNNCell, LSTMCell
+from c2dropout.rnn_cell.gated import BasicRNNCell, LayerNormLSTMCell, LayerNormMILSTMCell, LSTMCell, MILSTMCell
 from c2dropout.rnn_cell.stack import MultiRNNCell
 from c2dropout.rnn_cell.unrolled import UnrolledCell
 
@@ -78,6 +78,40 @@ def builder_for(cell_class: Callable[..., RNNCell]) -> Callable[..., tuple[Any, 
 
 LSTM = builder_for(LSTMCell)
 BasicRNN = builder_for(BasicRNNCell)
+MILSTM = builder_for(MILSTMCell)
+LayerNormLSTM = builder_for(LayerNormLSTMCell)
+LayerNormMILSTM = builder_for(LayerNormMILSTMCell)
+
+
+def layered_LSTM(
+    model: ModelHelper,
+    input_blob: BlobLike,
+    seq_lengths: BlobLike | None,
+    initial_states: Blobs | None,
+    dim_in: int,
+    dim_out: int | Sequence[int],
+    scope: str,
+    outputs_with_grads: Iterable[int] = (0,),
+    *args: Any,
+    create_lstm: Callable[..., tuple[Any, ...]] = LSTM,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    """Calls `create_lstm` once for each width in `dim_out`, with `LSTM`'s arguments, and returns the last result.
+
+    Layer n > 0 is named `<scope>_layer_<n>`. It starts from the last states of the layer below, so their widths must
+    agree. For a usual stack, give `LSTM` the list of widths.
+    """
+    widths = list(dim_out) if isinstance(dim_out, Sequence) else [dim_out]
+    if len(set(widths)) != 1:
+        raise ValueError(f"layered_LSTM passes states up from layer to layer, so it needs one width, got {widths}")
+    for layer, width in enumerate(widths):
+        name = f"{scope}_layer_{layer}" if layer else scope
+        used = outputs_with_grads if layer + 1 == len(widths) else (0, 1, 3)
+        results = create_lstm(
+            model, input_blob, seq_lengths, initial_states, dim_in, width, name, used, *args, **kwargs
+        )
+        input_blob, initial_states, dim_in = results[0], results[1:4:2], width
+    return results
 
 
 def LSTMWithAttention(

@@ -1,4 +1,4 @@
-"""The plain and LSTM cells, and the base that they share with the GRU."""
+"""The plain cell, the kinds of LSTM, and the base that they share with the GRU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from c2dropout import brew
 from c2dropout.core import BlobReference
 from c2dropout.core.building.references import BlobLike, as_list
+from c2dropout.helpers.parameters import filled_parameter
 from c2dropout.initializers import ExternalInitializer, Initializer
 from c2dropout.model_helper import ModelHelper
 from c2dropout.rnn_cell.base import ExtraInputs, RNNCell, StateInitializer, States, check_size, resolved
@@ -146,6 +147,8 @@ class LSTMCell(GatedCell):
     """
 
     _gate_count = 4
+    _recurrent_layer = "gates_t"
+    _new_states = ("hidden_state", "cell_state")
 
     def __init__(
         self,
@@ -169,7 +172,7 @@ class LSTMCell(GatedCell):
 
     def get_recurrent_params(self) -> dict[str, str]:
         """The names of the hidden state's "weights" and "biases"."""
-        return self._parameter_names("gates_t")
+        return self._parameter_names(self._recurrent_layer)
 
     def _parameter_names(self, layer: str) -> dict[str, str]:
         return {"weights": self.scope(f"{layer}_w"), "biases": self.scope(f"{layer}_b")}
@@ -192,5 +195,41 @@ class LSTMCell(GatedCell):
         gates = self._add_gates(model, recurrent, width, input_t)
         if self.memory_optimization:
             self.recompute_blobs = [gates]
-        outputs = ["hidden_state", "cell_state"]
-        return self._add_unit(model, "LSTMUnit", [hidden, cell, gates], seq_lengths, timestep, outputs)
+        return self._add_unit(model, "LSTMUnit", [hidden, cell, gates], seq_lengths, timestep, self._new_states)
+
+
+class MILSTMCell(LSTMCell):
+    """An LSTM with multiplicative integration. The arguments are LSTMCell's.
+
+    For the projected input x and the projected state h, the gates are alpha * x * h + beta1 * h + beta2 * x + b.
+    Those four vectors are parameters, of which b starts as zeros and the others as ones.
+    """
+
+    _recurrent_layer = "prev_t"
+    _new_states = ("hidden_t_intermediate", "cell_t")
+
+    def _add_gates(self, model: ModelHelper, recurrent: BlobReference, width: int, input_t: BlobReference) -> Any:
+        projected = brew.fc(model, recurrent, self._recurrent_layer, width, self.gates_size, axis=2)
+
+        def from_input(name: str, **starts: float) -> Any:
+            pair = [filled_parameter(model, key, self.gates_size, (None, None), starts[key]) for key in starts]
+            return model.net.ElementwiseLinear([input_t, *pair], name, axis=2)
+
+        product = model.net.Mul([from_input("state_factor_t", alpha=1, beta1=1), projected], "state_term_t")
+        return brew.sum(model, [product, from_input("input_term_t", beta2=1, b=0)], "gates_t")
+
+
+class LayerNormLSTMCell(LSTMCell):
+    """An LSTMCell that normalizes its four gates together, and then scales and shifts them."""
+
+    _new_states = ("hidden_t", "cell_t")
+
+    def _add_gates(self, model: ModelHelper, recurrent: BlobReference, width: int, input_t: BlobReference) -> Any:
+        gates = super()._add_gates(model, recurrent, width, input_t)
+        return brew.layer_norm(model, gates, "gates_t_norm", self.gates_size, axis=-1)[0]
+
+
+class LayerNormMILSTMCell(LayerNormLSTMCell, MILSTMCell):
+    """An MILSTMCell whose gates are normalized as LayerNormLSTMCell's are."""
+
+    _new_states = MILSTMCell._new_states

@@ -1,7 +1,7 @@
 """Cells stacked in layers."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from c2dropout import brew, core
@@ -29,7 +29,8 @@ class MultiRNNCellInitializer:
 class MultiRNNCell(RNNCell):
     """Feeds each cell's output to the next. The states are those of all the cells, in order.
 
-    Each layer in `residual_output_layers` has its input added to its output, except layer 0.
+    Each layer in `residual_output_layers` has its input added to its output, except layer 0. So the stack's output
+    is a sum over `output_connected_layers`, whose outputs are the states at `output_indices`.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class MultiRNNCell(RNNCell):
             self._check_residual(layer)
         self.initializer = self.initializer or MultiRNNCellInitializer(self.cells)
         self._starts = [0, *itertools.accumulate(len(cell.get_state_names()) for cell in self.cells)]
+        self.output_connected_layers = list(self._output_layers())
+        self.output_indices = [self._starts[n] + self.cells[n].get_output_state_index() for n in self._output_layers()]
 
     def _check_residual(self, layer: int) -> None:
         if layer not in range(len(self.cells)):
@@ -57,10 +60,13 @@ class MultiRNNCell(RNNCell):
         if below != own:
             raise ValueError(f"MultiRNNCell: residual layer {layer} has width {own}, but its input has width {below}")
 
+    def layer_scoper(self, layer_id: int) -> Callable[[str], str]:
+        """A function that puts a name under this layer's."""
+        return lambda name: f"{self.name}/layer_{layer_id}/{name}"  # Saved nets spell a missing name "None".
+
     def get_state_names(self) -> Sequence[str]:
-        # Saved nets spell a missing name "None".
         names = (cell.get_state_names() for cell in self.cells)
-        return [f"{self.name}/layer_{layer}/{name}" for layer, own in enumerate(names) for name in own]
+        return [self.layer_scoper(layer)(name) for layer, own in enumerate(names) for name in own]
 
     def get_output_state_index(self) -> int:
         return self._starts[-2] + self.cells[-1].get_output_state_index()

@@ -93,6 +93,8 @@ def _backward(op: Operator) -> Run:
 def _check_differentiable(layout: Layout, with_gradients: list[int]) -> None:
     if layout.backward_net is None:
         raise ValueError("has no gradient, because it was built with forward_only")
+    for link in layout.overlapping:
+        raise ValueError(f'has no gradient, because the window of "{link.internal}" has a value from the same step')
     if not set(with_gradients) <= set(range(len(layout.aliases))):
         raise ValueError(f"outputs_with_grads must be between 0 and {len(layout.aliases) - 1}, got {with_gradients}")
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from c2dropout.core import Arguments, OperatorError
 from c2dropout.core.autodiff.overwrites import protect_inputs
+from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.passes.dataflow import editable_inner_nets
 from c2dropout.core.passes.dropout_arguments import is_fixed_in_test_mode
 from c2dropout.core.runtime.prepared import Steps
@@ -117,14 +118,23 @@ class Layout:
                 raise ValueError(f'"{name}" is linked or aliased, but is not one of its states or input sequences')
         self.updates: dict[str, Link] = {}
         """The link through which a step gives each state its next value: its latest."""
+        made = {name for op in self.step_net.op for name in op.output}.difference(free_blobs(self.step_net))
         for state in self.states:
-            latest = max(
-                (link for link in self.links if link.external == state), key=lambda link: link.offset, default=None
-            )
-            if latest is None or latest.offset == 0:
+            own = [link for link in self.links if link.external == state]
+            latest = max(own, key=lambda link: (link.offset, link.internal in made), default=None)
+            if latest is None or not (latest.offset or latest.internal in made):
                 raise ValueError(f'no link gives state "{state}" its next value')
+            for link in own:
+                if link.offset + link.window > latest.offset + 1:
+                    raise ValueError(f'the window of "{link.internal}" reaches past the next value of state "{state}"')
             self.updates[state] = latest
         self.reads = [link for link in self.links if link not in self.updates.values()]
+        self.overlapping = [
+            link
+            for link in self.reads
+            if link.external in self.states and link.offset + link.window > self.updates[link.external].offset
+        ]
+        """The reads whose window ends with the value that the same step writes."""
 
         if self.backward_net is not None:
             # The walk over one step took these for the start of all gradients, which they are not.
@@ -182,7 +192,7 @@ class Layout:
         for state, position in self.states.items():
             initial, history = inputs[position], self.updates[state].offset
             leading = {1: (), 2: (batch,), 3: (history, batch)}.get(initial.dim())
-            if initial.shape[:-1] != leading:
+            if initial.shape[:-1] != leading or not (history or initial.dim() == 3):
                 raise ValueError(
                     f'initial state "{self.inputs[position]}" must have shape [width], [{batch}, width] or '
                     f"[{history}, {batch}, width] for a batch of {batch}, got {list(initial.shape)}"

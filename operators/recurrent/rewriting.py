@@ -5,7 +5,7 @@ Any other waits, until the operator that makes a new state shows it to be a part
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from c2dropout.core import registry
@@ -33,6 +33,8 @@ class SequenceNet:
     """It reads the operator's input at position i as `input_name(i)`."""
     outputs: dict[tuple[str, int], str]
     """The blob for each state, at alias offsets 1 (all steps) and -1 (the last)."""
+    sequences: dict[str, str] = field(default_factory=dict)
+    """For each blob of the step net that lies between layers, the blob with its values at all steps."""
 
 
 def input_name(layout: Layout, position: int) -> str:
@@ -133,6 +135,7 @@ class _Rewriter:
         for state, link in layout.updates.items():
             is_layers = values.get(link.internal) == _Sequence(self.result.outputs.get((state, 1), ""))
             _require(is_layers and (link.offset, link.window) == (1, 1), f'"{link.internal}" is not a layer\'s state')
+        self.result.sequences = {name: value.name for name, value in values.items() if isinstance(value, _Sequence)}
 
     def _fresh(self, name: str) -> str:
         while name in self._used:

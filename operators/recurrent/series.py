@@ -59,6 +59,11 @@ class Series:
         bind_read_only({blob.name: blob}, {blob.name: value})  # So that the next step does not write over it.
         return None
 
+    def at(self, step: int) -> Any:
+        if step in self.odd:
+            return self.odd[step]
+        return self.rows[step] if self._mask is None else dataclasses.replace(self._mask, bits=self.rows[step])
+
     def _is_like_mask(self, mask: object) -> bool:
         return (
             isinstance(mask, PackedMask) and self._mask is not None and _without_bits(mask) == _without_bits(self._mask)
@@ -113,4 +118,4 @@ def stacks_of(all_series: Sequence[Series]) -> list[list[Any]]:
     steps = all_series[0].steps
     if steps and not any(each.odd for each in all_series):
         return [[each.stack for each in all_series]]
-    return [[(each.odd[t] if t in each.odd else each.rows[t])[None] for each in all_series] for t in range(steps)]
+    return [[each.at(t)[None] for each in all_series] for t in range(steps)]

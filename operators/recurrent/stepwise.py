@@ -5,7 +5,7 @@ What does not depend on the states runs before the loop, and the products that g
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,20 +23,21 @@ from c2dropout.core.runtime.operator import Clock
 from c2dropout.operators.recurrent.batching import Product, Terms
 from c2dropout.operators.recurrent.hoisting import hoisted, shows_its_dataflow
 from c2dropout.operators.recurrent.layout import STEPS_AT_ONCE, Layout, Link
-from c2dropout.operators.recurrent.series import Passage, Series, stacks_of
+from c2dropout.operators.recurrent.series import Passage, Rows, Series, stacks_of
 from c2dropout.proto import caffe2_pb2
 
 
 @dataclass
 class StepTape:
     steps: int
-    histories: dict[str, Tensor]
+    sequences: dict[str, Tensor]
+    """The states' histories, and the inputs that links read. With no backward net, it has none."""
     kept: dict[str, Series]
     """The blobs that the backward net reads and no link provides."""
     constants: dict[str, Any]
     """Those of them that are the same at every step."""
     shapes: dict[str, torch.Size]
-    """By state, the shape of a step's new value, where that is not the state's own: it may lack the axis of time."""
+    """By state, the shape of a step's new value, where that is not the state's own. The size is the same."""
 
 
 class _StepNet:
@@ -83,6 +84,16 @@ class _StepNet:
         passage = self.passage(series, loads=False)
         return lambda: passage(self._clock.step)
 
+    def showing(self, name: str, rows: Rows, windows: Mapping[str, Series]) -> Callable[[], object]:
+        passage = self.passage(windows, loads=True)
+
+        def show() -> None:
+            row = rows[self._clock.step]
+            row.copy_(self.result(name, row, "the state"))
+            passage(self._clock.step)
+
+        return show
+
     def run(self, step: int, given: Passage, work: Iterable[Callable[[], object]]) -> None:
         self._clock.step = self._time_array[0] = step
         self.bind(self._time)
@@ -94,7 +105,7 @@ class _StepNet:
         value: object = self.blobs[name].value
         if isinstance(value, Tensor) and value.shape == like.shape:
             return value
-        if not isinstance(value, Tensor) or value.numel() != like.numel() or value.shape[-1:] != like.shape[-1:]:
+        if not isinstance(value, Tensor) or value.numel() != like.numel():
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else "no tensor"
             raise ValueError(f'{role} has shape {list(like.shape)}, but the step net gives "{name}" {found}')
         return value.reshape(like.shape)
@@ -107,6 +118,8 @@ def _new_histories(layout: Layout, inputs: Sequence[Any]) -> dict[str, Tensor]:
         initial, start = inputs[position], layout.updates[state].offset
         histories[state] = initial.new_empty((start + steps, batch, initial.shape[-1]))
         histories[state][:start] = initial
+    for link in layout.overlapping:  # A step may read its window before it has written the end of it.
+        histories[link.external][layout.updates[link.external].offset :] = 0
     return histories
 
 
@@ -131,10 +144,10 @@ class Forward:
     def __init__(self, op: Operator, layout: Layout) -> None:
         self._layout, self._outputs, kept = layout, list(op.output_blobs), _kept_blobs(layout)
         self._net = net = _StepNet(op, layout, layout.step_net, [link.internal for link in layout.links])
-        moved = hoisted(layout)
+        self._shown = {layout.updates[link.external].internal for link in layout.overlapping}
+        moved = hoisted(layout, self._shown)
         self._before = [net.operators[position] for position in moved.positions]
-        loop = [each for each in net.operators if each not in self._before]
-        self._loop = [each.run for each in loop]
+        self._loop = loop = [each for each in net.operators if each not in self._before]
         needed = {*kept, *(link.internal for link in layout.updates.values())}
         needed.update(blob.name for each in loop for blob in each.input_blobs)
         self._reads = [link for link in layout.reads if link.internal in needed]
@@ -154,6 +167,15 @@ class Forward:
         net.bind(dict.fromkeys([*found, *(link.internal for link in links)]))
         return found
 
+    def _work(self, given: Mapping[str, Series], targets: Mapping[Link, Rows]) -> Iterator[Callable[[], object]]:
+        """The operators of a step. A state that one writes shows at once in the windows that end with it."""
+        for each in self._loop:
+            yield each.run
+            for link, rows in targets.items() if self._shown.intersection(each.definition.output) else ():
+                if link.internal in each.definition.output:
+                    names = [read.internal for read in self._layout.overlapping if read.external == link.external]
+                    yield self._net.showing(link.internal, rows, {name: given[name] for name in names if name in given})
+
     def __call__(self, *values: Any) -> None:
         inputs = values[: len(self._layout.inputs)]
         self._outputs[-1].hold(None)  # Frees the last run's tape before this one's is made.
@@ -163,12 +185,13 @@ class Forward:
 
     def _run(self, inputs: Sequence[Any]) -> None:
         layout, net, steps = self._layout, self._net, len(inputs[0])
-        tape = StepTape(steps, _new_histories(layout, inputs), {name: Series(steps) for name in self._kept}, {}, {})
-        sequences = {**dict(zip(layout.inputs, inputs, strict=True)), **tape.histories}
+        sequences = dict(zip(layout.inputs, inputs, strict=True)) | _new_histories(layout, inputs)
+        linked = {link.external: sequences[link.external] for link in layout.links if layout.backward_net is not None}
+        tape = StepTape(steps, linked, {name: Series(steps) for name in self._kept}, {}, {})
         net.start(inputs)
         given = {link.internal: _linked(link, sequences, steps) for link in self._reads}
         targets = {link: _linked(link, sequences, steps).rows for link in layout.updates.values()}
-        work = [*self._loop, net.saving(tape.kept)]
+        work = [*self._work(given, targets), net.saving(tape.kept)]
         for part in (range(steps)[first : first + STEPS_AT_ONCE] for first in range(0, steps, STEPS_AT_ONCE)):
             loading = net.passage(given | self._run_before_loop(sequences, part), loads=True)
             for step in part:
@@ -181,7 +204,7 @@ class Forward:
         tape.constants = {name: net.blobs[name].value for name in self._constants}
         net.bind(tape.constants)  # So that the next run does not write over them.
         net.finish()
-        results = [tape.histories[alias.state][alias.offset :] for alias in layout.aliases]
+        results = [sequences[alias.state][alias.offset :] for alias in layout.aliases]
         for blob, result in zip(self._outputs, (*results, tape), strict=True):
             blob.hold(result)
 
@@ -245,11 +268,11 @@ class Backward:
         total.add_(self._net.result(name, total, "a parameter"))
 
     def __call__(self, inputs: Sequence[Any], tape: object, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        if not isinstance(tape, StepTape):
+        if not isinstance(tape, StepTape) or not tape.sequences:
             raise TypeError("its last input must come from a RecurrentNetwork that ran on the same engine")
         layout, net, steps = self._layout, self._net, tape.steps
         shared = dict(zip(layout.inputs, inputs, strict=True))
-        sequences = shared | tape.histories
+        sequences = shared | {state: tape.sequences[state] for state in layout.states}
         linked = {*layout.states, *(link.external for link in self._leaving)}
         totals = {name: torch.zeros_like(sequences[name], memory_format=torch.contiguous_format) for name in linked}
         for position, grad in grads.items():
