@@ -108,8 +108,8 @@ def _reducing(output: Output, slope: Slope | None, operands: Sequence[Tensor], a
         yield step(out.view(grad.shape).copy_, grad)
 
 
-def _register_binary_gradient(name: str, *slopes: Slope | None, inputs: int = 3) -> None:
-    """dA, dB = <name>Gradient(dC, A, B[, C]). There is a slope for each."""
+def _register_binary_gradient(name: str, *slopes: Slope | None, inputs: int | tuple[int, int] = 3) -> None:
+    """dA, dB = <name>Gradient(dC, A, B[, C]). There is a slope for each. Older nets have DivGradient(B, C, dC)."""
 
     @register_operator(f"{name}Gradient", inputs=inputs, outputs=2, arguments=_ARGUMENTS, in_place=[(0, 0), (0, 1)])
     def binary_gradient(op: Operator) -> Run:
@@ -119,6 +119,8 @@ def _register_binary_gradient(name: str, *slopes: Slope | None, inputs: int = 3)
 
         @prepared
         def run(dc: Tensor, a: Tensor, b: Tensor, *c: Tensor) -> Steps:
+            if name == "Div" and not c:
+                dc, b, c = b, dc, (a,)
             aligned = align(a, b)
             if dc.shape != (shape := _result_shape(a, aligned)):
                 dc = dc.reshape(shape)  # FC's gradient of a bias is a vector, whatever the bias's shape.
@@ -141,11 +143,15 @@ _register_binary_gradient(
     "Div",
     lambda dc, a, b, c, out: torch.div(dc, b, out=out),
     lambda dc, a, b, c, out: torch.div(-dc * c, b, out=out),
-    inputs=4,
+    inputs=(3, 4),
 )
 for _name in ("EQ", "NE", "LT", "LE", "GT", "GE"):
     _register_binary(_name, getattr(torch, _name.lower()), torch.bool)
     stops_gradient(_name)
+for _name in ("And", "Or", "Xor"):
+    _register_binary(_name, getattr(torch, f"logical_{_name.lower()}"), torch.bool)
+    _register_binary(f"Bitwise{_name}", getattr(torch, f"bitwise_{_name.lower()}"))
+    stops_gradient(_name, f"Bitwise{_name}")
 
 
 @register_gradient("Add", "Sub", "Mul", "Div")

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from c2dropout.operators.common import gradient_rule
+from c2dropout.core import stops_gradient
+from c2dropout.operators.common import check_integers, gradient_rule
 from c2dropout.operators.formulas import elementwise, formula
 
 elementwise("Sin", torch.sin, "X, dY", lambda x, dy: dy * x.cos())
@@ -57,3 +58,23 @@ elementwise(
     lambda x, dy, eps: torch.where((x < eps) | (x > 1 - eps), 0, dy / (x * (1 - x))),
     arguments={"eps": (1e-6, "The input is first clamped to [eps, 1 - eps] (1e-6)")},
 )
+
+
+def _remainder(x: Tensor, divisor: int, sign_follow_divisor: bool) -> Tensor:
+    check_integers(x, "the input")
+    if not divisor:
+        raise ValueError("the divisor must not be 0")
+    # Dividing the least integer by -1 traps on x86. A divisor of 1 leaves the same remainder.
+    divide = torch.remainder if sign_follow_divisor else torch.fmod
+    return divide(x.long(), 1 if divisor == -1 else divisor).to(x.dtype)
+
+
+formula(
+    "Mod",
+    _remainder,
+    arguments={
+        "divisor": (int, "What to divide by"),
+        "sign_follow_divisor": (False, "The remainder has the divisor's sign, and not the input's"),
+    },
+)
+stops_gradient("Not", "IsNaN", "Mod")

@@ -1,5 +1,6 @@
 """Sums, means, extremes and norms: over any axes, or over a tensor's first or last ones."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,8 +15,10 @@ from c2dropout.operators.common import (
     check_shape,
     checked_indices,
     gradient_of,
+    read_integers,
     widened,
 )
+from c2dropout.operators.formulas import formula
 
 Reduce = Callable[[Tensor, list[int]], Tensor]
 InputGradient = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -101,17 +104,36 @@ _register_over_axes("ReduceL1", lambda x, axes: x.abs().sum(axes), lambda dy, x,
 _register_over_axes("ReduceL2", lambda x, axes: torch.linalg.vector_norm(x, 2, axes), _length_grads, integers=False)
 
 
-@register_operator("ArgMax", inputs=1, outputs=1, arguments={**_KEEPDIMS, "axis": "The axis to search (the last)"})
-def arg_max(op: Operator) -> Run:
-    """The int64 position of the first greatest value."""
-    axis, keep = op.args.int("axis", -1), op.args.bool("keepdims", True)
+def _position(search: Callable[..., Tensor], kind: str, x: Tensor, axis: int, keepdims: bool) -> Tensor:
+    if not x.shape[canonical_axis(axis, x.dim())]:
+        raise ValueError(f"axis {axis} of shape {list(x.shape)} is empty, and so has no {kind} value")
+    return search(x, axis, keepdims)
 
-    def run(x: Tensor) -> None:
-        if not x.shape[canonical_axis(axis, x.dim())]:
-            raise ValueError(f"axis {axis} of shape {list(x.shape)} is empty, and so has no greatest value")
-        op.outputs[0].set(x.argmax(axis, keep))
 
-    return run
+def _moments(x: Tensor, axes: Sequence[int], keepdims: bool) -> tuple[Tensor, Tensor]:
+    check_floating(x)
+    variance, mean = torch.var_mean(x, axes or None, correction=0, keepdim=keepdims)
+    return mean, variance
+
+
+def _register_matrix_maxima(name: str, axis: int) -> None:
+    def maxima(x: Tensor) -> Tensor:
+        if x.dim() != 3:
+            raise ValueError(f"the input must have shape [batch, rows, columns], got {list(x.shape)}")
+        return x.amax(axis)
+
+    formula(name, maxima, "X, Y, dY", lambda x, y, dy: _extreme_grads(dy.unsqueeze(axis), x, y.unsqueeze(axis)))
+
+
+_KEEPING = {"keepdims": (True, _KEEPDIMS["keepdims"])}
+_SEARCH = {**_KEEPING, "axis": (-1, "The axis to search (the last)")}
+formula("ArgMax", functools.partial(_position, torch.argmax, "greatest"), arguments=_SEARCH)
+formula("ArgMin", functools.partial(_position, torch.argmin, "least"), arguments=_SEARCH)
+formula(
+    "Moments", _moments, "dY0, dY1, X, Y0", outputs=2, arguments={**_KEEPING, "axes": ((), _AXIS_ARGUMENTS["axes"])}
+)
+_register_matrix_maxima("RowwiseMax", 2)
+_register_matrix_maxima("ColwiseMax", 1)
 
 
 _END_ARGUMENTS = {
@@ -190,14 +212,15 @@ def _register_over_end(end: str, kind: str) -> None:
 
     signature = "dY, X0, Y, X1: -> dX0" if is_max else "dY, X -> dX0"
 
-    @gradient_of(name, signature, inputs=(2 + is_max, 3 + is_max), outputs=1)
+    @gradient_of(name, signature, inputs=(2 + is_max, 3 + is_max), outputs=1, any_device=[] if is_max else [1])
     def reduction_gradient(op: Operator) -> Run:
-        """Each of several equal maxima gets the whole gradient."""
+        """Each of several equal maxima gets the whole gradient. In place of X, older nets give its shape."""
         (dx,), has_lengths = op.outputs, op.input_count == 3 + is_max
         form = _EndAxes(op, end == "Front", has_lengths)
 
         def run(dy: Tensor, x: Tensor, *rest: Tensor) -> None:
-            rows, shape = form.rows(dx.like(x))
+            is_shape = x.dtype is torch.int64 and x.dim() == 1 and dy.is_floating_point()
+            rows, shape = form.rows(dx.empty(read_integers(op, x, "the shape"), dy.dtype) if is_shape else dx.like(x))
             check_shape(dy, shape, "the gradient")
             padding, divisors = _extents(rows, rest[-1] if has_lengths else None)
             grads = dy.reshape(len(rows), 1)

@@ -9,12 +9,14 @@ from torch import Tensor
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator
 from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.kernels.layers.elementwise import applying
-from c2dropout.operators.common import as_scalar, check_alike, check_floating, gradient_of, widened
+from c2dropout.operators.common import as_scalar, check_alike, check_floating, gradient_of, gradient_rule, widened
+from c2dropout.operators.formulas import elementwise, formula
 
 _AVERAGE = {"average": "Divides by the number of elements"}
 _GRAD_ON_W = {"grad_on_w": "Gives the weights gradients too (only if they depend on a blob that has one)"}
 
 
+@register_operator("SumInt", inputs=(1, None), outputs=1, in_place=True)
 @register_operator("Sum", inputs=(1, None), outputs=1, in_place=True)
 def add_up(op: Operator) -> Run:
     (y,) = op.outputs
@@ -94,20 +96,22 @@ def weighted_sum_rule(g: Gradient) -> None:
     g.emit("WeightedSumGradient", [g.output_grad(), *g.inputs], grads, inherit=True, **arguments)
 
 
+@register_operator("Min", inputs=(1, None), outputs=1, in_place=True)
 @register_operator("Max", inputs=(1, None), outputs=1, in_place=True)
-def maximum(op: Operator) -> Run:
-    (y,) = op.outputs
+def extreme(op: Operator) -> Run:
+    (y,), choose = op.outputs, torch.maximum if op.definition.type == "Max" else torch.minimum
 
     def run(*inputs: Tensor) -> None:
         check_alike(inputs)
-        y.copy(functools.reduce(torch.maximum, inputs))
+        y.copy(functools.reduce(choose, inputs))
 
     return run
 
 
+@register_operator("MinGradient", inputs=(3, None), outputs=(1, None))
 @register_operator("MaxGradient", inputs=(3, None), outputs=(1, None))
-def maximum_gradient(op: Operator) -> Run:
-    """dX0, ... = MaxGradient(Y, dY, X0, ...). Every input that equals the maximum gets the whole gradient."""
+def extreme_gradient(op: Operator) -> Run:
+    """dX0, ... = MaxGradient(Y, dY, X0, ...). Every input that equals the result gets the whole gradient."""
 
     def run(y: Tensor, dy: Tensor, *inputs: Tensor) -> None:
         check_alike((y, dy, *inputs))
@@ -117,12 +121,26 @@ def maximum_gradient(op: Operator) -> Run:
     return run
 
 
-@register_gradient("Max")
-def maximum_rule(g: Gradient) -> None:
+@register_gradient("Max", "Min")
+def extreme_rule(g: Gradient) -> None:
     # A blob that is listed twice ties with itself, and must not get the gradient twice.
     positions = [g.inputs.index(name) for name in dict.fromkeys(g.inputs)]
     inputs = [g.outputs[0], g.output_grad(), *map(g.input_value, positions)]
-    g.emit("MaxGradient", inputs, [g.input_grad(position) for position in positions])
+    g.emit(f"{g.forward.type}Gradient", inputs, [g.input_grad(position) for position in positions])
+
+
+elementwise("Mean", lambda *terms: torch.stack(terms).mean(0), inputs=(1, None))
+gradient_rule("Mean", "MeanGradient", "dY -> dX")
+
+
+@register_operator("MeanGradient", inputs=1, outputs=(1, None), in_place=True)
+def mean_gradient(op: Operator) -> Run:
+    def run(dy: Tensor) -> None:
+        share = dy / len(op.outputs)
+        for output in op.outputs:
+            output.copy(share)
+
+    return run
 
 
 def _register_total(name: str, arguments: dict[str, str], averages: Callable[[Operator], bool]) -> None:
@@ -152,6 +170,7 @@ def _register_total(name: str, arguments: dict[str, str], averages: Callable[[Op
 
 _register_total("SumElements", _AVERAGE, lambda op: op.args.bool("average", False))
 _register_total("AveragedLoss", {}, lambda op: True)
+formula("SumElementsInt", lambda x: x.sum(dtype=x.dtype))
 
 
 @register_operator("SumSqrElements", inputs=1, outputs=1, arguments=_AVERAGE)

@@ -12,6 +12,7 @@ from c2dropout.operators.common import (
     check_shape,
     checked_indices,
     gradient_of,
+    gradient_rule,
     read_integers,
 )
 from c2dropout.operators.formulas import formula
@@ -67,4 +68,25 @@ def _where(condition: Tensor, a: Tensor, b: Tensor, broadcast_on_rows: bool = Tr
 
 formula("Where", _where, inputs=3, arguments={"broadcast_on_rows": (False, "There is one condition for each row")})
 formula("Conditional", _where, inputs=3)
-stops_gradient("Conditional")
+formula(
+    "IsMemberOf",
+    lambda x, value: torch.isin(x, torch.tensor(value, dtype=torch.int64, device=x.device)),
+    arguments={"value": (tuple, "The integers to look for")},
+)
+stops_gradient("Conditional", "IsMemberOf")
+
+
+def _masked_rows(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    check_shape(mask, x.shape[:1], "the mask")
+    (rows,) = mask.nonzero(as_tuple=True)
+    return x[rows], rows
+
+
+def _unmasked_rows(mask: Tensor, dy: Tensor) -> Tensor:
+    (rows,) = mask.nonzero(as_tuple=True)
+    return dy.new_zeros((len(mask), *dy.shape[1:])).index_copy_(0, rows, dy)
+
+
+formula("BooleanMask", _masked_rows, inputs=2, outputs=(1, 2))
+formula("BooleanMaskGradient", _unmasked_rows, inputs=2)
+gradient_rule("BooleanMask", "BooleanMaskGradient", "X1, dY0 -> dX0")

@@ -52,6 +52,7 @@ for _name, _opposite in _OPPOSITES.items():
     gradient_rule(_name, _opposite, "dY -> dX")
 
 register_operator("StopGradient", inputs=1, outputs=1, in_place=True)(_to_own_device)
+register_operator("EnsureDense", inputs=1, outputs=1, in_place=True)(_to_own_device)
 stops_gradient("StopGradient")
 
 
@@ -65,6 +66,11 @@ def alias(op: Operator) -> Run:
             Sharing.changes += 1
 
     return run
+
+
+@register_gradient("EnsureDense")
+def dense_rule(g: Gradient) -> None:
+    g.pass_on(0, g.output_grad())
 
 
 @register_gradient("Alias")

@@ -12,7 +12,8 @@ from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient
 from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.devices import HOST
 from c2dropout.core.runtime.prepared import Steps, prepared, step
-from c2dropout.operators.common import as_scalar, check_integers, read_integers
+from c2dropout.operators.common import as_scalar, check_integers, checked_indices, read_integers
+from c2dropout.operators.formulas import formula
 from c2dropout.proto import caffe2_pb2
 
 _SHAPE_ARGUMENTS = {
@@ -79,6 +80,34 @@ def _constant_strings(op: Operator, shape: Shape) -> Run:
         raise TypeError("with dtype STRING, the value must be an argument that holds one string")
     value = np.array(b"".join(op.args.byte_strings("value")), dtype=object)
     return lambda *inputs: op.outputs[0].set(np.broadcast_to(value, shape(*inputs)).copy())
+
+
+@_register_fill("DiagonalFill", 1, value="The value where all of an element's indices are equal (0)", **_DTYPE)
+def diagonal_fill(op: Operator) -> Run:
+    shape, dtype = _shape_source(op), torch_dtype(op.args.int("dtype", caffe2_pb2.TensorProto.FLOAT))
+    value = op.args.int("value") if op.args.field("value") == "i" else op.args.float("value", 0.0)
+    return lambda *inputs: op.outputs[0].empty(shape(*inputs), dtype).zero_().fill_diagonal_(value)
+
+
+def _range(*inputs: Tensor) -> Tensor:
+    """Range([start, ]stop[, step])"""
+    numbers = [as_scalar(each, "each input").item() for each in inputs]
+    start, stop, stride = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    if not stride:
+        raise ValueError("Step size cannot be 0")
+    return torch.arange(start, stop if (stop - start) * stride > 0 else start, stride, dtype=inputs[0].dtype)
+
+
+def _one_hot(indices: Tensor, size: list[int]) -> Tensor:
+    if len(size) != 1:
+        raise ValueError(f"the second input must hold the number of classes, got {size}")
+    classes = checked_indices(indices, size[0], "indices").unsqueeze(1)
+    return (classes == torch.arange(size[0], device=indices.device)).float()
+
+
+formula("Range", _range, inputs=(1, 3), any_device=range(3))
+formula("OneHot", _one_hot, inputs=2, sizes=[1])
+stops_gradient("Range", "OneHot")
 
 
 def _checked_shape(shape: Sequence[int], count: int) -> tuple[int, ...]:
@@ -206,6 +235,7 @@ def _msra(out: Tensor, generator: torch.Generator | None) -> None:
 
 
 _register_uniform("UniformFill", torch.float32)
+_register_uniform("Float16UniformFill", torch.float16)
 _register_uniform("UniformIntFill", torch.int32)
 _register_random("GaussianFill", _gaussian, mean="The mean (0)", std="The standard deviation (1)")
 _register_random("XavierFill", lambda args: _xavier)

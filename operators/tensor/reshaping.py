@@ -1,4 +1,4 @@
-"""Operators that keep a tensor's elements and change its shape or the order of its axes, and Shape."""
+"""Operators that measure a tensor's shape, or change it by rearranging or repeating the elements."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 from c2dropout.core import Gradient, Operator, Run, register_gradient, register_operator, stops_gradient
 from c2dropout.core.runtime.prepared import Steps, prepared
 from c2dropout.operators.common import canonical_axis, gradient_rule, read_integers, stating_sizes
+from c2dropout.operators.formulas import formula
 
 _NEW_SHAPE = {"shape": "The new shape, unless it is an input. 0 keeps an axis's size, and -1 takes what is left"}
 _DIMS = {"dims": "The axes of size 1 to add or remove, by their positions in the tensor that has them"}
@@ -166,4 +167,29 @@ def shape_of(op: Operator) -> Run:
     return run
 
 
-stops_gradient("Shape")
+def _expand(x: Tensor, shape: list[int]) -> Tensor:
+    """As in NumPy's broadcasting, a size of 1 on either side gives way to the other. So does -1."""
+    return x.expand(torch.broadcast_shapes(x.shape, [1 if size == -1 else size for size in shape]))
+
+
+def _repeat(x: Tensor, repeats: list[int]) -> Tensor:
+    if len(repeats) != x.dim() or min(repeats, default=0) < 0:
+        raise ValueError(f"shape {list(x.shape)} needs a count of 0 or more for each axis, got {repeats}")
+    return x.repeat(repeats)
+
+
+formula("Expand", _expand, inputs=2, sizes=[1])
+formula("ExpandGradient", lambda dy, x: dy.sum_to_size(x.shape), inputs=2)
+gradient_rule("Expand", "ExpandGradient", "dY, X0 -> dX0")
+formula("NumpyTile", _repeat, inputs=2, sizes=[1])
+formula(
+    "PrependDim",
+    lambda x, dim_size: x.unflatten(0, (dim_size, -1)),
+    arguments={"dim_size": (int, "The first axis is split in two, and this is the size of the outer one")},
+)
+formula("MergeDim", lambda x: x.flatten(0, 1))
+gradient_rule("PrependDim", "MergeDim", "dY -> dX")
+formula("Size", lambda x: x.new_full((), x.numel(), dtype=torch.int64))
+formula("IsEmpty", lambda x: x.new_full((), not x.numel(), dtype=torch.bool))
+formula("HasElements", lambda *xs: xs[0].new_full((), any(map(torch.numel, xs)), dtype=torch.bool), inputs=(1, None))
+stops_gradient("Shape", "Size", "IsEmpty", "HasElements")

@@ -135,6 +135,7 @@ def _axis(args: Arguments) -> tuple[int, bool]:
     return _CHANNEL_AXES[order], False
 
 
+@register_operator("DepthConcat", inputs=(1, None), outputs=(1, 2), arguments=_AXIS_ARGUMENTS)
 @register_operator("Concat", inputs=(1, None), outputs=(1, 2), arguments=_AXIS_ARGUMENTS)
 def concat(op: Operator) -> Run:
     """Y, sizes = Concat(X0, ...). The sizes along the axis stay on the CPU."""
@@ -160,6 +161,7 @@ def concat(op: Operator) -> Run:
     return run
 
 
+@register_operator("DepthSplit", inputs=(1, 2), outputs=(1, None), arguments=_SPLIT_ARGUMENTS, any_device=[1])
 @register_operator("Split", inputs=(1, 2), outputs=(1, None), arguments=_SPLIT_ARGUMENTS, any_device=[1])
 def split(op: Operator) -> Run:
     """Y0, ... = Split(X[, sizes]): by the sizes given as an input or as `split`, or else evenly."""
@@ -184,14 +186,14 @@ def split(op: Operator) -> Run:
     return run
 
 
-@register_gradient("Concat")
+@register_gradient("Concat", "DepthConcat")
 def concat_rule(g: Gradient) -> None:
     if len(g.outputs) < 2:
         raise ValueError("its gradient needs a second output, for the sizes of the inputs")
     g.emit("Split", [g.output_grad(), g.outputs[1]], [g.input_grad(position) for position in range(len(g.inputs))])
 
 
-@register_gradient("Split")
+@register_gradient("Split", "DepthSplit")
 def split_rule(g: Gradient) -> None:
     grads = [g.output_grad(position) for position in range(len(g.outputs))]
     g.emit("Concat", grads, [g.input_grad(), f"_{g.input_grad()}_dims"])

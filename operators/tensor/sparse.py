@@ -1,5 +1,8 @@
 """Gather, whose gradient is sparse, and the operators that work on such gradients."""
 
+import functools
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,9 +11,10 @@ from c2dropout.core.runtime.prepared import Steps, prepared
 from c2dropout.operators.common import (
     as_scalar,
     canonical_axis,
-    check_floating,
     check_integers,
+    check_same_type,
     checked_indices,
+    gradient_rule,
     widened,
 )
 from c2dropout.operators.math.sums import weighted_terms
@@ -18,11 +22,14 @@ from c2dropout.operators.math.sums import weighted_terms
 _GATHER_ARGUMENTS = {
     "axis": "The axis that the indices choose along (0)",
     "dense_gradient": "On axis 0, gives a dense gradient and not a `GradientSlice`",
-    "match_outer": "Must be 0",
+    "match_outer": "The indices start with the axes before `axis`, and so differ for each place on those",
     "wrap_indices": "Negative indices count from the end (1)",
 }
+_BATCH_ARGUMENTS = {
+    "axis": "The axis that the indices choose along (1)",
+    "match_outer": _GATHER_ARGUMENTS["match_outer"],
+}
 _ROW_COUNT = {"output_first_dim": "The output's rows (the third input's, or the greatest index plus 1)"}
-_SEGMENT_COUNT = {"num_segments": "The output's rows (the greatest segment id plus 1)"}
 
 
 def row_indices(indices: Tensor, table: Tensor, axis: int = 0, wrap: bool = True) -> Tensor:
@@ -40,48 +47,57 @@ def as_slices(values: Tensor, rows: Tensor, table: Tensor) -> Tensor:
     return values.reshape(shape)
 
 
-def _gather_axis(op: Operator, default: int) -> int:
-    if op.args.bool("match_outer", False):
-        raise ValueError(
-            "match_outer is not supported; flatten the outer axes, and add each row's offset to its indices"
-        )
-    return op.args.int("axis", default)
+class _Choice:
+    """What indices choose from a table: `rows()` along `axis` of its view in `table_shape`."""
+
+    def __init__(self, table: Tensor, indices: Tensor, axis: int, match_outer: bool, wrap: bool = True) -> None:
+        axis = canonical_axis(axis, table.dim())
+        check_integers(indices, "indices")
+        before, length, after = table.shape[:axis], table.shape[axis], table.shape[axis + 1 :]
+        self.rows = functools.partial(row_indices, indices, table, axis, wrap)
+        self.axis, self.table_shape, self.shape = axis, tuple(table.shape), (*before, *indices.shape, *after)
+        self.flat_shape = (*before, indices.numel(), *after)
+        if match_outer:
+            if indices.shape[:axis] != before:
+                raise ValueError(f"the indices' shape must start with {list(before)}, got {list(indices.shape)}")
+            inner, count, each = self.rows, math.prod(before), math.prod(indices.shape[axis:])
+            self.rows = lambda: inner() + length * torch.arange(count, device=table.device).repeat_interleave(each)
+            self.axis, self.table_shape, self.shape = 0, (count * length, *after), (*indices.shape, *after)
+            self.flat_shape = (indices.numel(), *after)
 
 
+@register_operator("BatchGather", inputs=2, outputs=1, arguments=_BATCH_ARGUMENTS)
 @register_operator("Gather", inputs=2, outputs=1, arguments=_GATHER_ARGUMENTS)
 def gather(op: Operator) -> Run:
-    (y,) = op.outputs
-    given_axis, wrap = _gather_axis(op, 0), op.args.bool("wrap_indices", True)
+    """BatchGather is Gather along axis 1."""
+    (y,), axis = op.outputs, op.args.int("axis", int(op.definition.type == "BatchGather"))
+    match_outer, wrap = op.args.bool("match_outer", False), op.args.bool("wrap_indices", True)
 
     @prepared
     def run(table: Tensor, indices: Tensor) -> Steps:
-        axis = canonical_axis(given_axis, table.dim())
-        check_integers(indices, "indices")
-        before, after = table.shape[:axis], table.shape[axis + 1 :]
-        out = y.empty((*before, *indices.shape, *after), table.dtype).view(*before, indices.numel(), *after)
-        yield lambda: torch.index_select(table, axis, row_indices(indices, table, axis, wrap), out=out)
+        choice = _Choice(table, indices, axis, match_outer, wrap)
+        source, out = table.reshape(choice.table_shape), y.empty(choice.shape, table.dtype).view(choice.flat_shape)
+        yield lambda: torch.index_select(source, choice.axis, choice.rows(), out=out)
 
     return run
 
 
 @register_operator("BatchGatherGradient", inputs=3, outputs=1, arguments=["axis", "match_outer"])
 def gather_gradient(op: Operator) -> Run:
-    (dx,) = op.outputs
-    given_axis = _gather_axis(op, 1)
+    (dx,), axis, match_outer = op.outputs, op.args.int("axis", 1), op.args.bool("match_outer", False)
 
     def run(table: Tensor, indices: Tensor, dy: Tensor) -> None:
-        axis = canonical_axis(given_axis, table.dim())
-        rows = row_indices(indices, table, axis)
-        slices = dy.reshape(*table.shape[:axis], len(rows), *table.shape[axis + 1 :])
-        dx.like(table).zero_().index_add_(axis, rows, slices)
+        choice = _Choice(table, indices, axis, match_outer)
+        rows, slices = choice.rows(), dy.reshape(choice.flat_shape)
+        dx.like(table).zero_().view(choice.table_shape).index_add_(choice.axis, rows, slices)
 
     return run
 
 
-@register_gradient("Gather")
+@register_gradient("Gather", "BatchGather")
 def gather_rule(g: Gradient) -> None:
     table, indices = g.inputs
-    if g.args.int("axis", 0):
+    if g.forward.type == "BatchGather" or g.args.int("axis", 0):
         g.emit("BatchGatherGradient", [table, indices, g.output_grad()], [g.input_grad()])
     elif g.args.bool("dense_gradient", False):
         g.emit("SparseToDense", [indices, g.output_grad(), table], [g.input_grad()])
@@ -89,7 +105,7 @@ def gather_rule(g: Gradient) -> None:
         g.pass_on(0, GradientSlice(indices, g.output_grad()))
 
 
-def _row_count(indices: Tensor) -> int:
+def row_count(indices: Tensor) -> int:
     check_integers(indices, "indices")
     return int(indices.max()) + 1 if indices.numel() else 0
 
@@ -101,7 +117,7 @@ def sparse_to_dense(op: Operator) -> Run:
     fixed_count = op.args.int("output_first_dim", 0)
 
     def run(indices: Tensor, values: Tensor, model: Tensor | None = None) -> None:
-        count = fixed_count or (_row_count(indices) if model is None else len(model))
+        count = fixed_count or (row_count(indices) if model is None else len(model))
         if model is not None and len(model) != count:
             raise ValueError(f"output_first_dim={count} contradicts the {len(model)} rows of the third input")
         table = torch.empty((count, *values.shape[indices.dim() :]), device="meta")
@@ -125,29 +141,22 @@ def unique(op: Operator) -> Run:
     return run
 
 
-def _register_segments(name: str, mean: bool) -> None:
-    @register_operator(name, inputs=2, outputs=1, arguments=_SEGMENT_COUNT)
-    def reduce_segments(op: Operator) -> Run:
-        (y,) = op.outputs
-        fixed_count = op.args.int("num_segments", -1)
-
-        def run(values: Tensor, segments: Tensor) -> None:
-            count = _row_count(segments) if fixed_count < 0 else fixed_count
-            rows = checked_indices(segments, count, "segment ids")
-            if mean:
-                check_floating(values)
-            terms = widened(values) if values.is_floating_point() else values
-            total = terms.new_zeros((count, *values.shape[segments.dim() :]))
-            total.index_add_(0, rows, as_slices(terms, rows, total))
-            if mean:
-                total /= torch.bincount(rows, minlength=count).clamp_min_(1).view(count, *[1] * (total.dim() - 1))
-            y.set(total.to(values.dtype))
-
-        return run
+gradient_rule("SparseToDense", "Gather", "dY, X0 -> dX1")
 
 
-_register_segments("UnsortedSegmentSum", mean=False)
-_register_segments("UnsortedSegmentMean", mean=True)
+@register_operator("ScatterAssign", inputs=3, outputs=1, in_place=[(0, 0)])
+def scatter_assign(op: Operator) -> Run:
+    """X = ScatterAssign(X, indices, slices). A row that is listed twice gets its last slice."""
+
+    def run(table: Tensor, indices: Tensor, values: Tensor) -> None:
+        check_same_type(table, values, "the table and the slices")
+        rows = row_indices(indices, table)
+        # index_copy_ may keep any one of a row's slices, so they are all made the last.
+        ordered, order = rows.sort(stable=True)
+        slices = as_slices(values, rows, table)[order[torch.searchsorted(ordered, rows, right=True) - 1]]
+        op.outputs[0].copy(table).index_copy_(0, rows, slices)
+
+    return run
 
 
 @register_operator("ScatterWeightedSum", inputs=(5, None), outputs=1, in_place=[(0, 0)])

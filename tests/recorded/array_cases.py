@@ -4,7 +4,7 @@ import numpy as np
 
 from caffe2.python import core, workspace
 
-from .cases import fetch, listing, values
+from .cases import fetch, ints, listing, values
 
 NUMBERS, STRUCTURES = {}, {}
 
@@ -88,6 +88,65 @@ forward("Where", np.array([True, False]), X, OTHER, name="_rows", broadcast_on_r
 operator("Normalize", CUBE)
 operator("Normalize", CUBE, name="_axis", axis=1)
 forward("Normalize", TIES, name="_zeros")
-forward("NormalizeL1", TIES)
+forward("NormalizeL1", X)
 operator("LpNorm", X)
 operator("LpNorm", TIES, name="_mean_magnitude", p=1, average=True)
+
+for _kind in ("And", "Or", "Xor"):
+    forward(_kind, X > 0, OTHER[:, 0] > 0, broadcast=1, axis=0)
+    forward("Bitwise" + _kind, ints([5, -3], [12, 0]), ints(6, 9))
+forward("Mod", ints(-7, 7, 0, 6), divisor=3)
+forward("Mod", ints(-7, 7, 0, 6), name="_divisors_sign", divisor=-3, sign_follow_divisor=True)
+forward("DivGradient", POSITIVE, X, OTHER, name="_of_older_nets", outputs=2)
+operator("Min", X, TIES, np.minimum(X, 0))
+operator("Mean", X, OTHER, TIES)
+forward("SumInt", ints(1, 2), ints(3, -4))
+forward("SumElementsInt", ints([1, 2], [3, -9]))
+forward("ArgMin", TIES)
+forward("ArgMin", CUBE, name="_axis", axis=1, keepdims=False)
+operator("Moments", CUBE, outputs=2, slopes=2, axes=[0, 2], keepdims=False)
+operator("Moments", X, name="_all", outputs=2, slopes=2)
+operator("RowwiseMax", TIES[None])
+operator("ColwiseMax", CUBE)
+
+operator("Expand", values(3, 1), np.array([2, 1, 4]))
+operator("Expand", CUBE, np.array([-1, 1]), name="_shorter")
+forward("NumpyTile", X, np.array([2, 3]))
+operator("PrependDim", values(6, 2), name="_3", dim_size=3)
+forward("MergeDim", CUBE)
+for _kind in ("Size", "IsEmpty", "HasElements"):
+    forward(_kind, CUBE)
+    forward(_kind, values(2, 0), name="_empty")
+operator("DepthConcat", X, values(2, 1), outputs=2)
+operator("DepthSplit", X, outputs=2, slopes=2, split=[1, 2])
+operator("EnsureDense", X)
+operator("NanCheck", X, OTHER)
+forward("EnforceFinite", X, outputs=[])
+forward("Assert", ints(1, -2), outputs=[])
+
+forward("DiagonalFill", shape=[2, 3], value=2.5)
+forward("DiagonalFill", values(2, 2, 2), name="_integers", value=2, dtype=core.DataType.INT32)
+forward("Float16UniformFill", shape=[1, 2], min=1.0, max=1.0001)  # Every number in between rounds to 1.
+forward("Range", np.int32(4))
+forward("Range", np.int64(4), np.int64(2), name="_empty")
+forward("Range", np.float32(1), np.float32(-0.25), np.float32(-0.5), name="_down")
+forward("OneHot", np.array([2, 0, 2]), np.array([4]))
+forward("IsMemberOf", ints(1, 2, 3, 2), value=[2, 9])
+operator("BooleanMask", values(3), np.array([True, False, True]))
+forward("BooleanMask", values(3, 2), np.array([False, True, True]), name="_indices", outputs=2)
+
+operator("BatchGather", CUBE, ints([2, 0], [2, 1], [1, 1]))
+operator("BatchGather", CUBE, ints([2, 0], [1, 1]), name="_outer", match_outer=True)
+operator("Gather", values(2, 1, 3, 2), ints([[2, 0]], [[1, 1]]), name="_outer", axis=2, match_outer=True)
+operator("SparseToDense", ints(2, 0, 2), values(3, 2))
+forward("ScatterAssign", values(3, 2), ints(2, 0, 2), values(3, 2, seed=1), outputs=["in0"])
+for _kind in ("Sum", "Mean"):
+    operator("UnsortedSegment" + _kind, values(3, 2), ints(2, 0, 2))
+    operator("SortedSegment" + _kind, values(3, 2), ints(0, 0, 1))
+    operator("Lengths" + _kind, values(3, 2), ints(2, 0, 1))
+for _kind in ("LengthsToSegmentIds", "LengthsToRanges", "LengthsRangeFill"):
+    forward(_kind, ints(2, 0, 3))
+for _kind in ("FrontSum", "BackMean"):
+    forward(
+        f"Reduce{_kind}Gradient", X, np.array([2, 2, 3] if _kind == "FrontSum" else [2, 3, 4]), name="_of_older_nets"
+    )
