@@ -1,9 +1,7 @@
 """Adagrad."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from c2dropout import workspace
 from c2dropout.core import GradientSlice, Net
 from c2dropout.core.building.references import Blobs
 from c2dropout.model_helper import ModelHelper
@@ -19,10 +17,11 @@ class AdagradOptimizer(AdaptiveOptimizer):
     Args:
         alpha, decay: The learning rate, and a factor on that sum at each step. Sparse gradients need a `decay` of 1.
         weight_decay: Applies to all but parameters of one dimension, which are mostly biases.
+        rowWise: Keeps one sum for each row. It needs sparse gradients.
         output_effective_lr, output_effective_lr_and_update: For dense gradients, write `<param>_effective_lr`, or
             that and `<param>_update`. `policy`, `sparse_dedup_aggregator`, `lars` and `kwargs` are as for SGD.
     Raises:
-        ValueError: `lars` comes with `weight_decay`, or `rowWise` or one of the last five named options is in use.
+        ValueError: `lars` comes with `weight_decay`, or one of the last five named options is in use.
     """
 
     def __init__(
@@ -48,7 +47,6 @@ class AdagradOptimizer(AdaptiveOptimizer):
         super().__init__(alpha, policy, engine, kwargs)
         self._check_not_negative(epsilon=epsilon, weight_decay=weight_decay, lars=lars or 0)
         self._refuse(
-            rowWise=rowWise,
             pruning_options=pruning_options,
             swa_options=swa_options,
             ema_options=ema_options,
@@ -62,6 +60,7 @@ class AdagradOptimizer(AdaptiveOptimizer):
         self.weight_decay = weight_decay
         self.sparse_dedup_aggregator = sparse_dedup_aggregator
         self.lars = lars
+        self.rowWise = rowWise
         self.output_effective_lr = output_effective_lr
         self.output_effective_lr_and_update = output_effective_lr_and_update
 
@@ -72,27 +71,26 @@ class AdagradOptimizer(AdaptiveOptimizer):
         if isinstance(grad, GradientSlice) and self.decay != 1:
             raise ValueError(f'AdagradOptimizer: decay must be 1, since "{param}" has a sparse gradient')
         rate, _ = self.build_lr(net, param_init_net, self.alpha, policy=self.policy, **self.init_kwargs)
-        state = [param, self._zeros(param_init_net, param, f"{param}_squared_sum")]
+        if not self.rowWise:
+            state = [param, self._zeros(param_init_net, param, f"{param}_squared_sum")]
+        elif isinstance(grad, GradientSlice):
+            state = [param, self._row_zeros(param_init_net, param_info, f"{param}_avg_squared_sum", value=0.0)]
+        else:
+            raise ValueError(f'AdagradOptimizer: rowWise needs a sparse gradient, and that of "{param}" is dense')
         settings = {"epsilon": float(self.epsilon), "engine": self.engine}
-        if self.weight_decay and len(_shape(param_init_net, param_info)) != 1:
+        if self.weight_decay and len(self._shape(param_init_net, param_info)) != 1:
             settings["weight_decay"] = float(self.weight_decay)
 
         if isinstance(grad, GradientSlice):
             grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
-            net.SparseAdagrad([*state, grad.indices, grad.values, rate], state, **settings)
+            update = net.RowWiseSparseAdagrad if self.rowWise else net.SparseAdagrad
+            update([*state, grad.indices, grad.values, rate], state, **settings)
             return
         if self.lars is not None:
             rate = self._lars_rate(net, param_init_net, param, grad, rate, self.lars)
         count = 2 if self.output_effective_lr_and_update else int(self.output_effective_lr)
         extras = [f"{param}_effective_lr", f"{param}_update"][:count]
         net.Adagrad([*state, grad, rate], [*state, *extras], decay=float(self.decay), **settings)
-
-
-def _shape(param_init_net: Net, info: ParameterInfo) -> Sequence[int]:
-    shape = workspace.InferShapesAndTypes([param_init_net])[0].get(info.name) if info.shape is None else info.shape
-    if shape is None:
-        raise ValueError(f'AdagradOptimizer: weight_decay depends on the shape of "{info}", which is not known')
-    return shape
 
 
 def build_adagrad(

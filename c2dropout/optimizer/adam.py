@@ -15,7 +15,13 @@ class AdamOptimizer(AdaptiveOptimizer):
     """Adam with Caffe2's update rule. `alpha` is the learning rate, and the arguments of SgdOptimizer mean the same.
 
     Unlike torch's, it adds `epsilon` before it corrects the moments' bias, and its first step counts as the second.
-    `use_lr_adaption`, `rowWise`, `enableRAdam` and `use_smart_decay` are not supported, and raise ValueError.
+
+    Args:
+        rowWise: Keeps one mean square for each row. It needs sparse gradients.
+        enableRAdam: Uses rectified Adam.
+        use_smart_decay: A row of a sparse gradient makes up for the steps in which it was absent.
+    Raises:
+        ValueError: `use_lr_adaption` is in use, or more than one of those three.
     """
 
     def __init__(
@@ -39,9 +45,10 @@ class AdamOptimizer(AdaptiveOptimizer):
     ) -> None:
         super().__init__(alpha, policy, engine, kwargs)
         self._check_not_negative(beta1=beta1, beta2=beta2, epsilon=epsilon, weight_decay=weight_decay or 0)
-        self._refuse(
-            use_lr_adaption=use_lr_adaption, rowWise=rowWise, enableRAdam=enableRAdam, use_smart_decay=use_smart_decay
-        )
+        self._refuse(use_lr_adaption=use_lr_adaption)
+        if sum(map(bool, (rowWise, enableRAdam, use_smart_decay))) > 1:
+            raise ValueError("AdamOptimizer takes only one of rowWise, enableRAdam and use_smart_decay")
+        self.rowWise, self.enableRAdam, self.use_smart_decay = rowWise, enableRAdam, use_smart_decay
         self._weight_decay = weight_decay
         self.beta1 = beta1
         self.beta2 = beta2
@@ -53,13 +60,27 @@ class AdamOptimizer(AdaptiveOptimizer):
             return
         param, grad = param_info.blob, self._decayed(net, param_init_net, param_info, self._weight_decay)
         rate, iteration = self.build_lr(net, param_init_net, self.alpha, policy=self.policy, **self.init_kwargs)
-        if iteration not in self._aux_params.shared:
-            self._aux_params.shared.append(iteration)
-        state = [param, *(self._zeros(param_init_net, param, f"{param}_{n}_moment") for n in ("first", "second"))]
+        self._share(iteration)
+        state, kind = [param, self._zeros(param_init_net, param, f"{param}_first_moment")], "SparseAdam"
+        if not self.rowWise:
+            state.append(self._zeros(param_init_net, param, f"{param}_second_moment"))
+        elif isinstance(grad, GradientSlice):
+            state.append(self._row_zeros(param_init_net, param_info, f"{param}_avg_second_moment", value=0.0))
+            kind = "RowWiseSparseAdam"
+        else:
+            raise ValueError(f'AdamOptimizer: rowWise needs a sparse gradient, and that of "{param}" is dense')
         settings = {"beta1": float(self.beta1), "beta2": float(self.beta2), "epsilon": float(self.epsilon)}
+        settings.update({"enableRAdam": True} if self.enableRAdam else {})
         if isinstance(grad, GradientSlice):
+            if self.use_smart_decay:
+                state.append(
+                    self._row_zeros(
+                        param_init_net, param_info, f"{param}_last_seen", value=0, dtype=core.DataType.INT64
+                    )
+                )
+                kind = "SmartDecaySparseAdam"
             grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
-            net.SparseAdam([*state, grad.indices, grad.values, rate, iteration], state, **settings)
+            getattr(net, kind)([*state, grad.indices, grad.values, rate, iteration], state, **settings)
         else:
             net.Adam([*state, grad, rate, self._on_device(net, iteration)], state, **settings)
 

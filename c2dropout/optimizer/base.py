@@ -1,11 +1,12 @@
 """What every optimizer shares: the iteration counter, the learning rate, and the names of its own blobs."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from c2dropout import core
+from c2dropout import core, workspace
 from c2dropout.core import BlobReference, GradientSlice, Net
 from c2dropout.core.building.references import BlobLike, full_name
 from c2dropout.optimizer.policies import FIXED, check_policy_keywords
@@ -148,13 +149,30 @@ class Optimizer:
         self._aux_params.local.append(state)
         return state
 
-    def _one(self, param_init_net: Net) -> BlobReference:
+    def _row_zeros(self, param_init_net: Net, info: ParameterInfo, name: str, **fill: Any) -> BlobReference:
+        """New state with one value for each row of a parameter."""
+        state: BlobReference = param_init_net.ConstantFill(
+            [], name, shape=self._shape(param_init_net, info)[:1], **fill
+        )
+        self._aux_params.local.append(state)
+        return state
+
+    def _shape(self, param_init_net: Net, info: ParameterInfo) -> Sequence[int]:
+        shape = workspace.InferShapesAndTypes([param_init_net])[0].get(info.name) if info.shape is None else info.shape
+        if shape is None:
+            raise ValueError(f'{type(self).__name__}: its settings depend on the shape of "{info}", which is not known')
+        return shape
+
+    def _share(self, blob: BlobReference) -> BlobReference:
+        if blob not in self._aux_params.shared:
+            self._aux_params.shared.append(blob)
+        return blob
+
+    def _one(self, param_init_net: Net, is_state: bool = True) -> BlobReference:
         one = core.ScopedBlobReference(f"ONE_{device_suffix()}")
         if not param_init_net.BlobIsDefined(one):
             param_init_net.ConstantFill([], one, shape=[1], value=1.0)
-        if one not in self._aux_params.shared:
-            self._aux_params.shared.append(one)
-        return one
+        return self._share(one) if is_state else one
 
     def _decayed(self, net: Net, param_init_net: Net, info: ParameterInfo, weight_decay: float) -> Any:
         """The gradient, plus `weight_decay` times the parameter."""
@@ -219,6 +237,11 @@ def iteration_counter(
                 "give iter_val to whatever adds the counter first"
             )
     return counter
+
+
+def reset_optimizer_instance_count() -> None:
+    """Numbers the blobs of later optimizers from 0 again."""
+    Optimizer._instance_counts.clear()
 
 
 def device_suffix() -> str:

@@ -47,7 +47,7 @@ class RmsPropOptimizer(AdaptiveOptimizer):
         step = param_init_net.ConstantFill(param, f"{param}_grad_o", value=0.0)
         square, velocity = (self._zeros(param_init_net, param, f"{param}_{n}") for n in ("mean_squares", "momentum"))
         settings = {"decay": float(self.decay), "momentum": float(self.momentum), "epsilon": float(self.epsilon)}
-        inputs = [grad, square, velocity, self._one(param_init_net)]
+        inputs = [grad, square, velocity, self._one(param_init_net, is_state=False)]
         net.RmsProp(inputs, [step, square, velocity], engine=self.engine, **settings)
         net.MomentumSGDUpdate([step, velocity, rate, param], [step, velocity, param])
 

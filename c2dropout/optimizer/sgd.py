@@ -62,6 +62,7 @@ class SgdOptimizer(Optimizer):
         elif self.lars is not None:
             rate = self._lars_rate(net, param_init_net, param, grad, rate, self.lars)
 
+        one = self._one(param_init_net)
         if self.momentum:
             velocity = self._zeros(param_init_net, param, f"{param}_momentum")
             settings = {"momentum": float(self.momentum), "nesterov": self.nesterov}
@@ -72,9 +73,9 @@ class SgdOptimizer(Optimizer):
                 outputs = [self._step_blob(net, grad), velocity, param]
                 net.MomentumSGDUpdate([grad, velocity, rate, param], outputs, **settings)
         elif isinstance(grad, GradientSlice):
-            net.ScatterWeightedSum([param, self._one(param_init_net), grad.indices, grad.values, rate], param)
+            net.ScatterWeightedSum([param, one, grad.indices, grad.values, rate], param)
         else:
-            net.WeightedSum([param, self._one(param_init_net), grad, rate], param)
+            net.WeightedSum([param, one, grad, rate], param)
 
     def _step_blob(self, net: Net, grad: Any) -> Any:
         """Where a momentum update writes its step: over the gradient, unless another parameter has that one too."""
@@ -144,3 +145,10 @@ def build_multi_precision_sgd(
     """Adds SGD for parameters from PseudoFP16Initializer. The arguments and result are as for `build_sgd`."""
     optimizer = MultiPrecisionSgdOptimizer(base_learning_rate, **kwargs)
     return add_updates(model, optimizer, max_gradient_norm, allow_lr_injection)
+
+
+def build_fp16_sgd(
+    model: ModelHelper, base_learning_rate: float, *, weight_decay: float = 1e-4, **kwargs: Any
+) -> MultiPrecisionSgdOptimizer:
+    """As `build_multi_precision_sgd`, with weight decay on every parameter. The update is computed in float32."""
+    return build_multi_precision_sgd(model, base_learning_rate, weight_decay=weight_decay, **kwargs)

@@ -1,6 +1,7 @@
 """The walk over a model's parameters, and the factors that clipping and injection put on the learning rate."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,15 +20,27 @@ LR_INJECTION = "lr_injection"
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
 
-def devices_of(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[caffe2_pb2.DeviceOption]:
-    """Where each parameter is written, or failing that its gradient."""
-    written = {
-        name: definition.device_option
-        for net in (model.net, model.param_init_net)
-        for definition in net._net.op
-        for name in definition.output
+def blob_devices(model: ModelHelper) -> dict[str, caffe2_pb2.DeviceOption]:
+    """Where each of the model's blobs is written."""
+    return {
+        name: op.device_option for net in (model.net, model.param_init_net) for op in net._net.op for name in op.output
     }
-    return [written.get(info.name) or written.get(str(_values(info))) or HOST for info in infos]
+
+
+def get_param_device(
+    param_name: BlobLike,
+    grad: BlobLike | GradientSlice | None,
+    param_to_device: Mapping[str, caffe2_pb2.DeviceOption] | None = None,
+    default_device: caffe2_pb2.DeviceOption | None = None,
+) -> caffe2_pb2.DeviceOption:
+    """The device that `param_to_device` gives a parameter, or else its gradient. Failing both, the default or the CPU."""
+    known, values = param_to_device or {}, grad.values if isinstance(grad, GradientSlice) else grad
+    return known.get(str(param_name)) or known.get(str(values)) or default_device or HOST
+
+
+def devices_of(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[caffe2_pb2.DeviceOption]:
+    written = blob_devices(model)
+    return [get_param_device(info.name, info.grad, written) for info in infos]
 
 
 def of_current_replica(model: ModelHelper, infos: Sequence[ParameterInfo]) -> list[ParameterInfo]:
@@ -52,20 +65,21 @@ def _select_parameters(model: ModelHelper, infos: Sequence[ParameterInfo], param
 
 
 def _check_lars(optimizer: Optimizer, infos: Sequence[ParameterInfo]) -> None:
-    """As in Caffe2, `lars` passes over sparse gradients. It is refused where that leaves it nothing to scale."""
+    """As in Caffe2, `lars` passes over sparse gradients. It warns where that leaves it nothing to scale."""
     own = [info for info in infos if info.optimizer in (None, optimizer)]
     if getattr(optimizer, "lars", None) is not None and own and all(isinstance(i.grad, GradientSlice) for i in own):
-        raise ValueError(
+        warnings.warn(
             f'lars applies only to dense gradients, but those of "{own[0]}" and all else that it would update are '
-            "sparse. Leave lars out"
+            "sparse. Leave lars out",
+            stacklevel=4,
         )
 
 
 def add_updates(
     model: ModelHelper,
     optimizer: _Optimizer,
-    max_gradient_norm: float | None,
-    allow_lr_injection: bool,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
     parameters: Blobs | None = None,
 ) -> _Optimizer:
     """Has `optimizer` update the model's parameters, or the listed ones, each on its own device. Returns it."""

@@ -95,7 +95,12 @@ _ADAGRAD_ARGUMENTS = {
     "decay": "Multiplies the sum of squares at each step (1). SparseAdagrad allows only 1",
     "weight_decay": "Adds this multiple of the parameter to the gradient (0)",
 }
-_ADAM_ARGUMENTS = {**_EPSILON, "beta1": "The mean's decay (0.9)", "beta2": "The mean square's decay (0.999)"}
+_ADAM_ARGUMENTS = {
+    **_EPSILON,
+    "beta1": "The mean's decay (0.9)",
+    "beta2": "The mean square's decay (0.999)",
+    "enableRAdam": "Rectified Adam: takes plain steps at first, and then ones that grow towards Adam's",
+}
 _TWO_IN_PLACE = [(0, 0), (1, 1)]
 _THREE_IN_PLACE = [*_TWO_IN_PLACE, (2, 2)]
 _RMS_ARGUMENTS = {**_EPSILON, "decay": "The mean square's decay (0.9)", "momentum": "The velocity's decay (0)"}
@@ -113,7 +118,7 @@ def _fraction(args: Arguments, name: str, default: float) -> float:
     return value
 
 
-def _check_operands(tensors: Sequence[Tensor], name: str) -> None:
+def check_operands(tensors: Sequence[Tensor], name: str) -> None:
     check_alike(tensors, name)
     # In 16 bits, epsilon and the squares of small gradients round to 0, and the step becomes infinite.
     if tensors[0].dtype not in (torch.float32, torch.float64):
@@ -141,7 +146,7 @@ def _update_rows(
             results[positions] = result  # type: ignore[assignment]
 
 
-def _gradient_rows(grad: Tensor, indices: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
+def gradient_rows(grad: Tensor, indices: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
     if grad.dtype is not param.dtype:
         raise TypeError(f"the gradient must have the parameter's type, {param.dtype}, got {grad.dtype}")
     rows = row_indices(indices, param)
@@ -172,7 +177,7 @@ def adagrad(op: Operator) -> Run:
 
     @prepared
     def run(param: Tensor, squares: Tensor, grad: Tensor, rate: Tensor) -> Steps:
-        _check_operands((param, squares, grad), "the parameter, its sum of squares and its gradient")
+        check_operands((param, squares, grad), "the parameter, its sum of squares and its gradient")
         rate = as_scalar(rate, "the learning rate")
         param, squares = yield from _taking_over(op.outputs, param, squares)
         extras = [output.like(grad) for output in op.outputs[2:]]
@@ -205,20 +210,31 @@ def sparse_adagrad(op: Operator) -> Run:
         raise ValueError(f"decay must be 1, since rows that are not listed would miss it, got {rule.decay}")
 
     def run(param: Tensor, squares: Tensor, indices: Tensor, grad: Tensor, rate: Tensor) -> None:
-        _check_operands((param, squares), "the parameter and its sum of squares")
-        (rows, slices), rate = _gradient_rows(grad, indices, param), as_scalar(rate, "the learning rate")
+        check_operands((param, squares), "the parameter and its sum of squares")
+        (rows, slices), rate = gradient_rows(grad, indices, param), as_scalar(rate, "the learning rate")
         tables = param_output.copy(param), squares_output.copy(squares)
         _update_rows(lambda *parts: rule.step(parts[0], parts[1], parts[2], rate), tables, rows, slices)
 
     return run
 
 
-class _Adam:
+class AdamRule:
     def __init__(self, args: Arguments) -> None:
         self.beta1, self.beta2 = _fraction(args, "beta1", 0.9), _fraction(args, "beta2", 0.999)
-        self.epsilon = _epsilon(args)
+        self.epsilon, self.rectifies = _epsilon(args), args.bool("enableRAdam", False)
         if self.beta1 == 1:
             raise ValueError("beta1 must be less than 1, since the step is divided by 1 - beta1")
+
+    def correction(self, count: Any) -> Any:
+        """Makes up for the moments' start at 0."""
+        return (1 - self.beta2**count) ** 0.5 / (1 - self.beta1**count)
+
+    def _rectified(self, adaptive: Tensor, mean: Tensor, count: Tensor) -> Tensor:
+        """As in Liu et al. (arXiv:1908.03265), where `span` is the number of steps that the mean square covers."""
+        limit = 2 / (1 - self.beta2) - 1
+        span = limit - 2 * count * self.beta2**count / (1 - self.beta2**count)
+        factor = ((span - 4) * (span - 2) * limit / ((limit - 4) * (limit - 2) * span)).sqrt()
+        return torch.where(span >= 5, adaptive * factor, mean / (1 - self.beta1**count))
 
     def stepper(self, rate: Tensor, iteration: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
         """The update of a parameter and its two moments at this iteration. It returns the step for a rate of 1."""
@@ -230,10 +246,11 @@ class _Adam:
             count: Any = iteration.item() + 1 if iteration.is_cpu else iteration.double() + 1
             if iteration.is_cpu and count < 1:
                 raise ValueError(f"the iteration must not be negative, got {count - 1}")
-            correction = (1 - self.beta2**count) ** 0.5 / (1 - self.beta1**count)
             mean.mul_(self.beta1).add_(grad, alpha=1 - self.beta1)
             direction = square.mul_(self.beta2).addcmul_(grad, grad, value=1 - self.beta2).sqrt().add_(self.epsilon)
-            torch.div(mean, direction, out=direction).mul_(correction)
+            torch.div(mean, direction, out=direction).mul_(self.correction(count))
+            if self.rectifies:
+                direction = self._rectified(direction, mean, iteration.double() + 1)
             param.addcmul_(direction, rate)
             return direction
 
@@ -248,11 +265,11 @@ def adam(op: Operator) -> Run:
 
     The iteration may be on the CPU, as in Caffe2, or on the operator's device, as a CUDA graph needs it.
     """
-    rule = _Adam(op.args)
+    rule = AdamRule(op.args)
 
     @prepared
     def run(param: Tensor, mean: Tensor, square: Tensor, grad: Tensor, rate: Tensor, iteration: Tensor) -> Steps:
-        _check_operands((param, mean, square, grad), "the parameter, its moments and its gradient")
+        check_operands((param, mean, square, grad), "the parameter, its moments and its gradient")
         step = rule.stepper(rate, iteration)
         param, mean, square = yield from _taking_over(op.outputs, param, mean, square)
         update = partial(step, param, mean, square, grad)
@@ -266,22 +283,20 @@ def adam(op: Operator) -> Run:
     "SparseAdam",
     inputs=7,
     outputs=(3, 4),
-    arguments={**_ADAM_ARGUMENTS, "enableRAdam": "Must be 0"},
+    arguments=_ADAM_ARGUMENTS,
     in_place=_THREE_IN_PLACE,
     any_device=[6],
     shapes=lambda args, param, mean, square, indices, grad, rate, iteration: [param, mean, square, grad],
 )
 def sparse_adam(op: Operator) -> Run:
     """Adam for the rows in `indices`, which come before the gradient. The moments of other rows do not decay."""
-    rule = _Adam(op.args)
-    if op.args.bool("enableRAdam", False):
-        raise ValueError("enableRAdam is not supported")
+    rule = AdamRule(op.args)
 
     def run(
         param: Tensor, mean: Tensor, square: Tensor, indices: Tensor, grad: Tensor, rate: Tensor, iteration: Tensor
     ) -> None:
-        _check_operands((param, mean, square), "the parameter and its moments")
-        (rows, slices), step = _gradient_rows(grad, indices, param), rule.stepper(rate, iteration)
+        check_operands((param, mean, square), "the parameter and its moments")
+        (rows, slices), step = gradient_rows(grad, indices, param), rule.stepper(rate, iteration)
         tables = [out.copy(value) for out, value in zip(op.outputs, (param, mean, square), strict=False)]
         directions = op.outputs[3].like(grad).view(slices.shape) if len(op.outputs) == 4 else None
         _update_rows(step, tables, rows, slices, directions)
@@ -300,7 +315,7 @@ def rms_prop(op: Operator) -> Run:
 
     @prepared
     def run(grad: Tensor, square: Tensor, velocity: Tensor, rate: Tensor) -> Steps:
-        _check_operands((grad, square, velocity), "the gradient, its mean square and the momentum")
+        check_operands((grad, square, velocity), "the gradient, its mean square and the momentum")
         rate = as_scalar(rate, "the learning rate")
         square, velocity = yield from _taking_over(op.outputs[1:], square, velocity)
         yield partial(update, grad, square, velocity, rate, op.outputs[0].like(grad))
