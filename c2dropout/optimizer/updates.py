@@ -33,7 +33,7 @@ def get_param_device(
     param_to_device: Mapping[str, caffe2_pb2.DeviceOption] | None = None,
     default_device: caffe2_pb2.DeviceOption | None = None,
 ) -> caffe2_pb2.DeviceOption:
-    """The device that `param_to_device` gives a parameter, or else its gradient. Failing both, the default or the CPU."""
+    """The device that `param_to_device` gives a parameter or its gradient, or else the default or the CPU."""
     known, values = param_to_device or {}, grad.values if isinstance(grad, GradientSlice) else grad
     return known.get(str(param_name)) or known.get(str(values)) or default_device or HOST
 
