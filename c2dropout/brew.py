@@ -10,6 +10,7 @@ from typing import Any
 
 from c2dropout.helpers import algebra as _algebra
 from c2dropout.helpers import array_helpers as _array_helpers
+from c2dropout.helpers import control_ops as _control_ops
 from c2dropout.helpers import conv as _conv
 from c2dropout.helpers import db_input as _db_input
 from c2dropout.helpers import dropout as _dropout
@@ -24,11 +25,11 @@ from c2dropout.helpers.keywords import check_spelling
 from c2dropout.model_helper import ModelHelper
 
 __all__ = [
-    "Register", "accuracy", "add_weight_decay", "alpha_dropout", "arg_scope", "average_pool", "batch_mat_mul", "concat",
-    "conv", "conv_nd", "conv_transpose", "db_input", "depth_concat", "drop_path", "dropout", "elementwise_linear", "fc",
-    "feature_alpha_dropout", "feature_dropout", "fused_dropout", "group_conv", "has_helper", "iter", "layer_norm",
-    "lrn", "mat_mul", "max_pool", "prelu", "reduce_sum", "relu", "softmax", "spatial_bn", "sub", "sum", "tanh",
-    "transpose",
+    "Register", "accuracy", "add_weight_decay", "alpha_dropout", "arg_min", "arg_scope", "average_pool",
+    "batch_mat_mul", "concat", "cond", "conv", "conv_nd", "conv_transpose", "db_input", "depth_concat", "drop_path",
+    "dropout", "elementwise_linear", "fc", "feature_alpha_dropout", "feature_dropout", "fused_dropout", "group_conv",
+    "has_helper", "instance_norm", "iter", "layer_norm", "loop", "lrn", "mat_mul", "max_pool", "prelu", "reduce_sum",
+    "relu", "softmax", "spatial_bn", "spatial_gn", "sub", "sum", "tanh", "transpose",
 ]  # fmt: skip
 
 _helpers: dict[str, Helper] = {}
@@ -74,9 +75,11 @@ def _register(helper: Helper, operator: str | None = None) -> Helper:
 accuracy = _register(_train.accuracy, "Accuracy")
 add_weight_decay = _register(_train.add_weight_decay)
 alpha_dropout = _register(_dropout.alpha_dropout)
+arg_min = _register(_algebra.arg_min, "ArgMin")
 average_pool = _register(_pooling.average_pool, "AveragePool")
 batch_mat_mul = _register(_algebra.batch_mat_mul, "BatchMatMul")
 concat = _register(_array_helpers.concat, "Concat")
+cond = _register(_control_ops.cond)
 conv = _register(_conv.conv, "Conv")
 conv_nd = _register(_conv.conv_nd, "Conv")
 conv_transpose = _register(_conv.conv_transpose, "ConvTranspose")
@@ -90,8 +93,10 @@ feature_alpha_dropout = _register(_dropout.feature_alpha_dropout)
 feature_dropout = _register(_dropout.feature_dropout)
 fused_dropout = _register(_dropout.fused_dropout)
 group_conv = _register(_conv.group_conv, "Conv")
+instance_norm = _register(_normalization.instance_norm, "InstanceNorm")
 iter = _register(_train.iter)
 layer_norm = _register(_normalization.layer_norm)
+loop = _register(_control_ops.loop)
 lrn = _register(_normalization.lrn, "LRN")
 mat_mul = _register(_algebra.mat_mul, "MatMul")
 max_pool = _register(_pooling.max_pool, "MaxPool")
@@ -100,6 +105,7 @@ reduce_sum = _register(_algebra.reduce_sum, "ReduceSum")
 relu = _register(_nonlinearity.relu)
 softmax = _register(_normalization.softmax, "Softmax")
 spatial_bn = _register(_normalization.spatial_bn, "SpatialBN")
+spatial_gn = _register(_normalization.spatial_gn, "GroupNorm")
 sub = _register(_algebra.sub, "Sub")
 sum = _register(_algebra.sum)
 tanh = _register(_nonlinearity.tanh)

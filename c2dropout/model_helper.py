@@ -13,7 +13,7 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.passes.extraction import ExtractPredictorNet
 from c2dropout.core.runtime.executor import device_option_of
 from c2dropout.initializers import Initializer
-from c2dropout.parameter_info import ParameterInfo, ParameterTags
+from c2dropout.parameter_info import ParameterInfo, ParameterTags, chosen_optimizer, parameter_name
 from c2dropout.proto import caffe2_pb2
 
 __all__ = ["ExtractPredictorNet", "ModelHelper"]
@@ -146,7 +146,7 @@ class ModelHelper:
 
         Asking again for the same name returns the first parameter, or raises ValueError if the shape differs.
         """
-        name, shape = full_name(param_name), shape if isinstance(shape, Iterable) else [shape]
+        name, shape = parameter_name(param_name), shape if isinstance(shape, Iterable) else [shape]
         if (info := self._parameters_info.get(name)) is not None:
             if info.shape is not None and list(info.shape) != list(shape):
                 raise ValueError(f'parameter "{name}" has shape {list(info.shape)} already, so not {list(shape)}')
@@ -161,7 +161,8 @@ class ModelHelper:
         """Makes an existing blob a parameter."""
         blob = param if isinstance(param, BlobReference) else BlobReference(full_name(param), self.param_init_net)
         chosen = {tags} if isinstance(tags, str) else set(tags or ())
-        self._parameters_info.setdefault(blob, ParameterInfo(None, blob))
+        info = self._parameters_info.setdefault(blob, ParameterInfo(None, blob))
+        info.optimizer = info.optimizer or chosen_optimizer(chosen)
         (self._computed_params if ParameterTags.COMPUTED_PARAM in chosen else self.params).append(blob)
         for tag, blobs in ((ParameterTags.WEIGHT, self.weights), (ParameterTags.BIAS, self.biases)):
             if tag in chosen:

@@ -4,7 +4,7 @@ from c2dropout.core.building.references import BlobLike, Blobs
 from c2dropout.helpers.keywords import with_engine
 from c2dropout.model_helper import ModelHelper
 
-__all__ = ["batch_mat_mul", "mat_mul", "reduce_sum", "sub", "sum", "transpose"]
+__all__ = ["arg_min", "batch_mat_mul", "mat_mul", "reduce_sum", "sub", "sum", "transpose"]
 
 
 def sum(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
@@ -20,6 +20,11 @@ def sub(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -
 def reduce_sum(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
     """Adds a ReduceSum over the keyword `axes`, or by default over all axes."""
     return model.net.ReduceSum(blob_in, blob_out, **kwargs)
+
+
+def arg_min(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:
+    """Adds an ArgMin along the keyword `axis`, by default the last."""
+    return model.net.ArgMin(blob_in, blob_out, **kwargs)
 
 
 def mat_mul(model: ModelHelper, blob_in: Blobs, blob_out: BlobLike, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from c2dropout.model_helper import ModelHelper
 from c2dropout.parameter_info import ParameterTags
 from c2dropout.proto import caffe2_pb2
 
-__all__ = ["layer_norm", "lrn", "softmax", "spatial_bn"]
+__all__ = ["instance_norm", "layer_norm", "lrn", "softmax", "spatial_bn", "spatial_gn"]
 
 
 def softmax(
@@ -69,6 +69,44 @@ def spatial_bn(
     if kwargs.get("is_test"):
         return model.net.SpatialBN(inputs, name, order=order, **kwargs)
     return model.net.SpatialBN(inputs, [name, mean, variance, name + "_sm", name + "_siv"], order=order, **kwargs)[0]
+
+
+def instance_norm(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: str | BlobReference | None,
+    dim_in: int,
+    order: str = "NCHW",
+    **kwargs: Any,
+) -> Any:
+    """Normalises each channel of each image. The parameters are `<blob_out>_s` and `<blob_out>_b`."""
+    name = blob_out or model.net.NextName()
+    scale = filled_parameter(model, name + "_s", dim_in, (None, None), 1, ParameterTags.WEIGHT)
+    bias = filled_parameter(model, name + "_b", dim_in, (None, None), 0, ParameterTags.BIAS)
+    if kwargs.get("is_test"):
+        return model.net.InstanceNorm([blob_in, scale, bias], name, order=order, **kwargs)
+    return model.net.InstanceNorm([blob_in, scale, bias], [name, name + "_sm", name + "_siv"], order=order, **kwargs)[0]
+
+
+def spatial_gn(
+    model: ModelHelper,
+    blob_in: BlobLike,
+    blob_out: str | BlobReference | None,
+    dim_in: int,
+    init_scale: float = 1.0,
+    init_bias: float = 0.0,
+    ScaleInitializer: InitializerClass = None,
+    BiasInitializer: InitializerClass = None,
+    *,
+    order: str = "NCHW",
+    **kwargs: Any,
+) -> Any:
+    """Normalises each image's channels in `group` groups, by default 32. The rest is as for `spatial_bn`."""
+    name = blob_out or model.net.NextName()
+    scale = filled_parameter(model, name + "_s", dim_in, (ScaleInitializer, None), init_scale, ParameterTags.WEIGHT)
+    bias = filled_parameter(model, name + "_b", dim_in, (BiasInitializer, None), init_bias, ParameterTags.BIAS)
+    kwargs.update(order=None if order == "NCHW" else order)
+    return model.net.GroupNorm([blob_in, scale, bias], [name, name + "_mean", name + "_std"], **kwargs)[0]
 
 
 def layer_norm(

@@ -28,8 +28,8 @@ def _modules_in(folder: Path, prefix: str = "") -> Iterator[str]:
 
 _HERE = Path(__file__).parent
 _HELPERS = (
-    "algebra", "arg_scope", "array_helpers", "conv", "db_input", "dropout", "elementwise_linear", "fc", "nonlinearity",
-    "normalization", "pooling", "train",
+    "algebra", "arg_scope", "array_helpers", "control_ops", "conv", "db_input", "dropout", "elementwise_linear", "fc",
+    "nonlinearity", "normalization", "pooling", "train",
 )  # fmt: skip
 _TOP_LEVEL = (
     "attention", "brew", "core", "data_parallel_model", "gru_cell", "model_helper", "optimizer", "recurrent",

@@ -52,6 +52,8 @@ class CNNModelHelper(ModelHelper):
     Dropout = _layer("dropout", "order", "use_cudnn")
     LRN = _layer("lrn", "order", "use_cudnn")
     SpatialBN = _layer("spatial_bn", "order")
+    SpatialGN = _layer("spatial_gn", "order")
+    InstanceNorm = _layer("instance_norm", "order")
     MaxPool = _layer("max_pool", "order", "use_cudnn")
     AveragePool = _layer("average_pool", "order", "use_cudnn")
     Relu = _layer("relu", "order", "use_cudnn")

@@ -29,11 +29,15 @@ def _shuffled(x: Tensor, order: str, group: int, back: bool = False) -> Tensor:
     if group < 1 or images.shape[1] % group:
         raise ValueError(f"{images.shape[1]} channels cannot be split into {group} groups")
     sizes = group, images.shape[1] // group
-    return Order.named(order).from_aten(images.unflatten(1, sizes[::-1] if back else sizes).transpose(1, 2).flatten(1, 2))
+    return Order.named(order).from_aten(
+        images.unflatten(1, sizes[::-1] if back else sizes).transpose(1, 2).flatten(1, 2)
+    )
 
 
 _SHUFFLE = {**ORDER_SETTING, "group": (1, "How many groups of channels are interleaved (1)")}
-formula("ChannelShuffle", _shuffled, "dY", lambda dy, **s: _shuffled(dy, **s, back=True), arguments=_SHUFFLE, in_place=())
+formula(
+    "ChannelShuffle", _shuffled, "dY", lambda dy, **s: _shuffled(dy, **s, back=True), arguments=_SHUFFLE, in_place=()
+)
 
 _PAD_ARGUMENTS = {
     **ORDER,
@@ -71,13 +75,17 @@ gradient_of("PadImage", "dY -> dX", inputs=1, outputs=1)(pad_image)
 
 
 def _resizer(name: str, is_bilinear: bool) -> None:
-    def resized(x: Tensor, given: Tensor | None = None, *, order: str, height_scale: float, width_scale: float) -> Tensor:
+    def resized(
+        x: Tensor, given: Tensor | None = None, *, order: str, height_scale: float, width_scale: float
+    ) -> Tensor:
         images = _images(x, Order.named(order))
         scales = [height_scale, width_scale] if given is None else given.reshape(-1).tolist()
         if len(scales) != 2 or not all(0 < scale < math.inf for scale in scales):
             raise ValueError(f"needs a positive scale for the height and for the width, got {scales}")
         # Caffe2 multiplies in float32, where 10 * 0.7 is 7.
-        sizes = [torch.sym_int(size * scale * (1 + 2**-24)) for size, scale in zip(images.shape[2:], scales, strict=True)]
+        sizes = [
+            torch.sym_int(size * scale * (1 + 2**-24)) for size, scale in zip(images.shape[2:], scales, strict=True)
+        ]
         if is_bilinear:
             images = functional.interpolate(images, sizes, mode="bilinear", align_corners=True)
         else:
@@ -113,7 +121,8 @@ def _bin_weights(start: Tensor, length: Tensor, bins: int, size: int, ratio: int
 
 
 def _roi_align(
-    x: Tensor, rois: Tensor, order: str, spatial_scale: float, pooled_h: int, pooled_w: int, sampling_ratio: int, aligned: bool
+    x: Tensor, rois: Tensor, order: str, spatial_scale: float, pooled_h: int, pooled_w: int, sampling_ratio: int,
+    aligned: bool,
 ) -> Tensor:  # fmt: skip
     """Pools each box to one size. A row of `rois` is an image's index, which may be left out, and x1, y1, x2, y2."""
     check_floating(x)

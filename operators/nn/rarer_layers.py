@@ -20,7 +20,7 @@ _SELU = {
 }
 elementwise(
     "Selu",
-    lambda x, alpha, scale: aten.elu(x, alpha, scale),
+    aten.elu,
     "Y, dY",
     lambda y, dy, alpha, scale: dy * torch.where(y > 0, scale, y + scale * alpha),
     arguments=_SELU,

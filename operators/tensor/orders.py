@@ -18,7 +18,10 @@ class Order:
 
     @classmethod
     def of(cls, op: Operator) -> "Order":
-        name = op.args.string("order", "NCHW")
+        return cls.named(op.args.string("order", "NCHW"))
+
+    @classmethod
+    def named(cls, name: str) -> "Order":
         if name.upper() not in ("NCHW", "NHWC"):
             raise ValueError(f"order must be NCHW or NHWC, got {name!r}")
         return cls(name.upper() == "NHWC")
