@@ -8,6 +8,7 @@ import fcntl
 import os
 import re
 import secrets
+import shutil
 import time
 import zlib
 from collections.abc import Iterator
@@ -20,17 +21,37 @@ _SECONDS_FOR_OTHER_HOSTS = 3600
 
 
 @contextlib.contextmanager
-def replacing(target: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `target` if the block ends without an error."""
-    _clear_dead_drafts(target)
-    with _locked_draft(target) as (draft, file):
+def replacing(target: Path, *, make_folder: bool = False) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `target` if the block ends without an error.
+
+    With `make_folder`, its folder may be absent, and then appears only with the whole file in it.
+    """
+    new = target.parent if make_folder and not target.parent.exists() else target
+    _clear_dead_drafts(new)
+    with _locked_draft(new) as (draft, file):
         yield file
         file.flush()
         os.fsync(file.fileno())
-        draft.replace(target)
+        if new == target:
+            draft.replace(target)
+        else:
+            _move_with_folder(draft, target)
     # Syncing the folder makes the new name survive a power cut. Some file systems refuse, and the file is whole anyway.
-    with contextlib.suppress(OSError), _opened(target.parent) as folder:
-        os.fsync(folder)
+    for folder in {target.parent, new.parent}:
+        with contextlib.suppress(OSError), _opened(folder) as descriptor:
+            os.fsync(descriptor)
+
+
+def _move_with_folder(draft: Path, target: Path) -> None:
+    (folder := draft.with_suffix(".folder")).mkdir()
+    try:
+        inside = draft.rename(folder / target.name)
+        try:
+            folder.rename(target.parent)
+        except OSError:  # Another writer has made the folder.
+            inside.replace(target)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -1,16 +1,16 @@
-"""Reads a database of either type: once through, or round and round."""
+"""Writes a database of either type, or reads it: once through, or round and round."""
 
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from c2dropout._forks import Renewable
-from c2dropout.files.lmdb_folder import Lmdb
-from c2dropout.files.minidb import Minidb
+from c2dropout.files import lmdb_folder, minidb
 from c2dropout.files.open_files import Database, Record
 
-_TYPES: dict[str, type[Database]] = {"minidb": Minidb, "lmdb": Lmdb}
+_TYPES: dict[str, type[Database]] = {"minidb": minidb.Minidb, "lmdb": lmdb_folder.Lmdb}
+Appender = minidb.Appender | lmdb_folder.Appender
 
 
 def checked_type(db_type: str) -> str:
@@ -19,9 +19,12 @@ def checked_type(db_type: str) -> str:
     return db_type.lower()
 
 
-def check_writable(db_type: str) -> None:
-    if checked_type(db_type) != "minidb":
-        raise ValueError(f'only db_type "minidb" can be written, got "{db_type}"')
+def write(path: str, db_type: str, records: Iterable[Record]) -> None:
+    (lmdb_folder.write if checked_type(db_type) == "lmdb" else minidb.write)(path, records)
+
+
+def open_appender(path: str, db_type: str) -> Appender:
+    return (lmdb_folder.Appender if checked_type(db_type) == "lmdb" else minidb.Appender)(path)
 
 
 def open_database(path: str, db_type: str) -> Database:

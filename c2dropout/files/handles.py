@@ -2,11 +2,9 @@
 
 import enum
 import os
-import weakref
-from typing import BinaryIO
 
 from c2dropout._forks import Guard
-from c2dropout.files import databases, minidb
+from c2dropout.files import databases
 from c2dropout.files.open_files import Database, Record
 
 __all__ = ["Mode", "create_db"]
@@ -63,13 +61,13 @@ class Transaction:
         self._db = db
 
     def put(self, key: str | bytes, value: str | bytes) -> None:
-        """Appends a record. Neither part may be empty."""
+        """Adds a record. In an lmdb it replaces any other with its key."""
         with self._db._appending.lock:
-            minidb.append(self._db._writer(), _as_bytes(key), _as_bytes(value))
+            self._db._writer().put(_as_bytes(key), _as_bytes(value))
 
     def commit(self) -> None:
         """Waits until the records are on the disk."""
-        os.fsync(self._db._writer().fileno())
+        self._db._writer().sync()
 
 
 def _as_bytes(part: object) -> bytes:
@@ -85,20 +83,15 @@ class DB:
         self._path = path
         self._closed = False
         self._database: Database | None = None
-        self._file: BinaryIO | None = None
+        self._file: databases.Appender | None = None
         self._appending = Guard()
         if mode is Mode.read:
             self._database = databases.open_database(path, db_type)
             next(self._database.records(), None)  # A file of another kind should fail here.
             return
-        databases.check_writable(db_type)
         if mode is Mode.new:
-            minidb.write(path, [])
-        elif os.path.exists(path):
-            for _ in minidb.read(path):  # Raises for damage, after which new records could never be read.
-                pass
-        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+            databases.write(path, db_type, [])
+        self._file = databases.open_appender(path, db_type)
 
     def _check_open(self, for_writing: bool) -> None:
         if self._closed:
@@ -107,7 +100,7 @@ class DB:
             needed = "write or Mode.new" if for_writing else "read"
             raise RuntimeError(f'"{self._path}" must be opened with Mode.{needed} for this')
 
-    def _writer(self) -> BinaryIO:
+    def _writer(self) -> databases.Appender:
         self._check_open(for_writing=True)
         assert self._file is not None
         return self._file
@@ -131,7 +124,7 @@ class DB:
 
 
 def create_db(db_type: str, source: str | os.PathLike[str], mode: Mode) -> DB:
-    """Opens the database at `source`. A `db_type` of "minidb" can be read or written, and "lmdb" only read."""
+    """Opens the database at `source`. Its `db_type` is "minidb" or "lmdb"."""
     if not isinstance(mode, Mode):
         raise TypeError(f"create_db: mode must be core.C.Mode.read, write or new, got {mode!r}")
     return DB(db_type, os.fspath(source), mode)

@@ -1,4 +1,4 @@
-"""Reads an lmdb, through the optional `lmdb` package.
+"""Reads and writes an lmdb, through the optional `lmdb` package.
 
 lmdb maps its file, where a read past the end kills the process, so this first checks that all the pages are there.
 The length alone cannot tell, since lmdb does not write the last pages if they are free, and the package has no call
@@ -6,29 +6,37 @@ that lists those. So this reads the list itself, in the 64-bit layouts of LMDB 0
 """
 
 import contextlib
+import errno
 import os
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from c2dropout._forks import Guard
+from c2dropout.files.drafts import draft_of
 from c2dropout.files.open_files import Database, Record
 
 # lmdb allows a process to open each file only once, so readers share it.
 _open: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 _opening = Guard()
+_DATA = "data.mdb"
+_LARGEST = 1 << 40
+"""Of a file that is being written. It reserves only addresses."""
+
+
+def _package() -> Any:
+    try:
+        import lmdb
+    except ImportError as error:
+        raise ImportError('an lmdb needs the lmdb package: pip install "c2dropout[lmdb]"') from error
+    return lmdb
 
 
 class Lmdb(Database):
     def __init__(self, path: str) -> None:
         """`path` is the folder, or the file of data itself."""
-        try:
-            import lmdb
-        except ImportError as error:
-            raise ImportError('reading lmdb needs the lmdb package: pip install "c2dropout[lmdb]"') from error
-
-        data = path if os.path.isfile(path) else os.path.join(path, "data.mdb")
+        lmdb, data = _package(), path if os.path.isfile(path) else os.path.join(path, _DATA)
         if not os.path.isfile(data):
             raise FileNotFoundError(f'"{path}" is not an lmdb folder: there is no file "{data}"')
         super().__init__(data)
@@ -46,7 +54,7 @@ class Lmdb(Database):
         except self._library_error as error:
             if "already open" in str(error):
                 raise ValueError(
-                    f'this process still has "{self._source}" open; call env.close() on it first'
+                    f'this process still has "{self._source}" open; call env.close() or db.close() on it first'
                 ) from error
             raise ValueError(f'"{self._source}" is truncated, damaged or not an lmdb: {error}') from error
 
@@ -67,6 +75,55 @@ class Lmdb(Database):
                     raise ValueError(
                         f'"{self._source}" was changed or truncated while it was being read; finish writing it first'
                     )
+
+
+@contextlib.contextmanager
+def _as_os_errors(prefix: str = "") -> Iterator[None]:
+    library_error = _package().Error
+    try:
+        yield
+    except library_error as error:
+        raise OSError(max(getattr(error, "code", 0), 0) or errno.EIO, f"{prefix}{error}") from error
+
+
+def _put(environment: Any, records: Iterable[Record]) -> None:
+    with environment.begin(write=True) as transaction:
+        for key, value in records:
+            if not 0 < len(key) <= (most := environment.max_key_size()):
+                raise ValueError(f"an lmdb's keys take 1 to {most} bytes, got {len(key)}: {key[:80]!r}")
+            transaction.put(key, value)
+
+
+def write(path: str, records: Iterable[Record]) -> None:
+    """Replaces the lmdb at `path` with these keys and values, or on any failure leaves it as it was."""
+    lmdb, is_one_file = _package(), os.path.isfile(path)
+    with (
+        draft_of(path, "" if is_one_file else _DATA) as draft,
+        _as_os_errors(),
+        lmdb.open(draft.name, _LARGEST, subdir=False, lock=False, sync=False) as environment,
+    ):
+        _put(environment, records)
+    # While a program has the old data open, the old lock file would give its last transaction to readers of the new.
+    with contextlib.suppress(OSError):
+        os.unlink(f"{path}-lock" if is_one_file else os.path.join(path, "lock.mdb"))
+
+
+class Appender:
+    def __init__(self, path: str) -> None:
+        self._prefix = f'cannot write "{path}": '
+        if os.path.isfile(path) or os.path.isfile(os.path.join(path, _DATA)):
+            Lmdb(path)  # Raises if it is truncated.
+        with _as_os_errors(self._prefix):
+            self._environment = _package().open(path, _LARGEST, subdir=not os.path.isfile(path), sync=False)
+        self.close = weakref.finalize(self, self._environment.close)
+
+    def put(self, key: bytes, value: bytes) -> None:
+        with _as_os_errors(self._prefix):
+            _put(self._environment, [(key, value)])
+
+    def sync(self) -> None:
+        with _as_os_errors(self._prefix):
+            self._environment.sync(True)
 
 
 _MAGIC = struct.pack("=I", 0xBEEFC0DE)

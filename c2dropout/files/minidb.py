@@ -1,15 +1,11 @@
 """minidb: records one after another, each two little-endian int32 lengths, a key and a value."""
 
-import contextlib
-import errno
 import os
-import stat
 import struct
+import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import BinaryIO
 
-from c2dropout._atomic import replacing
+from c2dropout.files.drafts import draft_of
 from c2dropout.files.open_files import Database, Record
 
 _LENGTHS = struct.Struct("<ii")
@@ -53,46 +49,30 @@ def read(path: str) -> Iterator[Record]:
 
 def write(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
     """Replaces the file at `path` with these keys and values, or on any failure leaves it as it was."""
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f'cannot write "{path}": there is no folder "{target.parent}"')
-    if target.exists() and not target.is_file():
-        raise ValueError(f'cannot write "{path}": it exists, and is not a regular file')
-    try:
-        _check_writable(target)
-        with replacing(target) as file:
-            _copy_access(target, file.fileno())
-            for key, value in records:
-                file.writelines((_lengths(key, value), key, value))
-            _check_writable(target)
-    except OSError as error:
-        raise OSError(error.errno, f'cannot write "{path}", which is unchanged: {error.strerror or error}') from error
+    with draft_of(path) as file:
+        for key, value in records:
+            file.writelines((_lengths(key, value), key, value))
 
 
-def _check_writable(target: Path) -> None:
-    """A rename asks only for the folder's permission."""
-    if target.exists() and not os.access(target, os.W_OK, effective_ids=True):
-        raise PermissionError(errno.EACCES, "it is write-protected; choose another name, or allow it with `chmod u+w`")
+class Appender:
+    def __init__(self, path: str) -> None:
+        for _ in read(path) if os.path.exists(path) else ():  # Raises for damage, which would hide new records.
+            pass
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)
 
+    def put(self, key: bytes, value: bytes) -> None:
+        """Adds a whole record, or nothing: after part of one, no later record could be read."""
+        rest, end = memoryview(b"".join((_lengths(key, value), key, value))), self._file.seek(0, os.SEEK_END)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except BaseException:
+            self._file.truncate(end)
+            raise
 
-def _copy_access(target: Path, draft: int) -> None:
-    if target.exists():
-        old = target.stat()
-        for owner in (-1, old.st_uid):  # Only root may give a file away, but a member of its group may keep that.
-            with contextlib.suppress(OSError):
-                os.fchown(draft, owner, old.st_gid)
-        os.fchmod(draft, stat.S_IMODE(old.st_mode))
-
-
-def append(file: BinaryIO, key: bytes, value: bytes) -> None:
-    """Adds a whole record to an unbuffered file, or nothing: after part of one, no later record could be read."""
-    rest, end = memoryview(b"".join((_lengths(key, value), key, value))), file.seek(0, os.SEEK_END)
-    try:
-        while rest:
-            rest = rest[file.write(rest) :]
-    except BaseException:
-        file.truncate(end)
-        raise
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
 
 
 def _lengths(key: bytes, value: bytes) -> bytes:

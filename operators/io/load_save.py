@@ -12,15 +12,15 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.registry import Run, stops_gradient
 from c2dropout.core.runtime.blobs import Blob, Output
 from c2dropout.core.runtime.operator import Operator
-from c2dropout.files import databases, minidb
+from c2dropout.files import databases
 from c2dropout.files.open_files import Database
 from c2dropout.operators.common import register_io
 from c2dropout.operators.io import checkpoint_names
 from c2dropout.operators.io.saved_blobs import CHUNK_MARK, SavedBlob, to_records
 
 _FILE_ARGUMENTS = {
-    "db": "The file's name",
-    "db_type": "`minidb`. Load also reads `lmdb`",
+    "db": "The file, or an lmdb's folder",
+    "db_type": "`minidb` or `lmdb`",
     "absolute_path": "Takes the name as it is, and not as one under `workspace.RootFolder()`",
     "strip_prefix": "Removes the first match of this text, and all before it, from each blob's name",
 }
@@ -75,7 +75,7 @@ def _check_names(names: Sequence[str], count: int, argument: str) -> None:
 
 
 def _saver(op: Operator) -> Callable[[str, Sequence[object]], None]:
-    databases.check_writable(op.args.string("db_type"))
+    db_type = databases.checked_type(op.args.string("db_type"))
     if "options" in op.args:
         raise ValueError("argument options is not supported; chunk_size is")
     prefix, overrides = op.args.string("strip_prefix", ""), op.args.strings("blob_name_overrides", None)
@@ -93,8 +93,9 @@ def _saver(op: Operator) -> Callable[[str, Sequence[object]], None]:
 
     def write(path: str, values: Sequence[object]) -> None:
         blobs = zip(names, values, strict=True)
+        records = (record for name, value in blobs for record in to_records(name, value, chunk_size))
         with _explaining_paths(op):
-            minidb.write(path, (record for name, value in blobs for record in to_records(name, value, chunk_size)))
+            databases.write(path, db_type, records)
 
     return write
 

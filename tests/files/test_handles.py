@@ -43,7 +43,7 @@ def read_past_the_end():
     ("mistake", "message"),
     [
         (lambda: opened("w"), "mode must be core.C.Mode"),
-        (lambda: opened(Mode.new, "lmdb"), 'only db_type "minidb" can be written'),
+        (lambda: opened(Mode.new, "leveldb"), 'must be "minidb" or "lmdb"'),
         (lambda: opened(Mode.new, "leveldb"), 'got "leveldb"'),
         (lambda: core.C.create_db("minidb", "absent", Mode.read), 'no file "absent"'),
         (lambda: opened(Mode.read).new_transaction(), "must be opened with Mode.write"),

@@ -115,7 +115,7 @@ def test_checkpoints_go_under_the_root_folder():
     ("operator_type", "arguments", "message"),
     [
         ("Save", {"db_type": "leveldb"}, 'got "leveldb"'),
-        ("Save", {"db_type": "lmdb"}, "can be written"),
+        ("Save", {"db_type": "leveldb"}, "db_type must be"),
         ("Save", {"db": "nowhere/db"}, "there is no folder"),
         ("Save", {"db": "."}, "not a regular file"),
         ("Save", {"options": b""}, "options is not supported"),
