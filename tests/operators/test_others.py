@@ -81,7 +81,7 @@ def test_gradients(device, kind, n, m, in_place):
         ("Accuracy", [ones(2, 3), ones(2)], {}, "labels must be int32 or int64"),
         ("Accuracy", [ones(2, 0), ints(0, 0)], {}, "two dimensions and a class"),
         ("Gather", [ones(2, 3), ints(2)], {}, "indices must be between -2 and 1, got 2"),
-        ("Gather", [ones(2, 3), ints(0)], {"match_outer": 1}, "not supported"),
+        ("Gather", [ones(2, 3), ints(0)], {"match_outer": 1, "axis": 1}, r"shape must start with \[2\]"),
         ("SparseToDense", [ints(5), ones(1, 3), ones(2, 3)], {}, "got 5"),
         ("ScatterWeightedSum", [ones(2, 3), ones(1), ints(9), ones(1, 3), ones(1)], {}, "got 9"),
         ("UnsortedSegmentSum", [ones(1, 3), ints(-1)], {}, "got -1"),
