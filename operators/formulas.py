@@ -34,9 +34,11 @@ def _engine(
             if check is not None:
                 check(*inputs)
             operands = [read_integers(op, x, f"input {i}") if i in sizes else x for i, x in enumerate(inputs)]
-            results = function(*operands, **values)
+            results = _listed(function(*operands, **values))
+            if len(results) < len(op.outputs):
+                raise ValueError(f"has {len(op.outputs)} outputs, but these inputs give only {len(results)}")
             # A copy keeps the output's memory from run to run, and with it the steps of the operators that read it.
-            for output, result in zip(op.outputs, _listed(results), strict=False):
+            for output, result in zip(op.outputs, results, strict=False):
                 output.copy(result)
 
         return run

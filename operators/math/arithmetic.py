@@ -15,6 +15,7 @@ from c2dropout.operators.common import (
     gradient_of,
     gradient_rule,
 )
+from c2dropout.operators.formulas import formula
 from c2dropout.operators.tensor.orders import ORDER
 
 _ARGUMENTS = {
@@ -176,6 +177,15 @@ def scale(op: Operator) -> Run:
     (y,) = op.outputs
     factor = op.args.float("scale", 1.0)
     return prepared(lambda x: [step(torch.mul, x, factor, out=y.like(x))])
+
+
+formula(
+    "ScaleBlobs",
+    lambda *blobs, scale: [x * scale for x in blobs],
+    arguments={"scale": (1.0, "The factor (1)")},
+    inputs=(1, None),
+    outputs=(1, None),
+)
 
 
 def _register_unary(name: str, function: Callable[..., object], floats_only: bool, in_place: bool = True) -> None:

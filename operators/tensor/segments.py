@@ -1,11 +1,13 @@
 """Operators on groups of a tensor's rows. Each row has a segment id, or each run of rows has a length."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from c2dropout.core import stops_gradient
+from c2dropout.core import Gradient, register_gradient, stops_gradient
 from c2dropout.operators.common import check_floating, checked_indices, gradient_rule, widened
 from c2dropout.operators.formulas import formula
 from c2dropout.operators.tensor.sparse import as_slices, row_count
@@ -67,9 +69,106 @@ def _positions(lengths: Tensor) -> Tensor:
     return torch.arange(len(ids), device=ids.device) - _starts(lengths)[ids]
 
 
+def _gather(x: Tensor, lengths: Tensor, indices: Tensor) -> Tensor:
+    """The rows of the chosen segments."""
+    _ids(lengths, x.shape[0])
+    chosen = checked_indices(indices, lengths.numel(), "indices")
+    sizes = lengths.flatten()[chosen]
+    return x[_starts(lengths)[chosen][_ids(sizes)] + _positions(sizes)]
+
+
 _register("Sum", mean=False)
 _register("Mean", mean=True)
 formula("LengthsToSegmentIds", lambda lengths: _ids(lengths).int())
 formula("LengthsToRanges", lambda lengths: torch.stack((_starts(lengths), lengths.flatten()), 1).int())
 formula("LengthsRangeFill", lambda lengths: _positions(lengths).int())
-stops_gradient("LengthsToSegmentIds", "LengthsToRanges", "LengthsRangeFill")
+formula("LengthsGather", _gather, inputs=3)
+formula("SegmentIdsToLengths", lambda ids: _reduce(False, torch.ones_like(ids), ids, -1).int())
+formula(
+    "LengthsToOffsets",
+    lambda lengths, include_last_offset: _starts(pad(lengths.flatten(), (0, int(include_last_offset)))).int(),
+    arguments={"include_last_offset": (False, "Adds the total length at the end")},
+)
+stops_gradient("LengthsToSegmentIds", "LengthsToRanges", "LengthsRangeFill", "LengthsToOffsets", "SegmentIdsToLengths")
+
+
+def _present(lengths: Tensor, width: int) -> Tensor:
+    return torch.arange(width, device=lengths.device) < _checked(lengths).unsqueeze(1)
+
+
+def _pack(
+    lengths: Tensor, x: Tensor, model: Tensor | None = None, *, max_length: int, pad_minf: bool, **_: bool
+) -> tuple[Tensor, Tensor]:
+    """One padded row for each segment, and which of its places are not padding. `model` has the result's shape."""
+    ids, positions = _ids(lengths, x.shape[0]), _positions(lengths)
+    longest = row_count(positions)
+    width = model.shape[1] if model is not None else longest if max_length < 0 else max_length
+    packed = x.new_full((lengths.numel(), max(width, longest), *x.shape[1:]), -math.inf if pad_minf else 0)
+    return packed.index_put((ids, positions), x)[:, :width], _present(lengths, width)
+
+
+def _unpack(lengths: Tensor, packed: Tensor, max_length: int) -> Tensor:
+    if packed.dim() < 2 or packed.shape[0] != lengths.numel() or max_length not in (-1, packed.shape[1]):
+        raise ValueError(f"shape {list(packed.shape)} does not fit {lengths.numel()} lengths and max_length")
+    if max_length < 0:
+        checked_indices(lengths, packed.shape[1] + 1, "the lengths")
+    return packed[_present(lengths, packed.shape[1])]
+
+
+_WIDTH = {"max_length": (-1, "The size of the padded axis, at which longer segments are cut off (the longest's)")}
+_PACKING = {
+    **_WIDTH,
+    "pad_minf": (False, "Pads with minus infinity, and not with 0"),
+    "return_presence_mask": (False, "Goes with a second output, which is true wherever the first is not padding"),
+}
+formula("PackSegments", _pack, inputs=(2, 3), outputs=(1, 2), arguments=_PACKING)
+formula("UnpackSegments", _unpack, inputs=2, arguments=_WIDTH)
+gradient_rule("UnpackSegments", "PackSegments", "X0, dY, X1 -> dX1")
+
+
+@register_gradient("PackSegments")
+def pack_rule(g: Gradient) -> None:
+    # Without max_length, segments that were cut off raise, where they would give a gradient with too few rows.
+    g.emit("UnpackSegments", [g.input_value(0), g.output_grad()], [g.input_grad(1)], inherit=False)
+
+
+def _margins(x: Tensor, lengths: Tensor | None, padding_width: int, end_padding_width: int) -> tuple[Tensor, int, int]:
+    """The lengths, which by default make X one segment, and the padding before and after each segment."""
+    if padding_width < 0:
+        raise ValueError(f"padding_width must not be negative, got {padding_width}")
+    lengths = x.new_full((1,), x.shape[0], dtype=torch.int32) if lengths is None else lengths
+    return lengths, padding_width, padding_width if end_padding_width < 0 else end_padding_width
+
+
+def _add_padding(x: Tensor, lengths: Tensor | None = None, *fills: Tensor, **widths: int) -> tuple[Tensor, Tensor]:
+    """AddPadding(X[, lengths[, start row[, end row]]]). The start row is zeros by default, and the end row is it."""
+    lengths, before, after = _margins(x, lengths, **widths)
+    ids, count = _ids(lengths, x.shape[0]), lengths.numel()
+    rows = [fill.reshape(x.shape[1:]) for fill in fills or [x.new_zeros(x.shape[1:])]]
+    # A stable sort by segment puts each one's start rows, its own rows and its end rows in that order.
+    starts, ends = (torch.arange(count, device=x.device).repeat(width) for width in (before, after))
+    joined = torch.cat((rows[0].expand(len(starts), *x.shape[1:]), x, rows[-1].expand(len(ends), *x.shape[1:])))
+    return joined[torch.cat((starts, ids, ends)).argsort(stable=True)], lengths + (before + after)
+
+
+def _remove_padding(x: Tensor, lengths: Tensor | None = None, **widths: int) -> tuple[Tensor, Tensor]:
+    lengths, before, after = _margins(x, lengths, **widths)
+    ends = checked_indices(lengths, 2**31, "the lengths", lowest=before + after)[_ids(lengths, x.shape[0])] - after
+    positions = _positions(lengths)
+    return x[(positions >= before) & (positions < ends)], lengths - (before + after)
+
+
+_MARGINS = {
+    "padding_width": (1, "The rows of padding before each segment (1)"),
+    "end_padding_width": (-1, "Those after it (as many)"),
+}
+formula("AddPadding", _add_padding, inputs=(1, 4), outputs=(1, 2), arguments=_MARGINS)
+formula("RemovePadding", _remove_padding, inputs=(1, 2), outputs=(1, 2), arguments=_MARGINS)
+
+
+@register_gradient("AddPadding", "RemovePadding")
+def padding_rule(g: Gradient) -> None:
+    if len(g.inputs) > 2 or len(g.outputs) < len(g.inputs):
+        raise ValueError("its gradient needs a second output, for the new lengths, and padding of zeros")
+    opposite = "RemovePadding" if g.forward.type == "AddPadding" else "AddPadding"
+    g.emit(opposite, [g.output_grad(), *g.outputs[1 : len(g.inputs)]], [g.input_grad()])

@@ -150,3 +150,28 @@ for _kind in ("FrontSum", "BackMean"):
     forward(
         f"Reduce{_kind}Gradient", X, np.array([2, 2, 3] if _kind == "FrontSum" else [2, 3, 4]), name="_of_older_nets"
     )
+forward("LengthsToOffsets", ints(2, 0, 3))
+forward("LengthsToOffsets", ints(2, 0, 3), name="_and_total", include_last_offset=True)
+forward("SegmentIdsToLengths", ints(0, 0, 2))
+forward("LengthsGather", values(5, 2), ints(2, 0, 3), ints(2, 1, 0, 2))
+operator("PackSegments", ints(1, 0, 2), values(3, 2))
+forward("PackSegments", ints(1, 3), values(4), name="_cut", outputs=2, max_length=2, return_presence_mask=True)
+forward("PackSegments", ints(1, 2), values(3), name="_infinite", pad_minf=True)
+operator("UnpackSegments", ints(1, 3), CUBE, name="_full")
+operator("AddPadding", values(3, 2), ints(1, 0, 2), outputs=2, end_padding_width=2)
+forward("AddPadding", values(3, 2), ints(1, 2), values(2), values(2, seed=1), name="_rows", padding_width=2)
+operator("RemovePadding", values(5, 2), ints(2, 3), outputs=2)
+operator("RemovePadding", values(5), name="_one_segment", end_padding_width=0)
+forward("ScaleBlobs", X, CUBE, outputs=2, scale=0.5)
+
+
+def cast_to_strings():
+    found = []
+    for numbers in (ints([-3, 40]), np.array([0.5, 1 / 3, 1e10], np.float32)):
+        workspace.FeedBlob("x", numbers)
+        workspace.RunOperatorOnce(core.CreateOperator("Cast", "x", "y", to=core.DataType.STRING))
+        found.append(workspace.FetchBlob("y").astype(str).tolist())
+    return found
+
+
+STRUCTURES["cast_to_strings"] = cast_to_strings

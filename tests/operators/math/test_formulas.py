@@ -48,6 +48,10 @@ X, MASK = reals(2, 3), np.array([True, False])
         ("LengthsSum", [X, ints(1, 2)], {}, "add up to the 2 rows of the data, got 3"),
         ("LengthsSum", [X, ints(3, -1)], {}, "the lengths must be between 0 and .*, got -1"),
         ("UnsortedSegmentSumGradient", [X, ints(2)], {}, "between 0 and 1, got 2"),
+        ("PackSegments", [ints(1, 2), X], {}, "add up to the 2 rows"),
+        ("UnpackSegments", [ints(1, 4), X], {}, "between 0 and 3, got 4"),
+        ("RemovePadding", [X, ints(1, 1)], {}, "between 2 and .*, got 1"),
+        ("LengthsGather", [X, ints(1, 1), ints(2)], {}, "between 0 and 1, got 2"),
         ("NanCheck", [np.array([[1, np.nan]])], {}, r"element \[0, 1\] is NaN or infinite"),
         ("EnforceFinite", [np.array([np.inf])], {}, "NaN or infinite"),
         ("Assert", [MASK], {"error_msg": "too few"}, r"element \[1\] is false: too few"),
@@ -129,3 +133,12 @@ def test_shapes_are_inferred_with_their_gradients(kind, inputs, arguments):
     shapes, _ = workspace.InferShapesAndTypes([net])
     workspace.RunNetOnce(net)
     assert [shapes[name] for name in ("y", "in0_grad")] == [list(workspace.FetchBlob("y").shape), list(X.shape)]
+
+
+def test_the_gradient_of_unpacked_segments_has_the_padded_shape(device):
+    net = core.Net("net")
+    net.AddGradientOperators([net.UnpackSegments(["lengths", "x"], "y")])
+    workspace.FeedBlob("lengths", ints(2, 1))
+    workspace.FeedBlob("x", X)
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlob("x_grad").tolist() == [[1, 1, 0], [1, 0, 0]]
