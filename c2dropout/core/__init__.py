@@ -1,8 +1,10 @@
 """Builds nets, generates their gradients, and registers operators."""
 
+from typing import TYPE_CHECKING
+
 from c2dropout.core import scope
 from c2dropout.core.arguments import Arguments
-from c2dropout.core.autodiff.backward import GradientRegistry
+from c2dropout.core.autodiff.backward import IR, GradientRegistry
 from c2dropout.core.autodiff.gradient import Gradient
 from c2dropout.core.building.definitions import CreateOperator
 from c2dropout.core.building.net import Net
@@ -21,6 +23,7 @@ from c2dropout.core.registry import (
     SetGlobalEnginePref,
     SetOpEnginePref,
     SetPerOpEnginePref,
+    operator_types,
     register_engine,
     register_gradient,
     register_operator,
@@ -33,6 +36,7 @@ from c2dropout.core.scope import CurrentDeviceScope, CurrentNameScope, DeviceSco
 from c2dropout.files import handles as C
 
 __all__ = [
+    "IR",
     "Arguments",
     "BlobReference",
     "C",
@@ -76,3 +80,10 @@ __all__ = [
     "scope",
     "stops_gradient",
 ]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name != "_REGISTERED_OPERATORS":  # Scripts look types up in it.
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return set(operator_types())

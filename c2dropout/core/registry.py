@@ -44,6 +44,8 @@ class Entry:
 
 
 _entries: dict[str, Entry] = {}
+fallback_gradients: dict[str, GradientRule] = {}
+"""From `GradientRegistry.RegisterGradient`, for types that have no rule or are not registered."""
 _engine_names = {DEFAULT, *_CAFFE2_ENGINES}
 _global_preferences: dict[str, list[str]] = {}
 _operator_preferences: dict[tuple[str, str], list[str]] = {}
@@ -202,6 +204,11 @@ def register_gradient(*names: str) -> Callable[[_F], _F]:
         return rule
 
     return decorate
+
+
+def gradient_rule(operator_type: str) -> GradientRule | None:
+    own = entry(operator_type).gradient if IsOperator(operator_type) else None
+    return own or fallback_gradients.get(operator_type)
 
 
 def pass_nothing_back(gradient: object) -> None:

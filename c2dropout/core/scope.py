@@ -51,9 +51,9 @@ def NameScope(prefix: str, reset: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def DeviceScope(scope: caffe2_pb2.DeviceOption | None, node_name: str | None = None) -> Iterator[None]:
     """Makes `scope` the device of new operators and fed blobs. It inherits the outer node name and extra info."""
-    if scope is None and not node_name:
+    if not scope and not node_name:
         raise TypeError("DeviceScope needs a DeviceOption or a node name")
-    inner = caffe2_pb2.DeviceOption() if scope is None else copy_of(as_message(scope, caffe2_pb2.DeviceOption))
+    inner = caffe2_pb2.DeviceOption() if not scope else copy_of(as_message(scope, caffe2_pb2.DeviceOption))
     if node_name:
         inner.node_name = node_name
     if (outer := _current.device) is not None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from c2dropout.core import GlobalInit
@@ -26,7 +27,7 @@ from c2dropout.workspace.nets import (
     set_dropout_state,
 )
 from c2dropout.workspace.objects import Workspace
-from c2dropout.workspace.plans import RunPlan
+from c2dropout.workspace.plans import RunPlan, RunPlanInBackground
 from c2dropout.workspace.predictor import Predictor
 from c2dropout.workspace.spaces import (
     CurrentWorkspace,
@@ -66,6 +67,8 @@ __all__ = [
     "GetBlobSizeBytes",
     "GetCUDAVersion",
     "GetCuDNNVersion",
+    "GetCudaPeerAccessPattern",
+    "GetGpuPeerAccessPattern",
     "GetNameScope",
     "GetNetName",
     "GlobalInit",
@@ -85,6 +88,7 @@ __all__ = [
     "RunOperatorOnce",
     "RunOperatorsOnce",
     "RunPlan",
+    "RunPlanInBackground",
     "SerializeBlob",
     "StringifyBlobName",
     "StringifyProto",
@@ -98,6 +102,7 @@ __all__ = [
     "fetch_tensor",
     "get_dropout_state",
     "has_cuda_support",
+    "has_fbgemm",
     "has_gpu_support",
     "has_hip_support",
     "set_dropout_state",
@@ -120,6 +125,13 @@ def GetCUDAVersion() -> int:
     return 1000 * int(major) + 10 * int(minor)
 
 
+def GetGpuPeerAccessPattern() -> Any:
+    """A square array of bools that says which GPU can read which other's memory."""
+    count = NumCudaDevices()
+    pairs = [a == b or torch.cuda.can_device_access_peer(a, b) for a in range(count) for b in range(count)]
+    return np.array(pairs, bool).reshape(count, count)
+
+
 def StringifyProto(obj: Any) -> bytes:
     """The bytes of a protobuf message, or of a Net or Plan. Bytes are returned as they are."""
     message = obj.Proto() if hasattr(obj, "Proto") else obj
@@ -128,9 +140,10 @@ def StringifyProto(obj: Any) -> bytes:
     return message if isinstance(message, bytes) else bytes(message.SerializeToString())
 
 
+GetCudaPeerAccessPattern = GetGpuPeerAccessPattern
 FetchTorch = fetch_tensor
 NumGpuDevices = NumCudaDevices
 GpuDeviceType = caffe2_pb2.CUDA
 # Scripts take this to mean that a GPU can be used. Counting devices starts no CUDA context.
 has_gpu_support = has_cuda_support = NumCudaDevices() > 0
-has_hip_support = False
+has_hip_support = has_fbgemm = False

@@ -178,9 +178,11 @@ def fetch_tensor(name: BlobLike) -> Tensor:
 
 
 def GetBlobSizeBytes(name: BlobLike) -> int:
-    """The bytes of tensor data in a blob. For a mask, that is one bit per element."""
+    """The bytes of tensor data in a blob. For a mask, that is one bit per element, and for strings their lengths."""
     value = existing_blob(name).value
     tensor = value.bits if isinstance(value, PackedMask) else value
+    if isinstance(value, np.ndarray):
+        return sum(map(len, value.flat))
     return tensor.nbytes if isinstance(tensor, Tensor) else 0
 
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from c2dropout.core import Arguments, Gradient, Operator, OperatorError, Output, Run, register_gradient
-from c2dropout.core.building.python_functions import PASS_WORKSPACE, PROTECTED, Function, functions_for
+from c2dropout.core.building.python_functions import PASS_WORKSPACE, PROTECTED, FunctionOrBuilder, built, functions_for
 from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.runtime.blobs import PackedMask
 from c2dropout.operators.common import host_array, register_io
@@ -127,7 +127,7 @@ def _token(args: Arguments) -> str:
     return args.string("token")
 
 
-def _backward(args: Arguments) -> Function:
+def _backward(args: Arguments) -> FunctionOrBuilder:
     token = _token(args)
     if (function := functions_for(token).backward) is None:
         raise ValueError(f'function "{token}" has no gradient; pass grad_f to net.Python')
@@ -149,8 +149,8 @@ def _as_both(label: str, error: Exception) -> Exception:
     return made
 
 
-def _calling(op: Operator, function: Function, is_gradient: bool) -> Run:
-    names, blobs = list(op.definition.input), list(op.input_blobs)
+def _calling(op: Operator, given: FunctionOrBuilder, is_gradient: bool) -> Run:
+    function, names, blobs = built(given), list(op.definition.input), list(op.input_blobs)
     signature = [_token(op.args), *names, *op.definition.output]
     protected = {name for position, name in enumerate(names) if position in op.args.ints(PROTECTED, ())}
     only_read = {blob.name: blob for blob in blobs if blob not in op.output_blobs}

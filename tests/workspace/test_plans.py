@@ -49,7 +49,7 @@ def test_masks_go_on_from_one_step_to_the_next(device):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"concurrent_substeps": True}, "concurrent_substeps is not supported"),
+        ({"concurrent_substeps": True, "substep": [{"network": ["net"]}] * 2}, "concurrent substeps write blob"),
         ({"substep": [{"run_every_ms": 5}]}, "run_every_ms is not supported"),
         ({"network": ["nett"]}, "not in the plan; did you mean net"),
         ({"network": ["net"], "substep": [{}]}, "nets or substeps, not both"),

@@ -2,11 +2,11 @@
 
 import collections
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from c2dropout.core import registry
-from c2dropout.core.autodiff.gradient import Flow, Gradient, Read, operator_beside, varying_reads
+from c2dropout.core.autodiff.gradient import Flow, Gradient, Read, apply_function, operator_beside, varying_reads
 from c2dropout.core.autodiff.overwrites import Overwrites
 from c2dropout.core.building.references import BlobLike, BlobReference, GradientSlice, as_list, blob_name
 from c2dropout.core.devices import DeviceOption
@@ -67,7 +67,7 @@ def _can_overwrite(trial: Gradient, arriving: str) -> bool:
     writer = next((op for op in operators if successor in op.output), None)
     if writer is None or any(arriving in op.input for op in operators):
         return False
-    allowed = registry.IsOperator(writer.type) and registry.entry(writer.type).schema.in_place
+    allowed = not registry.IsOperator(writer.type) or registry.entry(writer.type).schema.in_place
     target = list(writer.output).index(successor)
     pairs = [(source, target) for source, name in enumerate(writer.input) if name == arriving]
     return allowed is True or all(pair in (allowed or ()) for pair in pairs)
@@ -130,10 +130,11 @@ class _Walk:
 
     def _differentiate(self, position: int, flows: list[Flow | None]) -> None:
         forward = self._operators[position]
-        rule = registry.entry(forward.type).gradient
+        rule = registry.gradient_rule(forward.type)
+        if rule is None or registry.IsOperator(forward.type):
+            registry.entry(forward.type).schema.check(forward)
         if rule is None:
             raise ValueError("has no gradient; put a StopGradient after it, or add one with core.register_gradient")
-        registry.entry(forward.type).schema.check(forward)
         claimed: list[str] = []
 
         def claim(blob: str) -> str:
@@ -243,6 +244,19 @@ class GradientRegistry:
     """Caffe2's entry points to gradient generation."""
 
     @staticmethod
+    def RegisterGradient(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """A decorator for the gradient function of a type that has no rule. The type need not be registered.
+
+        The function gets the OperatorDef and its outputs' gradients, and returns operators and the inputs' gradients.
+        """
+
+        def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+            registry.fallback_gradients[op_type] = functools.partial(apply_function, function)
+            return function
+
+        return decorate
+
+    @staticmethod
     def GetBackwardPass(
         operators: Sequence[caffe2_pb2.OperatorDef], ys: Targets
     ) -> tuple[list[caffe2_pb2.OperatorDef], GradientMap]:
@@ -262,3 +276,14 @@ class GradientRegistry:
         given = {name: gradient for name, gradient in zip(op.output, g_output, strict=False) if gradient is not None}
         operators, gradients = GradientRegistry.GetBackwardPass([op], given)
         return operators, [gradients.get(name) for name in op.input]
+
+
+class IR:
+    """A list of operators to differentiate."""
+
+    def __init__(self, operators: Iterable[caffe2_pb2.OperatorDef]) -> None:
+        self._operators = list(operators)
+
+    def GetBackwardPass(self, ys: Targets) -> tuple[list[caffe2_pb2.OperatorDef], GradientMap]:
+        """As `GradientRegistry.GetBackwardPass`."""
+        return GradientRegistry.GetBackwardPass(self._operators, ys)

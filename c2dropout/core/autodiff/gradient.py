@@ -1,12 +1,13 @@
 """What a gradient rule works with: one operator's names, and a list of the operators that compute its gradient."""
 
+import collections
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from c2dropout.core import registry
 from c2dropout.core.arguments import Arguments, MakeArgument
-from c2dropout.core.building.references import GradientSlice
-from c2dropout.proto import caffe2_pb2
+from c2dropout.core.building.references import GradientSlice, blob_name
+from c2dropout.proto import as_message, caffe2_pb2, copy_of
 
 Flow = str | GradientSlice
 """The blob that holds a dense gradient, or the two that hold a sparse one."""
@@ -92,6 +93,38 @@ class Gradient:
         self.operators.append(made)
 
 
+def apply_function(function: Callable[..., Any], g: Gradient) -> None:
+    """The rule for a function in Caffe2's style, which names its own gradients. The walk's names replace those."""
+    made, results = function(g.forward, list(g.output_flows))
+    listed = made if isinstance(made, list | tuple) else [] if made is None else [made]
+    operators = [copy_of(as_message(op, caffe2_pb2.OperatorDef)) for op in listed]
+    if len(results) != len(g.inputs):
+        raise ValueError(f"its gradient function must name {len(g.inputs)} gradients, got {len(results)}")
+    writes = collections.Counter(name for op in operators for name in op.output)
+    pending: dict[str, list[str]] = collections.defaultdict(list)
+    """For each of the function's names, the walk's. An operator that reads a blob twice writes its gradient twice."""
+
+    def renamed(given: Any, stem: str) -> str:
+        name = blob_name(given)
+        if len(pending[name]) < writes[name]:
+            pending[name].append(g._claim(stem))
+        return pending[name][-1] if pending[name] else name
+
+    for position, (name, result) in enumerate(zip(g.inputs, results, strict=True)):
+        if isinstance(result, tuple):
+            g.pass_on(position, GradientSlice(*map(renamed, result, (f"{name}_indices", f"{name}_values"))))
+        elif result is not None:
+            g.pass_on(position, renamed(result, name))
+    latest: dict[str, str] = {}
+    for op in operators:
+        op.input[:] = [latest.get(name, name) for name in op.input]
+        for position, name in enumerate(op.output):
+            if pending[name]:
+                latest[name] = pending[name].pop(0)
+            op.output[position] = latest.get(name, name)
+    g.operators += operators
+
+
 Read = tuple[int, str]
 """An operator's position, and the name of one of its inputs."""
 
@@ -119,4 +152,4 @@ def varying_reads(operators: Sequence[caffe2_pb2.OperatorDef], reached: Collecti
 
 
 def _passes_gradients(kind: str) -> bool:
-    return registry.IsOperator(kind) and registry.entry(kind).gradient not in (None, registry.pass_nothing_back)
+    return registry.gradient_rule(kind) not in (None, registry.pass_nothing_back)

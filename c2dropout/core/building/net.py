@@ -1,6 +1,7 @@
 """Net: builds a NetDef, one operator at a time."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,7 @@ class Net:
         self._index = BlobIndex()
         self._reserved: set[str] = set()
         self._blob_count = 0
+        self._callers: dict[int, tuple[str, int, str]] = {}
 
     def Name(self) -> str:
         """The name under which the workspace knows this net."""
@@ -84,6 +86,8 @@ class Net:
         definition = CreateOperator(operator_type, inputs, outputs, **kwargs)
         defined = self._blobs().defined
         self._net.external_input.extend(name for name in dict.fromkeys(definition.input) if name not in defined)
+        caller = sys._getframe(1)
+        self._callers[len(self._net.op)] = caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name
         self._net.op.append(definition)
         references = tuple(BlobReference(name, self) for name in definition.output)
         return references[0] if len(references) == 1 else references or None
@@ -100,7 +104,7 @@ class Net:
         """Returns a function that adds an operator, as in `net.Python(f)(inputs, outputs)`.
 
         Args:
-            f: Each run calls `f(inputs, outputs)`. A `(builder, args, kwargs)` tuple is called now, to make `f`.
+            f: Each run calls `f(inputs, outputs)`. A `(builder, args, kwargs)` tuple makes `f` for each created net.
             grad_f: Reads the inputs, the outputs and the outputs' gradients, and writes the inputs' gradients.
             python_func_type: Wraps `f` in an object with `forward` and `backward`, in place of `grad_f`.
             pass_workspace: Gives both functions the `workspace.Workspace` as a third argument.
@@ -108,6 +112,12 @@ class Net:
         """
         given = python_arguments(f, grad_f, python_func_type, pass_workspace, grad_output_indices, grad_input_indices)
         return functools.partial(self._add_operator, "Python", **given)
+
+    def PopulateProtoWithFileName(self) -> None:
+        """Names each operator after the call that added it, as `file:line:function`."""
+        for position, definition in enumerate(self._net.op):
+            if position in self._callers:
+                definition.name = "{}:{}:{}".format(*self._callers[position])
 
     def extend_ops(self, new_ops: Iterable[caffe2_pb2.OperatorDef]) -> None:
         """Appends copies of these definitions. No scope applies, and no input is declared."""

@@ -18,8 +18,8 @@ FunctionOrBuilder = Function | tuple[Function, Sequence[Any], dict[str, Any]]
 
 
 class Functions(NamedTuple):
-    forward: Function
-    backward: Function | None
+    forward: FunctionOrBuilder
+    backward: FunctionOrBuilder | None
 
 
 _by_token: dict[str, Functions] = {}
@@ -34,7 +34,7 @@ def functions_for(token: str) -> Functions:
     return _by_token[token]
 
 
-def _built(given: FunctionOrBuilder) -> Function:
+def built(given: FunctionOrBuilder) -> Function:
     function = given[0](*given[1], **given[2]) if isinstance(given, tuple) else given
     if not callable(function):
         raise TypeError(f"a Python operator needs a function, got {type(function).__name__}")
@@ -63,12 +63,13 @@ def python_arguments(
     grad_input_indices: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Registers the functions, and returns the arguments of an operator that calls them."""
-    functions = Functions(_built(f), None if grad_f is None else _built(grad_f))
-    stem = getattr(functions.forward, "__name__", type(functions.forward).__name__)
+    functions = Functions(f, grad_f)
+    named, *_ = [built(each[0] if isinstance(each, tuple) else each) for each in (f, f if grad_f is None else grad_f)]
+    stem = getattr(named, "__name__", type(named).__name__)
     if python_func_type is not None:
         if grad_f is not None:
             raise ValueError("a Python operator takes grad_f or python_func_type, not both")
-        wrapper = python_func_type(functions.forward)
+        wrapper = python_func_type(built(f))
         functions = Functions(wrapper.forward, wrapper.backward)
     return {
         "grad_output_indices": grad_output_indices or [],
