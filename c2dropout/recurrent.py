@@ -158,7 +158,7 @@ def retrieve_step_blobs(net: core.Net, prefix: str = "rnn") -> list[bytes]:
     Raises:
         ValueError: A RecurrentNetwork has not run, or was built with `forward_only`.
     """
-    found = {}
+    found: dict[str, object] = {}
     for op in as_net_definition(net).op:
         if op.type == "RecurrentNetwork":
             tape = existing_blob(op.output[-1]).value if workspace.HasBlob(op.output[-1]) else None

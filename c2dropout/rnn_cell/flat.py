@@ -101,7 +101,7 @@ def cudnn_LSTM(
     Every blob that is named by a string is looked for under `scope`. All sequences are full.
 
     Args:
-        initial_states: The hidden state and the cell, each [num_layers, batch, dim_out].
+        initial_states: The hidden state and the cell, each [num_layers, batch, dim_out] or another shape of that size.
         recurrent_params, input_params: Blobs that gates start from in every layer, by `GetLSTMParamNames`'s names.
             Any other gate starts uniform in [0, 1].
     Returns:
@@ -128,10 +128,10 @@ def cudnn_LSTM(
             init.Concat(list(starts.values()), [vector, "lstm_init_sizes"], axis=0)
 
         pieces, output, lasts = _split(net, vector, sizes, "lstm_used"), resolved(input_blob), []
-        by_layer = [
-            as_list(net.Split(state, [f"layer_{layer}/initial_{name}" for layer in range(num_layers)], axis=0))
-            for name, state in zip(("hidden", "cell"), states, strict=True)
-        ]
+        by_layer = []
+        for name, state in zip(("initial_hidden", "initial_cell"), states, strict=True):
+            stack, _ = net.Reshape(state, [f"lstm_{name}", f"lstm_{name}_old_shape"], shape=[num_layers, -1, dim_out])
+            by_layer.append(as_list(net.Split(stack, [f"layer_{n}/{name}" for n in range(num_layers)], axis=0)))
         for layer, initial in enumerate(zip(*by_layer, strict=True)):
             with core.NameScope(f"layer_{layer}"):
                 output, hidden, _, cell = _add_layer(net, output, initial, pieces, layer, dim_out)

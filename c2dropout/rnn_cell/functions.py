@@ -91,7 +91,6 @@ def layered_LSTM(
     dim_in: int,
     dim_out: int | Sequence[int],
     scope: str,
-    outputs_with_grads: Iterable[int] = (0,),
     *args: Any,
     create_lstm: Callable[..., tuple[Any, ...]] = LSTM,
     **kwargs: Any,
@@ -106,10 +105,7 @@ def layered_LSTM(
         raise ValueError(f"layered_LSTM passes states up from layer to layer, so it needs one width, got {widths}")
     for layer, width in enumerate(widths):
         name = f"{scope}_layer_{layer}" if layer else scope
-        used = outputs_with_grads if layer + 1 == len(widths) else (0, 1, 3)
-        results = create_lstm(
-            model, input_blob, seq_lengths, initial_states, dim_in, width, name, used, *args, **kwargs
-        )
+        results = create_lstm(model, input_blob, seq_lengths, initial_states, dim_in, width, name, *args, **kwargs)
         input_blob, initial_states, dim_in = results[0], results[1:4:2], width
     return results
 
