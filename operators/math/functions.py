@@ -78,3 +78,4 @@ formula(
     },
 )
 stops_gradient("Not", "IsNaN", "Mod")
+formula("MakeTwoClass", lambda x: torch.stack((1 - x, x), -1), "dY", lambda dy: dy[..., 1] - dy[..., 0])

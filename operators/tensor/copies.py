@@ -4,10 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient, register_operator, stops_gradient
+from c2dropout.core import (
+    Arguments,
+    Gradient,
+    Operator,
+    Output,
+    Run,
+    register_gradient,
+    register_operator,
+    stops_gradient,
+)
 from c2dropout.core.datatypes import DataType, torch_dtype
 from c2dropout.core.devices import HOST
-from c2dropout.core.runtime.blobs import Sharing, tie_to
+from c2dropout.core.runtime.blobs import Sharing, tie_to, unpacked
 from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.operators.common import gradient_rule
 
@@ -20,12 +29,24 @@ _OPPOSITES = {
 }
 
 
+def _copy_other(y: Output, value: object) -> None:
+    """Copies a dropout mask, or an array of strings."""
+    if isinstance(value := unpacked(value), Tensor):
+        y.copy(value)
+    elif isinstance(value, np.ndarray):
+        y.set(value.copy())
+    else:
+        raise TypeError(f"the input must be a tensor of numbers or strings, got {type(value).__name__}")
+
+
 def _to_own_device(op: Operator) -> Run:
     (y,) = op.outputs
 
     @prepared
-    def run(x: Tensor) -> Steps:
-        if x.is_cpu and x.numel() == 1 and op.device.type == "cuda":
+    def run(x: object) -> Steps:
+        if not isinstance(x, Tensor):
+            yield step(_copy_other, y, x)
+        elif x.is_cpu and x.numel() == 1 and op.device.type == "cuda":
             out = y.like(x)
             yield lambda: out.fill_(x.item())  # A copy would wait for the GPU, and could not be part of a CUDA graph.
         else:
@@ -46,6 +67,7 @@ for _name, _opposite in _OPPOSITES.items():
         outputs=1,
         in_place=True,
         any_device=[0],
+        opaque=[0] if _name == "Copy" else [],
         shapes=lambda args, x: [x],
         writes_to_host=_is_to_host,
         devices=["cuda"] if "GPU" in _name else ["cpu", "cuda"],

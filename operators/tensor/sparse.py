@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ class _Choice:
         axis = canonical_axis(axis, table.dim())
         check_integers(indices, "indices")
         before, length, after = table.shape[:axis], table.shape[axis], table.shape[axis + 1 :]
-        self.rows = functools.partial(row_indices, indices, table, axis, wrap)
+        self.rows: Callable[[], Tensor] = functools.partial(row_indices, indices, table, axis, wrap)
         self.axis, self.table_shape, self.shape = axis, tuple(table.shape), (*before, *indices.shape, *after)
         self.flat_shape = (*before, indices.numel(), *after)
         if match_outer:

@@ -205,3 +205,17 @@ def test_nan_scores(device):
     scores = np.array([[1, np.nan, 0]], np.float32)
     assert [run_operator("Accuracy", [scores, ints(label)])[0] for label in range(3)] == [1, 0, 0]
     assert run_operator("ArgMax", [scores])[0].tolist() == [[1]]
+
+
+def test_copy_takes_strings_and_masks_anew_at_each_run(device):
+    net = core.Net("net")
+    net.Copy(net.Dropout("x", ["y", "mask"], is_test=0)[1], "mask_copy")
+    net.Copy("words", "words_copy")
+    workspace.FeedBlob("x", ones(64))
+    workspace.CreateNet(net, input_blobs=["words"])
+    for word in (b"a", b"b", b"b", None, None):
+        if word:
+            workspace.FeedBlob("words", np.array([word, b"c"], dtype=object))
+        workspace.RunNet(net)
+        for name in ("mask", "words"):
+            np.testing.assert_array_equal(*workspace.FetchBlobs([name, f"{name}_copy"]))

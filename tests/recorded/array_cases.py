@@ -175,3 +175,4 @@ def cast_to_strings():
 
 
 STRUCTURES["cast_to_strings"] = cast_to_strings
+operator("MakeTwoClass", POSITIVE)
