@@ -176,7 +176,7 @@ def _yellowfin(s: Settings, *operands: Tensor) -> tuple[Tensor, ...]:
     averages = averages.lerp(torch.stack([size.sqrt(), size, *extremes, averages[4]]), new)
     averages[4] = averages[4].lerp(averages[0] / averages[1], new)
     mean, square = mean.lerp(g, new), square.lerp(g * g, new)
-    variance = (square * unbias - (mean * unbias) ** 2).sum().clamp_min(s.epsilon)
+    variance = (averages[1] * unbias - (mean * unbias).square().sum()).clamp_min(s.epsilon)
     least, most = (averages[2:4] * unbias).exp().clamp_min(s.epsilon)
     # The best momentum's root is 1 - x, where x ** 3 = p * (1 - x).
     p = (averages[4].double() * unbias * least) ** 2 / (2 * variance)
