@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from c2dropout._torch import aten
-from c2dropout.core import Gradient, registry
+from c2dropout.core import Gradient, register_gradient, registry
 from c2dropout.operators.common import canonical_axis, check_floating, check_shape, checked_indices, widened
 from c2dropout.operators.formulas import check_floats_alike, elementwise, formula
 from c2dropout.operators.nn.images import ORDER_SETTING
@@ -90,9 +90,10 @@ def _cross_entropy(x: Tensor, labels: Tensor) -> Tensor:
     return -(labels * widened(x).clamp_min(1e-20).log()).flatten(1).sum(1).to(x.dtype)
 
 
-def _cross_entropy_gradient(x: Tensor, labels: Tensor, dy: Tensor) -> Tensor:
+def _cross_entropy_gradient(x: Tensor, labels: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
     check_floats_alike(x, labels)
-    return (-labels / widened(x).clamp_min(1e-20) * dy.reshape(len(x), *[1] * (x.dim() - 1))).to(x.dtype)
+    least, dy = widened(x).clamp_min(1e-20), dy.reshape(len(x), *[1] * (x.dim() - 1))
+    return (-labels / least * dy).to(x.dtype), (-least.log() * dy).to(x.dtype)
 
 
 def _weighted_sigmoid_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
@@ -100,28 +101,59 @@ def _weighted_sigmoid_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> 
     return (functional.binary_cross_entropy_with_logits(logits, targets, reduction="none") * weights).mean(-1)
 
 
-def _pixel_shares(x: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each pixel's class, and what it counts for in the loss. A label of -1 counts for nothing."""
+def _weighted_sigmoid_gradient(dy: Tensor, logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    check_floats_alike(logits, targets, weights)
+    check_shape(dy, logits.shape[:-1], "the gradient")
+    dy = dy.unsqueeze(-1) / logits.shape[-1]
+    losses = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return (logits.sigmoid() - targets) * weights * dy, -logits * weights * dy, losses * dy
+
+
+def _pixel_shares(x: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Each pixel's class, its share of the loss, and the share that a weight of 1 gives. A label of -1 has none."""
     shape = (x.shape[0], 1, *x.shape[2:])
     if x.dim() != 4 or any(each is not None and each.numel() != math.prod(shape) for each in (labels, weights)):
         raise ValueError(f"needs NCHW scores, and a label and any weight for each pixel, got scores {list(x.shape)}")
     classes = checked_indices(labels, x.shape[1], "labels", lowest=-1).view(shape)
-    counts = (classes >= 0) * (1.0 if weights is None else widened(weights).reshape(shape))
-    return classes.clamp_min(0), counts / torch.where(counts.sum() == 0, 1, counts.sum())
+    counted, factors = classes >= 0, 1.0 if weights is None else widened(weights).reshape(shape)
+    total = (counted * factors).sum()
+    units = counted * torch.where(total == 0, 0, 1 / total)
+    return classes.clamp_min(0), units * factors, units
 
 
 def _spatial_loss(x: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
-    (classes, shares), logs = _pixel_shares(x, *targets), widened(x).log_softmax(1)
+    (classes, shares, _), logs = _pixel_shares(x, *targets), widened(x).log_softmax(1)
     return logs.exp().to(x.dtype), -(logs.gather(1, classes) * shares).sum().to(x.dtype)
 
 
-def _spatial_loss_gradient(x: Tensor, *others: Tensor) -> Tensor:
-    (classes, shares), (probabilities, grad) = _pixel_shares(x, *others[:-2]), others[-2:]
-    return ((probabilities - torch.zeros_like(x).scatter_(1, classes, 1)) * shares * grad).to(x.dtype)
+def _spatial_loss_gradient(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    (classes, shares, units), (probabilities, grad) = _pixel_shares(x, *others[:-2]), others[-2:]
+    dx = ((probabilities - torch.zeros_like(x).scatter_(1, classes, 1)) * shares * grad).to(x.dtype)
+    losses = -widened(probabilities).gather(1, classes).clamp_min(1e-20).log()
+    dweights = (losses - (losses * shares).sum()) * units * grad
+    return dx, *(dweights.to(weights.dtype).view(weights.shape) for weights in others[1:-2])
 
 
-formula("CrossEntropy", _cross_entropy, "X, dY -> dX0", _cross_entropy_gradient, inputs=2)
-formula("WeightedSigmoidCrossEntropyWithLogits", _weighted_sigmoid_loss, "dY, X -> dX0", inputs=3)
-formula("SpatialSoftmaxWithLoss", _spatial_loss, "X, Y0, dY1 -> dX0", _spatial_loss_gradient, inputs=(2, 3), outputs=2)
+def _loss_rule(name: str, reads: Callable[[Gradient], list[str]], first_constant: int = 1) -> None:
+    """The inputs from `first_constant` on are usually data, and get gradients only where they need them."""
+
+    @register_gradient(name)
+    def rule(g: Gradient) -> None:
+        constants = range(first_constant, len(g.inputs))
+        g.emit(
+            f"{name}Gradient", reads(g), [g.input_grad(0), *map(g.input_grad, constants if g.wants(*constants) else ())]
+        )
+
+
+_WEIGHTED = "WeightedSigmoidCrossEntropyWithLogits"
+formula("CrossEntropy", _cross_entropy, inputs=2, in_place=())
+formula("CrossEntropyGradient", _cross_entropy_gradient, inputs=3, outputs=(1, 2), in_place=())
+formula(_WEIGHTED, _weighted_sigmoid_loss, inputs=3, in_place=())
+formula(f"{_WEIGHTED}Gradient", _weighted_sigmoid_gradient, inputs=4, outputs=(1, 3), in_place=())
+formula("SpatialSoftmaxWithLoss", _spatial_loss, inputs=(2, 3), outputs=2, in_place=())
+formula("SpatialSoftmaxWithLossGradient", _spatial_loss_gradient, inputs=(4, 5), outputs=(1, 2), in_place=())
+_loss_rule("CrossEntropy", lambda g: [*g.inputs, g.output_grad()])
+_loss_rule(_WEIGHTED, lambda g: [g.output_grad(), *g.inputs])
+_loss_rule("SpatialSoftmaxWithLoss", lambda g: [*g.inputs, g.outputs[0], g.output_grad(1)], first_constant=2)
 for _name, _position in (("InstanceNorm", 0), ("GroupNorm", 0), ("SpatialSoftmaxWithLoss", 1)):
     _only_through(_name, _position)

@@ -182,9 +182,9 @@ def _yellowfin(s: Settings, *operands: Tensor) -> tuple[Tensor, ...]:
     p = (averages[4].double() * unbias * least) ** 2 / (2 * variance)
     w = (((p * p + 4 / 27 * p**3).sqrt() + p) / 2) ** (1 / 3)
     root = torch.maximum(1 - w + p / (3 * w), (most.sqrt() - least.sqrt()) / (most.sqrt() + least.sqrt()))
+    velocity = momentum * velocity + rate * g
     share = new * (iteration > 1)
     rate, momentum = rate + share * ((1 - root) ** 2 / least - rate), momentum + share * (root**2 - momentum)
-    velocity = momentum * velocity + rate * g
     return param - velocity, velocity, rate, momentum, window, mean, square, averages
 
 

@@ -198,3 +198,6 @@ def the_norm_of_a_sparse_gradient():
     workspace.FeedBlob("x", X)
     workspace.FeedBlob("rows", np.array([2, 0, 2]))
     run("_SparseSumSqr", ["x", "rows"], "norm")
+
+
+trained("Glu", values(2, 4))

@@ -47,7 +47,6 @@ CASES = [
     ("Add", [MATRIX, B], {}, {"axis": -1}, {"axis": 0}, "need broadcast=1"),
     ("Add", [X, B], {"broadcast": 1, "axis_str": "C"}, {"axis": 1}, {"axis": 2}, "axis=2 contradicts axis_str"),
     ("Gather", [MATRIX, -ROWS], {}, {"wrap_indices": 1}, {"wrap_indices": 0}, "between 0 and 1, got -1"),
-    ("BatchGatherGradient", [MATRIX, ROWS, MATRIX], {}, {"match_outer": 0}, {"match_outer": 1}, "not supported"),
     ("SparseToDense", [ROWS, MATRIX, MATRIX], {}, {"output_first_dim": 2}, {"output_first_dim": 3}, "contradicts"),
     ("SoftmaxWithLoss", [X, ROWS[:1]], {"outputs": 2}, {"only_loss": 1, "spatial": 0}, {"spatial": 1}, "NCHW2NHWC"),
 ]

@@ -75,6 +75,8 @@ def samples():
 
 ELSEWHERE = {
     *("RecurrentNetwork", "Python", "ZeroGradient", "CopyCPUToGPU", "CopyGPUToCPU"),  # These need more than inputs.
+    *("RoIAlign", "ResizeNearest"),  # Boxes and scales say where to look, and are constants.
+    "NegateGradient",  # It is wrong on purpose.
     *("FloatToHalf", "HalfToFloat", "Cast"),  # Their types have no small steps.
     *("Dropout", "DropoutGrad", "AlphaDropout", "AlphaDropoutGrad", "FusedDropout"),  # Their own tests know the masks.
 }

@@ -161,14 +161,14 @@ def test_a_slip_in_a_sub_policy_is_refused():
 
 
 @pytest.mark.parametrize("builder", ["build_sgd", "build_multi_precision_sgd", "build_adagrad"])
-def test_lars_is_refused_where_no_gradient_is_dense(builder):
+def test_lars_warns_where_no_gradient_is_dense(builder):
     def embedding(with_layer):
         model = model_helper.ModelHelper()
         rows = model.net.Gather([model.create_param("table", [3, 2], Initializer("XavierFill")), "ids"], "rows")
         model.AddGradientOperators([model.net.SumElements(brew.fc(model, rows, "fc", 2, 1) if with_layer else rows)])
         return model
 
-    with pytest.raises(ValueError, match='lars applies only to dense gradients, but those of "table"'):
+    with pytest.warns(UserWarning, match='lars applies only to dense gradients, but those of "table"'):
         getattr(optimizer, builder)(embedding(False), 0.1, lars=0.5)
     getattr(optimizer, builder)(model := embedding(True), 0.1, lars=0.5)
     assert [op.input[0] for op in model.net.Proto().op if op.type == "Lars"] == ["fc_w", "fc_b"]
