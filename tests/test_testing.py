@@ -62,6 +62,30 @@ def test_the_net_checker(device, stop):
     assert len(net.Proto().op) == 3 + stop
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_forgotten_mask_is_caught_wherever_the_dropped_elements_are(seed, monkeypatch):
+    monkeypatch.delenv("CAFFE2_FULL_GRAD_CHECK")
+    checker, forgetful = (
+        GradientChecker(0.05, 0.005, option_for("cpu", seed)),
+        [gradient_operator("Scale", "y_grad", scale=4 / 3)],
+    )
+    x = np.maximum(np.tile(X, 3) - 0.7, 0)
+    assert checker.CheckSimple(DROPOUT, [x], 0, [0])[0] and not checker.CheckSimple(DROPOUT, [x], 0, [0], forgetful)[0]
+
+
+def test_nets_are_compared_by_outputs_and_gradients(device):
+    def compare(second):
+        nets = [core.Net("plain"), core.Net("other")]
+        outputs = [[nets[0].Sqr("x", "y")], [nets[1].Mul(["x", second(nets[1])], "z")]]
+        NetGradientChecker.CompareNets(nets, outputs, [0], ["x"], {"x": X}, threshold=1e-6)
+
+    compare(lambda net: "x")
+    with pytest.raises(AssertionError, match="output 0 differs"):
+        compare(lambda net: net.Tanh("x"))
+    with pytest.raises(AssertionError, match='gradient of "x" differs'):
+        compare(lambda net: net.StopGradient("x"))
+
+
 def test_the_device_checker(device, caplog):
     net = core.Net("net")
     net.extend_ops([DROPOUT])
@@ -90,6 +114,25 @@ class TestAssertions(hu.HypothesisTestCase):
         check(2, 2)
         self.assertRaisesRegex(AssertionError, '"y" differs', check, 3, 2)
         self.assertRaisesRegex(AssertionError, '"x_grad" differs', check, 2, 1)
+
+    def test_values_to_spare_are_left_out_and_missing_ones_fail(self):
+        self.assertReferenceChecks(hu.cpu_do, self.square, [X, None], lambda x, unused: [x * x, "unchecked"])
+        self.assertGradientChecks(hu.cpu_do, self.square, [X, None], 0, [0])
+        self.assertDeviceChecks([hu.cpu_do] * 2, self.square, [X, None], [0])
+        with self.assertRaisesRegex(AssertionError, "too few outputs"):
+            self.assertReferenceChecks(hu.cpu_do, DROPOUT, [X], lambda x: [x])
+        assert self.ws.blobs == {} and self.make_tempdir().is_dir()
+
+    @given(
+        sorted_ids=hu.segmented_tensor(allow_empty=True),
+        by_lengths=hu.lengths_tensor(2, 3),
+        sparse=hu.sparse_lengths_tensor(allow_empty=True),
+    )
+    def test_segment_strategies(self, sorted_ids, by_lengths, sparse):
+        (data, ids), (rows, lengths), (table, indices, counts) = sorted_ids, by_lengths, sparse
+        assert len(ids) == len(data) and set(np.diff(ids)) <= {0, 1} and not ids[:1].any()
+        assert lengths.sum() == len(rows) and len(lengths) in (2, 3) and lengths.dtype == ids.dtype == np.int32
+        assert counts.sum() == len(table[indices])
 
     def test_a_wrong_shape_rule_fails(self):
         core.register_operator("Lies", inputs=1, outputs=1, shapes=lambda args, x: [x.t()])(

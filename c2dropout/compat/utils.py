@@ -23,27 +23,10 @@ from c2dropout.proto import caffe2_pb2, copy_of
 from c2dropout.proto.net_files import parse_net
 
 __all__ = [
-    "ITERATION_MUTEX_NAME",
-    "NCHW2NHWC",
-    "NHWC2NCHW",
-    "OPTIMIZER_ITERATION_NAME",
-    "ArgsToDict",
-    "BuildUniqueMutexIter",
-    "Caffe2TensorToNumpyArray",
-    "CaffeBlobToNumpyArray",
-    "ConvertProtoToBinary",
-    "DebugMode",
-    "EnumClassKeyVals",
-    "GetContentFromProto",
-    "GetContentFromProtoString",
-    "GetGPUMemoryUsageStats",
-    "MakeArgument",
-    "NumpyArrayToCaffe2Tensor",
-    "OpAlmostEqual",
-    "ResetBlobs",
-    "TryReadProtoWithClass",
-    "debug",
-    "raiseIfNotEqual",
+    "ITERATION_MUTEX_NAME", "NCHW2NHWC", "NHWC2NCHW", "OPTIMIZER_ITERATION_NAME", "ArgsToDict", "BuildUniqueMutexIter",
+    "Caffe2TensorToNumpyArray", "CaffeBlobToNumpyArray", "ConvertProtoToBinary", "DebugMode", "EnumClassKeyVals",
+    "GetContentFromProto", "GetContentFromProtoString", "GetGPUMemoryUsageStats", "MakeArgument",
+    "NumpyArrayToCaffe2Tensor", "OpAlmostEqual", "ResetBlobs", "TryReadProtoWithClass", "debug", "raiseIfNotEqual",
 ]  # fmt: skip
 
 OPTIMIZER_ITERATION_NAME = ITERATION

@@ -113,7 +113,7 @@ class GradientChecker:
             inputs, input_to_check: A value for each of the operator's inputs, and the position of the one to check.
             outputs_with_grads: The positions of the outputs that make up the loss.
             grad_ops: Replace the registered gradient. They read `<output>_grad`, and write `<input>_grad`.
-            ensure_outputs_are_inferred: Also raises AssertionError unless shape inference is right for each gradient.
+            ensure_outputs_are_inferred: Also raises AssertionError unless shape inference is right for each output.
         Returns:
             Whether the two agree within the threshold, the gradient, and its estimate.
         """
@@ -143,14 +143,16 @@ class GradientChecker:
                 y = workspace.fetch_tensor(output)
                 arriving = torch.from_numpy(_linear_coefficients(y.shape)).to(y) if is_linear else y.clone()
                 workspace.feed_tensor(f"{output}_grad", arriving)
-            written = [each for grad_op in grad_ops for each in grad_op.output]
-            run_with_inference(grad_ops, written if ensure_outputs_are_inferred else (), required=True)
+            workspace.RunOperatorsOnce(grad_ops)
             return np.asarray(harness.fetch_gradient(result, point))
 
         def squares(value: Any) -> float:
             return sum(float(np.square(y).sum()) for y in forward(value)) / 2
 
         with harness.temp_workspace(self._workspace_name):
+            if ensure_outputs_are_inferred:
+                harness.feed_inputs(op, inputs, devices)
+                run_with_inference(op, op.output, required=True)
             gradient, is_full = backward(is_linear=False), os.environ.get("CAFFE2_FULL_GRAD_CHECK") == "1"
             estimate = _estimate(squares, point, self._stepsize, gradient, is_full)
             if not _agree(gradient, estimate, self._threshold):
@@ -170,28 +172,27 @@ class GradientChecker:
         return False, linear, estimate
 
 
-def run_with_inference(operators: Sequence[caffe2_pb2.OperatorDef], names: Sequence[str], required: bool) -> None:
-    """Runs operators in the workspace, and compares these outputs with what inference says of them.
+def run_with_inference(op: caffe2_pb2.OperatorDef, names: Sequence[str], required: bool) -> None:
+    """Runs an operator in the workspace, and compares these outputs with what inference says of them.
 
     A difference is logged. It raises if `required` is set, which a missing shape then does too, or if
     CAFFE2_ASSERT_SHAPEINFERENCE is 1.
     """
     problems, shapes, types = [], dict[str, list[int]](), dict[str, int]()
     try:
-        if names:
-            shapes, types = workspace.InferShapesAndTypes([caffe2_pb2.NetDef(op=operators)])
+        shapes, types = workspace.InferShapesAndTypes([caffe2_pb2.NetDef(op=[op])])
     except core.OperatorError as error:
         problems.append(f"inference fails: {error}")
-    workspace.RunOperatorsOnce(operators)
-    real_shapes, real_types = workspace.InferShapesAndTypes([]) if names else ({}, {})
+    workspace.RunOperatorOnce(op)
+    real_shapes, real_types = workspace.InferShapesAndTypes([])
     for name in names:
         inferred, real = (shapes.get(name), types.get(name)), (real_shapes.get(name), real_types.get(name))
         if name in real_shapes and (required or name in shapes) and inferred != real:
             problems.append(f'output "{name}" has shape and type {real}, but {inferred} is inferred')
     for problem in problems:
         if required or os.environ.get("CAFFE2_ASSERT_SHAPEINFERENCE") == "1":
-            raise AssertionError(f"{operators[0].type}: {problem}")
-        _logger.warning("%s: %s", operators[0].type, problem)
+            raise AssertionError(f"{op.type}: {problem}")
+        _logger.warning("%s: %s", op.type, problem)
 
 
 class _NetRuns:
@@ -243,7 +244,7 @@ class NetGradientChecker:
             runs = _NetRuns(net, [names[i] for i in outputs_with_grad_ids], input_values)
             runs.run(runs.whole, {})
             found = {f"output {i}": workspace.FetchBlob(name) for i, name in enumerate(names)}
-            found |= {f'the gradient of "{name}"': runs.gradient(blob_name(name)) for name in inputs_with_grads}
+            found |= {f'the gradient of "{name!s}"': runs.gradient(blob_name(name)) for name in inputs_with_grads}
             first = first or found
             if len(found) != len(first):
                 raise AssertionError("the nets have different numbers of outputs")

@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as numpy_strategies
 
 from c2dropout import core, workspace
 from c2dropout.core.passes.dropout_modes import settle_modes
-from c2dropout.proto.caffe2_pb2 import CUDA, HIP, DeviceOption, OperatorDef
+from c2dropout.proto.caffe2_pb2 import CUDA, DeviceOption, DeviceTypeProto, OperatorDef
 from c2dropout.testing import harness
 from c2dropout.testing.device_checker import DeviceChecker
 from c2dropout.testing.gradient_checker import GradientChecker, run_with_inference
@@ -22,40 +22,11 @@ from c2dropout.testing.harness import DeviceOptions, temp_workspace
 from c2dropout.testing.test_util import TestCase
 
 __all__ = [
-    "HypothesisTestCase",
-    "arrays",
-    "cpu_do",
-    "cuda_do",
-    "device_checker_device_options",
-    "device_options",
-    "dims",
-    "elements_of_type",
-    "expanded_device_options",
-    "floats",
-    "gcs",
-    "gcs_cpu_only",
-    "gcs_cuda_only",
-    "gcs_gpu_only",
-    "gcs_no_hip",
-    "gpu_do",
-    "gradient_checker_device_option",
-    "hip_do",
-    "is_sandcastle",
-    "is_travis",
-    "lengths",
-    "lengths_tensor",
-    "runOpBenchmark",
-    "runOpOnInput",
-    "segment_ids",
-    "segmented_tensor",
-    "settings",
-    "sparse_lengths_tensor",
-    "sparse_segmented_tensor",
-    "temp_workspace",
-    "tensor",
-    "tensor1d",
-    "tensors",
-    "tensors1d",
+    "HypothesisTestCase", "arrays", "cpu_do", "cuda_do", "device_checker_device_options", "device_options", "dims",
+    "elements_of_type", "expanded_device_options", "floats", "gcs", "gcs_cpu_only", "gcs_cuda_only", "gcs_gpu_only",
+    "gcs_no_hip", "gpu_do", "gradient_checker_device_option", "hip_do", "is_sandcastle", "is_travis", "lengths",
+    "lengths_tensor", "runOpBenchmark", "runOpOnInput", "segment_ids", "segmented_tensor", "settings",
+    "sparse_lengths_tensor", "sparse_segmented_tensor", "temp_workspace", "tensor", "tensor1d", "tensors", "tensors1d",
 ]  # fmt: skip
 
 Strategy = st.SearchStrategy[Any]
@@ -63,7 +34,9 @@ Strategy = st.SearchStrategy[Any]
 
 def settings(*args: Any, timeout: float | None = None, min_satisfying_examples: int = 0, **kwargs: Any) -> Any:
     """`hypothesis.settings`, with two arguments that it has dropped. `timeout` is a deadline in seconds."""
-    return hypothesis.settings(*args, **({} if timeout is None else {"deadline": 1000 * timeout}) | kwargs)
+    if timeout is not None:
+        kwargs.setdefault("deadline", 1000 * timeout)
+    return hypothesis.settings(*args, **kwargs)
 
 
 _suppressed = list({hypothesis.HealthCheck.too_slow, *settings().suppress_health_check})
@@ -175,6 +148,7 @@ def lengths(size: int, min_segments: int | None = None, max_segments: int | None
 @st.composite
 def segmented_tensor(
     draw: st.DrawFn,
+    /,
     min_dim: int = 1,
     max_dim: int = 4,
     dtype: Any = np.float32,
@@ -200,6 +174,7 @@ def lengths_tensor(
 @st.composite
 def sparse_segmented_tensor(
     draw: st.DrawFn,
+    /,
     min_dim: int = 1,
     max_dim: int = 4,
     dtype: Any = np.float32,
@@ -222,7 +197,7 @@ def sparse_lengths_tensor(**kwargs: Any) -> Strategy:
     return sparse_segmented_tensor(**kwargs, segment_generator=lengths)
 
 
-cpu_do, hip_do = DeviceOption(), DeviceOption(device_type=HIP)
+cpu_do, hip_do = DeviceOption(), DeviceOption(device_type=DeviceTypeProto.Value("PROTO_HIP"))
 cuda_do = gpu_do = DeviceOption(device_type=CUDA)
 _gpus = [DeviceOption(device_type=CUDA, device_id=i) for i in range(workspace.NumCudaDevices())]
 device_options = [cpu_do, *([cuda_do] if _gpus else [])]
@@ -350,7 +325,7 @@ class HypothesisTestCase(TestCase):
         with temp_workspace():
             harness.feed_inputs(op, inputs, input_device_options)
             names = [op.output[position] for position in positions]
-            run_with_inference([op], names, ensure_outputs_are_inferred)
+            run_with_inference(op, names, ensure_outputs_are_inferred)
             expected = reference(*inputs)
             if not isinstance(expected, tuple | list):
                 raise TypeError(f"the reference must return a tuple or list, got {type(expected).__name__}")

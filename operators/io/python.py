@@ -140,9 +140,9 @@ def _as_both(label: str, error: Exception) -> Exception:
         return error
     members = {"__str__": BaseException.__str__, "__reduce__": lambda self: (OperatorError, self.args)}
     try:
-        kind: Any = type(OperatorError.__name__, (OperatorError, type(error)), members)
+        kind: Any = type(OperatorError.__name__, (type(error), OperatorError), members)
         made: Exception = kind.__new__(kind)
-    except TypeError:
+    except TypeError:  # An OperatorError is of that type already, or the type allows no subclass.
         return error
     made.__dict__.update(vars(error))
     made.args, made.__cause__ = (f"{label}: {str(error) or type(error).__name__}",), error
