@@ -53,14 +53,14 @@ _MODELS = "caffe2.python.models"
 _PACKAGES = {"caffe2", _MODELS, *(name.rpartition(".")[0] for name in _ALIASES)}
 
 
-def _own_models() -> Iterator[str]:
+def _own_models(first: Sequence[str] = ()) -> Iterator[Path]:
     """Each `caffe2/python/models` that is below a folder on `sys.path`, or in the same `caffe2/python` as one.
 
     So a script finds the models of the tree where it lies, and its workers do too, since they inherit `sys.path`.
     """
-    for folder in (Path(entry).absolute() for entry in sys.path if isinstance(entry, str)):
+    for folder in (Path(entry).absolute() for entry in (*first, *sys.path) if isinstance(entry, str)):
         around = [each for each in (folder, *folder.parents) if each.parts[-2:] == ("caffe2", "python")]
-        yield from (str(each / "models") for each in (*around[:1], folder / "caffe2" / "python"))
+        yield from (each / "models" for each in (*around[:1], folder / "caffe2" / "python"))
 
 
 def _is_package(name: str) -> bool:
@@ -83,7 +83,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return ModuleSpec(fullname, self, is_package=fullname in _PACKAGES)
         if not fullname.startswith("caffe2."):
             return None
-        folders = [*(path or ()), *(_own_models() if fullname.rpartition(".")[0] == _MODELS else ())]
+        folders = [*(path or ()), *(map(str, _own_models()) if fullname.rpartition(".")[0] == _MODELS else ())]
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if spec := finder.find_spec(fullname, folders, target):
                 return spec
