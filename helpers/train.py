@@ -1,5 +1,6 @@
 import collections
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,12 +41,13 @@ def shared_gradients(gradients: Iterable[object]) -> set[str]:
     return {name for name, count in uses.items() if count > 1}
 
 
-def check_not_updated(model: ModelHelper, weights: Iterable[BlobLike]) -> None:
-    """Raises if a term that is added to the gradients would come after the update of one of these weights."""
+def warn_if_updated(model: ModelHelper, weights: Iterable[BlobLike]) -> None:
+    """Warns if a term that is added to the gradients would come after the update of one of these weights."""
     after_forward = itertools.dropwhile(lambda op: not op.is_gradient_op, model.net._net.op)
     written = {name for op in after_forward for name in op.output}
     if updated := next((weight for weight in map(str, weights) if weight in written), None):
-        raise ValueError(f'weight decay would come after the update of "{updated}"; add it before the optimizer')
+        message = f'weight decay has no effect after the update of "{updated}"; add it before the optimizer'
+        warnings.warn(message, stacklevel=3)
 
 
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
@@ -55,7 +57,7 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     shared ones too. In any other name scope it applies only to the weights directly in that scope.
 
     Raises:
-        ValueError: A weight has no dense gradient, or an optimizer has been built already.
+        ValueError: A weight has no dense gradient.
     """
     if weight_decay <= 0:
         return
@@ -64,7 +66,7 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
         weights = [weight for weight in model.weights if (replica_of(model, str(weight)) or 0) == replica]
     else:
         weights = [weight for weight in model.weights if not scope or weight.GetNameScope() == scope]
-    check_not_updated(model, weights)
+    warn_if_updated(model, weights)
     decay = init_net.ConstantFill([], init_net.NextScopedBlob("wd"), shape=[1], value=float(weight_decay))
     one = init_net.ConstantFill([], "ONE", shape=[1], value=1.0)
     shared = shared_gradients(model.param_to_grad.values())

@@ -9,6 +9,7 @@ from c2dropout.optimizer.base import AdaptiveOptimizer
 from c2dropout.optimizer.policies import FIXED
 from c2dropout.optimizer.updates import add_updates
 from c2dropout.parameter_info import ParameterInfo
+from c2dropout.proto import caffe2_pb2
 
 
 class AdamOptimizer(AdaptiveOptimizer):
@@ -75,7 +76,7 @@ class AdamOptimizer(AdaptiveOptimizer):
             if self.use_smart_decay:
                 state.append(
                     self._row_zeros(
-                        param_init_net, param_info, f"{param}_last_seen", value=0, dtype=core.DataType.INT64
+                        param_init_net, param_info, f"{param}_last_seen", value=0, dtype=caffe2_pb2.TensorProto.INT64
                     )
                 )
                 kind = "SmartDecaySparseAdam"

@@ -2,7 +2,7 @@
 
 from c2dropout import core
 from c2dropout.core import BlobReference, Net
-from c2dropout.helpers.train import check_not_updated, shared_gradients
+from c2dropout.helpers.train import shared_gradients, warn_if_updated
 from c2dropout.model_helper import ModelHelper
 from c2dropout.optimizer.base import Optimizer, device_suffix
 from c2dropout.optimizer.updates import devices_of, of_current_replica
@@ -35,7 +35,7 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     """Adds `weight_decay` times each of `model.weights` to its gradient. Call it after AddGradientOperators.
 
     Raises:
-        ValueError: `weight_decay` is negative, a weight's gradient is sparse, or an optimizer has been built already.
+        ValueError: `weight_decay` is negative, or a weight's gradient is sparse.
     """
     model.Validate()
     builder, infos = WeightDecayBuilder(weight_decay), model.GetOptimizationParamInfo()
@@ -43,7 +43,7 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     weights = set(map(str, model.weights))
     infos = [info for info in of_current_replica(model, infos) if info.name in weights]
     if weight_decay:
-        check_not_updated(model, [info.blob for info in infos])
+        warn_if_updated(model, [info.blob for info in infos])
     for info, device in zip(infos, devices_of(model, infos), strict=True):
         with core.DeviceScope(device):
             builder(model.net, model.param_init_net, info)

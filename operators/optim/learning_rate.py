@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -25,13 +26,19 @@ def _positive(args: Arguments, name: str, default: int | None = None) -> int:
     return value
 
 
+def _gamma(args: Arguments) -> float:
+    if "gamma" not in args:
+        warnings.warn("LearningRate: gamma is not given, so the rate's first fall takes it to 0", stacklevel=1)
+    return args.float("gamma", 0.0)
+
+
 def _step(args: Arguments) -> Policy:
-    size, gamma = _positive(args, "stepsize"), args.float("gamma")
+    size, gamma = _positive(args, "stepsize"), _gamma(args)
     return lambda i: math.pow(gamma, i // size)
 
 
 def _exp(args: Arguments) -> Policy:
-    gamma = args.float("gamma")
+    gamma = _gamma(args)
     return lambda i: math.pow(gamma, i)
 
 

@@ -1,5 +1,6 @@
 """The less common update rules. Each is a formula from the old state to the new, for a dense or a sparse gradient."""
 
+import functools
 import math
 from collections.abc import Callable
 from types import SimpleNamespace as Settings
@@ -221,5 +222,5 @@ _register("RowWiseSparseAdam", "pprig1t", _row_wise_adam, _ADAM, extras=1)
 _register("SmartDecaySparseAdam", "ppprig1t", _smart_decay_adam, _ADAM)
 _register("Ftrl", "p2g1?", _ftrl, _FTRL)
 _register("SparseFtrl", "p2ig1?", _ftrl, _FTRL)
-_register("GFtrl", "p2g1?", lambda *operands: _ftrl(*operands, by_column=True), _FTRL)
+_register("GFtrl", "p2g1?", functools.partial(_ftrl, by_column=True), _FTRL)
 _register("YellowFin", "pp11vppvgt", _yellowfin, _YELLOWFIN)

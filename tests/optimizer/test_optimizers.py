@@ -186,7 +186,11 @@ def test_bad_operator_inputs(device, kind, inputs, outputs, arguments, message):
         ("cosine", {"period": 2, "t_mult": 0.5}, "the periods end before iteration 9"),
         ("compositeCosine", {"cosine_period": 0}, "cosine_period must be positive"),
         ("composite", {"sub_policy_num_iters": [3, 0]}, "must list positive lengths"),
-        ("composite", {"sub_policy_num_iters": [3], "sub_policy_0_policy": "exp"}, "sub_policy_0_.*gamma is required"),
+        (
+            "composite",
+            {"sub_policy_num_iters": [3], "sub_policy_0_policy": "step"},
+            "sub_policy_0_.*stepsize is required",
+        ),
         ("composit", {}, "did you mean composite"),
     ],
 )

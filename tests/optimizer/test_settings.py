@@ -75,10 +75,19 @@ def test_sgd_decays_as_torchs_does(device, kind):
 
 
 @pytest.mark.parametrize("decay", [optimizer.add_weight_decay, brew.add_weight_decay])
-def test_weight_decay_after_the_update_is_refused(decay):
+def test_weight_decay_after_the_update_warns_and_changes_nothing(decay):
     optimizer.build_sgd(model := summed(Initializer), 0.1)
-    with pytest.raises(ValueError, match='after the update of "p0"; add it before the optimizer'):
+    with pytest.warns(UserWarning, match='after the update of "p0"; add it before the optimizer'):
         decay(model, 0.1)
+    optimizer.build_sgd(plain := summed(Initializer), 0.1)
+    np.testing.assert_array_equal(train(model, 3), train(plain, 3))
+
+
+@pytest.mark.parametrize(("policy", "steps"), [("step", 1), ("exp", 0)])
+def test_a_policy_without_gamma_warns_and_stops_training(policy, steps):
+    optimizer.build_sgd(model := summed(Initializer), 0.1, policy=policy, stepsize=2)
+    with pytest.warns(UserWarning, match="gamma is not given"):
+        np.testing.assert_allclose(train(model, 4), 1 - 0.1 * steps)
 
 
 @pytest.mark.parametrize("listed", [["p1"], "p1", [core.BlobReference("p1")]])
