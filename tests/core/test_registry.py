@@ -17,32 +17,32 @@ X = np.array([[1.0, -2.0]], np.float32)
 
 @pytest.fixture
 def cube():
-    @core.register_operator("Cube", inputs=1, outputs=1)
+    @core.register_operator("ThirdPower", inputs=1, outputs=1)
     def default(op):
         return lambda x: torch.pow(x, 3, out=op.outputs[0].like(x))
 
     for name in ("A", "B"):
-        core.register_engine("Cube", name)(default)
-    core.register_engine("Cube", "GPU_ONLY", devices=["cuda"])(default)
-    core.register_engine("Cube", "DECLINES")(lambda op: None)
+        core.register_engine("ThirdPower", name)(default)
+    core.register_engine("ThirdPower", "GPU_ONLY", devices=["cuda"])(default)
+    core.register_engine("ThirdPower", "DECLINES")(lambda op: None)
 
 
 def chosen(engine=None):
     net = core.Net("net")
-    net.Cube("x", "y", engine=engine)
+    net.ThirdPower("x", "y", engine=engine)
     workspace.CreateNet(net, input_blobs=["x"])
     return workspace.engines_used(net)[0].engine
 
 
 def test_a_users_operator_runs_differentiates_and_infers_shapes(cube):
-    @core.register_gradient("Cube")
+    @core.register_gradient("ThirdPower")
     def rule(g):
         g.emit("Mul", [g.output_grad(), g.input_value(0)], [g.input_grad()])
         g.emit("Mul", [g.input_grad(), g.input_value(0)], [g.input_grad()])
         g.emit("Scale", [g.input_grad()], [g.input_grad()], scale=3.0)
 
-    assert run_operator("Cube", [X])[0].tolist() == [[1, -8]]
-    op = core.CreateOperator("Cube", "x", "y")
+    assert run_operator("ThirdPower", [X])[0].tolist() == [[1, -8]]
+    op = core.CreateOperator("ThirdPower", "x", "y")
     assert GradientChecker(1e-3, 1e-2).CheckSimple(op, [X], 0, [0], ensure_outputs_are_inferred=True)[0]
 
 
@@ -62,11 +62,11 @@ def test_an_engine_nobody_has_heard_of_warns(cube):
 def test_preferences_come_after_the_operators_own_engines(cube):
     core.SetGlobalEnginePref({caffe2_pb2.CPU: ["A"], caffe2_pb2.CUDA: ["B"]})
     assert (chosen(), chosen("DECLINES"), chosen("B"), chosen("DEFAULT")) == ("A", "A", "B", "DEFAULT")
-    core.SetOpEnginePref("Cube", {caffe2_pb2.CPU: ["B"]})
+    core.SetOpEnginePref("ThirdPower", {caffe2_pb2.CPU: ["B"]})
     assert chosen() == "B"
     core.SetEnginePref({}, {})
     assert chosen() == "DEFAULT"
-    core.SetPerOpEnginePref({caffe2_pb2.CPU: {"Cube": ["DECLINES", "A"]}})
+    core.SetPerOpEnginePref({caffe2_pb2.CPU: {"ThirdPower": ["DECLINES", "A"]}})
     assert chosen() == "A"
 
 
