@@ -107,12 +107,14 @@ def _pack(
     return packed.index_put((ids, positions), x)[:, :width], _present(lengths, width)
 
 
-def _unpack(lengths: Tensor, packed: Tensor, max_length: int) -> Tensor:
+def _unpack(lengths: Tensor, packed: Tensor, model: Tensor | None = None, *, max_length: int) -> Tensor:
+    """The rows that are not padding. With `model`, which has the result's shape, those that were cut off are zeros."""
     if packed.dim() < 2 or packed.shape[0] != lengths.numel() or max_length not in (-1, packed.shape[1]):
         raise ValueError(f"shape {list(packed.shape)} does not fit {lengths.numel()} lengths and max_length")
     if max_length < 0:
         checked_indices(lengths, packed.shape[1] + 1, "the lengths")
-    return packed[_present(lengths, packed.shape[1])]
+    rows = packed[_present(lengths, packed.shape[1])]
+    return rows if model is None else torch.zeros_like(model).index_put((_positions(lengths) < packed.shape[1],), rows)
 
 
 _WIDTH = {"max_length": (-1, "The size of the padded axis, at which longer segments are cut off (the longest's)")}
@@ -122,14 +124,14 @@ _PACKING = {
     "return_presence_mask": (False, "Goes with a second output, which is true wherever the first is not padding"),
 }
 formula("PackSegments", _pack, inputs=(2, 3), outputs=(1, 2), arguments=_PACKING)
-formula("UnpackSegments", _unpack, inputs=2, arguments=_WIDTH)
+formula("UnpackSegments", _unpack, inputs=(2, 3), arguments=_WIDTH)
 gradient_rule("UnpackSegments", "PackSegments", "X0, dY, X1 -> dX1")
 
 
 @register_gradient("PackSegments")
 def pack_rule(g: Gradient) -> None:
-    # Without max_length, segments that were cut off raise, where they would give a gradient with too few rows.
-    g.emit("UnpackSegments", [g.input_value(0), g.output_grad()], [g.input_grad(1)], inherit=False)
+    model = g.inputs[1:2] if "max_length" in g.args else []
+    g.emit("UnpackSegments", [g.input_value(0), g.output_grad(), *model], [g.input_grad(1)])
 
 
 def _margins(x: Tensor, lengths: Tensor | None, padding_width: int, end_padding_width: int) -> tuple[Tensor, int, int]:
