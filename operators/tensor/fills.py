@@ -117,11 +117,13 @@ def _checked_shape(shape: Sequence[int], count: int) -> tuple[int, ...]:
 
 
 def _register_given(name: str, usual_dtype: torch.dtype) -> None:
-    @_register_fill(name, 1, **_VALUES, **_DTYPE)
+    takes_dtype = name == "GivenTensorFill"  # As in Caffe2, a type in the operator's name is final.
+
+    @_register_fill(name, 1, **_VALUES, **(_DTYPE if takes_dtype else {}))
     def given_tensor_fill(op: Operator) -> Run:
         (y,) = op.outputs
         shape = _shape_source(op)
-        dtype = torch_dtype(op.args.int("dtype")) if "dtype" in op.args else usual_dtype
+        dtype = torch_dtype(op.args.int("dtype")) if takes_dtype and "dtype" in op.args else usual_dtype
         numbers = op.args.floats("values", ()) if dtype.is_floating_point else op.args.ints("values", ())
         values = torch.tensor(numbers, dtype=dtype, device=op.device)
 

@@ -127,6 +127,8 @@ forward("Assert", ints(1, -2), outputs=[])
 forward("DiagonalFill", shape=[2, 3], value=2.5)
 forward("DiagonalFill", values(2, 2, 2), name="_integers", value=2, dtype=core.DataType.INT32)
 forward("Float16UniformFill", shape=[1, 2], min=1.0, max=1.0001)  # Every number in between rounds to 1.
+for _kind, _value in (("Double", 1.5), ("Int", 2), ("Int64", 2), ("Int16", 2), ("Bool", 1)):
+    forward(f"GivenTensor{_kind}Fill", name="_with_dtype", shape=[1], values=[_value], dtype=core.DataType.FLOAT)
 forward("Range", np.int32(4))
 forward("Range", np.int64(4), np.int64(2), name="_empty")
 forward("Range", np.float32(1), np.float32(-0.25), np.float32(-0.5), name="_down")
@@ -157,6 +159,8 @@ forward("LengthsGather", values(5, 2), ints(2, 0, 3), ints(2, 1, 0, 2))
 operator("PackSegments", ints(1, 0, 2), values(3, 2))
 forward("PackSegments", ints(1, 3), values(4), name="_cut", outputs=2, max_length=2, return_presence_mask=True)
 forward("PackSegments", ints(1, 2), values(3), name="_infinite", pad_minf=True)
+# Gradient checks borrow the cases that are named "operator_", and need finite results.
+NUMBERS["infinite_padding"] = NUMBERS.pop("operator_PackSegments_infinite")
 operator("UnpackSegments", ints(1, 3), CUBE, name="_full")
 operator("AddPadding", values(3, 2), ints(1, 0, 2), outputs=2, end_padding_width=2)
 forward("AddPadding", values(3, 2), ints(1, 2), values(2), values(2, seed=1), name="_rows", padding_width=2)
