@@ -205,4 +205,5 @@ class Layout:
                 raise ValueError(
                     f'"{name}" must hold one length for each of {batch} sequences, got {list(lengths.shape)}'
                 )
-            yield from checking_indices(lengths, steps + 1, f'the sequence lengths in "{name}"')
+            # A length past the last step only means that the sequence does not end here.
+            yield from checking_indices(lengths, 2**31 - 1, f'the sequence lengths in "{name}"')

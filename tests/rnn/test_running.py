@@ -184,8 +184,7 @@ def test_forward_only_gives_the_same_and_keeps_no_scratch(device, way, cell):
     ("blob", "value", "message"),
     [
         ("lengths", np.array([3, 3, 3]), r'"lengths" must hold one length for each of 2 sequences, got \[3\]'),
-        ("lengths", np.array([3, 4]), 'the sequence lengths in "lengths" must be between 0 and 3, got 4'),
-        ("lengths", np.array([-1, 3]), "must be between 0 and 3, got -1"),
+        ("lengths", np.array([-1, 3]), 'the sequence lengths in "lengths" must be between 0 and .*, got -1'),
         ("lengths", np.array([3.0, 3.0]), "must be int32 or int64"),
         ("h1", np.ones((1, 3, 4), "f"), r'initial state "h1" must have shape .* for a batch of 2, got \[1, 3, 4\]'),
         ("c0", np.ones((2, 2, 4), "f"), r'initial state "c0" must have shape'),
@@ -200,6 +199,16 @@ def test_wrong_lengths_and_states_are_named(device, way, blob, value, message):
     with pytest.raises(core.OperatorError, match=message):
         stack.run()
     assert np.isfinite(stack.feed(3, 2).run()[0]).all()
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("cell", ["lstm", "gru", "tanh"])
+def test_a_length_past_the_last_step_is_a_full_sequence(device, way, cell):
+    stack, results = Stack(ratio=0, cell=cell).create(way).feed(3, 2), []
+    for length in (3, 100_000):
+        workspace.FeedBlob("lengths", np.array([length, 1], np.int32))
+        results.append(stack.run())
+    assert_all_close(*results, tolerance=0)
 
 
 def test_a_second_sequence_and_a_blob_that_is_not_listed(device):
