@@ -41,6 +41,7 @@ _ALIASES = {
     **{f"caffe2.proto.{name}": "c2dropout.proto.caffe2_pb2" for name in ("caffe2_pb2", "metanet_pb2")},
     "caffe2.python.caffe2_pb2": "c2dropout.proto.caffe2_pb2",
     "caffe2.python.predictor_constants": "c2dropout.predictor.constants",
+    "caffe2.python._import_c_extension": "c2dropout.workspace.objects",
     "caffe2.python.scope": "c2dropout.core.scope",
     **{f"caffe2.python.{name}": f"c2dropout.{name}" for name in _TOP_LEVEL},
     **{f"caffe2.python.{name}": f"c2dropout.compat.{name}" for name in _modules_in(_HERE)},

@@ -18,12 +18,13 @@ _SELU = {
     "alpha": (1.6732632423543772, "Below 0, Y = scale * alpha * (exp(X) - 1) (1.6733)"),
     "scale": (1.0507009873554805, "Above 0, Y = scale * X (1.0507)"),
 }
-elementwise(
+formula(
     "Selu",
     aten.elu,
     "Y, dY",
-    lambda y, dy, alpha, scale: dy * torch.where(y > 0, scale, y + scale * alpha),
+    lambda y, dy, alpha, scale: dy.reshape(y.shape) * torch.where(y > 0, scale, y + scale * alpha),
     arguments=_SELU,
+    check=lambda x, *others: check_floating(x),
 )
 elementwise("Softplus", functional.softplus, "Y, dY", lambda y, dy: -dy * torch.expm1(-y))
 elementwise("Mish", functional.mish, "X, Y, dY")

@@ -1,5 +1,7 @@
 """What the recorded cases cannot show: edge sizes, bad input, inferred shapes, and where we differ from Caffe2."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -106,3 +108,12 @@ def test_a_dense_gradient_is_rectified_too(device):
         workspace.FeedBlob("iteration", np.array([step]))
         workspace.RunNetOnce(net)
     np.testing.assert_allclose(workspace.FetchBlob("w"), reference(torch.optim.RAdam, 9), atol=1e-5)
+
+
+def test_names_that_tests_of_gpu_operators_import():
+    hip, extension = (
+        importlib.import_module(f"caffe2.python.{name}") for name in ("hip_test_util", "_import_c_extension")
+    )
+    assert extension is workspace.C
+    assert not hip.run_in_hip(core.DeviceOption(0), [core.DeviceOption(1)])
+    assert hip.run_in_hip(core.DeviceOption(0), [core.DeviceOption(6)])
