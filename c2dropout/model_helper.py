@@ -146,6 +146,7 @@ class ModelHelper:
 
         Asking again for the same name returns the first parameter, or raises ValueError if the shape differs.
         """
+        shape = list(getattr(shape, "ints", ())) if hasattr(shape, "ints") else shape  # A fill's Argument message.
         name, shape = parameter_name(param_name), shape if isinstance(shape, Iterable) else [shape]
         if (info := self._parameters_info.get(name)) is not None:
             if info.shape is not None and list(info.shape) != list(shape):

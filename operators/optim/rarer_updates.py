@@ -106,9 +106,12 @@ def _adadelta(s: Settings, param: Tensor, square: Tensor, moved: Tensor, g: Tens
     return param + rate * step, square, moved.lerp(step * step, 1 - s.decay)
 
 
-def _wngrad(s: Settings, param: Tensor, divisor: Tensor, g: Tensor, rate: Tensor) -> tuple[Tensor, ...]:
+def _wngrad(
+    s: Settings, param: Tensor, divisor: Tensor, g: Tensor, rate: Tensor, is_sparse: bool = False
+) -> tuple[Tensor, ...]:
     rate = rate / (divisor + s.epsilon)
-    return param + rate * g, divisor + s.grad.square().sum() / (divisor + s.epsilon), rate, rate * g
+    growth = s.grad.square().sum() / (divisor if is_sparse else divisor + s.epsilon)  # Caffe2's two forms differ so.
+    return param + rate * g, divisor + growth, rate, rate * g
 
 
 def _storm(s: Settings, param: Tensor, mean: Tensor, squares: Tensor, g: Tensor, rate: Tensor) -> tuple[Tensor, ...]:
@@ -213,7 +216,7 @@ _YELLOWFIN = {
 _register("Adadelta", "pppg1", _adadelta, _ADADELTA)
 _register("SparseAdadelta", "pppig1", _adadelta, _ADADELTA)
 _register("Wngrad", "p1g1", _wngrad, _EPSILON, extras=2)
-_register("SparseWngrad", "p1ig1", _wngrad, _EPSILON)
+_register("SparseWngrad", "p1ig1", functools.partial(_wngrad, is_sparse=True), _EPSILON)
 _register("Storm", "pp1g1", _storm, _STORM)
 _register("SparseStorm", "pp1gi1", _storm, _STORM)
 _register("DecayAdagrad", "pppg1t", _decay_adagrad, _EPSILON | _BETA1 | _WEIGHT_DECAY | _UNBIASED)

@@ -247,3 +247,8 @@ def test_weight_decay_twice_uses_both_factors():
     for factor in (0.25, 1):
         brew.add_weight_decay(model, factor)
     assert decayed_gradients(model) == [3.5]
+
+
+def test_a_shape_may_be_the_argument_of_a_fill():
+    model, fill = model_helper.ModelHelper(), core.CreateOperator("XavierFill", [], "w", shape=[2, 3])
+    assert model.get_param_info(model.create_param("w", fill.arg[0], Initializer("XavierFill"))).shape == [2, 3]

@@ -92,8 +92,8 @@ def update(kind, state, *others, name="", extras="", **arguments):
 PAIRS, SOME, FEW = np.stack([SQUARE, MEAN], -1), ints(3, 0), GRAD[:2]
 update("Adadelta", [PARAM, SQUARE, SQUARE / 2], GRAD, RATE)
 update("SparseAdadelta", [PARAM, SQUARE, SQUARE / 2], ROWS, GRAD, RATE)
-update("Wngrad", [PARAM, floats(2)], GRAD, RATE, extras="ab")
-update("SparseWngrad", [PARAM, floats(2)], ROWS, GRAD, RATE)
+update("Wngrad", [PARAM, floats(2)], GRAD, RATE, extras="ab", epsilon=0.5)
+update("SparseWngrad", [PARAM, floats(2)], ROWS, GRAD, RATE, epsilon=0.5)
 update("Storm", [PARAM, MEAN, floats(2)], GRAD, RATE)
 update("SparseStorm", [PARAM, MEAN, floats(2)], GRAD, ROWS, RATE)
 update("DecayAdagrad", [PARAM, MEAN, SQUARE], GRAD, RATE, ITERATION, weight_decay=0.1)
