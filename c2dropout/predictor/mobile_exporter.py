@@ -22,6 +22,7 @@ _FILLS = {
 # The results among the outputs of each operator whose other outputs are there for its gradient, or are empty.
 _RESULTS = {
     **dict.fromkeys((*DROPOUTS, "Concat", "LayerNorm", "LRN", "Reshape", "SpatialBN"), slice(1)),
+    **dict.fromkeys(("DepthConcat", "GroupNorm", "InstanceNorm"), slice(1)),
     "RecurrentNetwork": slice(-1),
     "Free": slice(0),
 }

@@ -131,7 +131,7 @@ class Workspace:
             blob.withdrawn = True
 
     def create_net(self, net: NetLike, overwrite: bool = False) -> BoundNet:
-        """As `CreateNet`, but returns an object with a `run()`."""
+        """As `CreateNet`, but returns an object with `run()` and `cancel()`."""
         self._space.call(CreateNet, definition := as_net_definition(net), overwrite)
         return self._space.nets[definition.name]
 

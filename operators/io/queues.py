@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ class BlobsQueue(Renewable):
         self.width = width
         self._capacity = capacity
         self._records: collections.deque[Sequence[Any]] = collections.deque()
-        self._closed = False
+        self._closed = self._cancelled = False
         super().__init__()
 
     def renew(self) -> None:
@@ -34,9 +34,16 @@ class BlobsQueue(Renewable):
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
 
+    def _wait(self, is_ready: Callable[[], bool], timeout: float | None = None) -> bool:
+        was_open = not self._closed
+        in_time = self._changed.wait_for(lambda: self._closed or is_ready(), timeout)
+        if was_open and self._cancelled:
+            raise RuntimeError("the wait for the queue was cancelled")
+        return in_time
+
     def put(self, record: Sequence[Any]) -> bool:
         with self._lock:
-            self._changed.wait_for(lambda: self._closed or len(self._records) < self._capacity)
+            self._wait(lambda: len(self._records) < self._capacity)
             if len(self._records) == self._capacity:
                 return False
             self._records.append(record)
@@ -45,14 +52,15 @@ class BlobsQueue(Renewable):
 
     def take(self, timeout: float | None = None) -> Sequence[Any] | None:
         with self._lock:
-            if not self._changed.wait_for(lambda: self._closed or self._records, timeout):
+            if not self._wait(lambda: bool(self._records), timeout):
                 raise TimeoutError(f"the queue stayed empty for {timeout:g} seconds")
             self._changed.notify_all()
             return self._records.popleft() if self._records else None
 
-    def close(self) -> None:
+    def close(self, cancelling: bool = False) -> None:
+        """With `cancelling`, those that wait now raise, even the safe forms."""
         with self._lock:
-            self._closed = True
+            self._closed, self._cancelled = True, self._cancelled or cancelling
             self._changed.notify_all()
 
 

@@ -1,6 +1,7 @@
 """Workspaces as objects, in scripts, in Python operators and in immediate mode."""
 
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -81,3 +82,15 @@ def test_immediate_mode():
     assert workspace.Blobs() == [] and len(net.Proto().op) == 2
     with pytest.raises(RuntimeError, match="StartImmediate"):
         workspace.FetchImmediate("y")
+
+
+def test_cancelling_a_net_ends_its_wait():
+    space, net = workspace.Workspace(), core.Net("waiting")
+    space.run(core.CreateOperator("CreateBlobsQueue", [], "queue"))
+    net.Python(lambda inputs, outputs: threading.Timer(0.5, created.cancel).start())([], [])
+    net.SafeDequeueBlobs("queue", ["record", "is_closed"], timeout_secs=20.0)
+    created = space.create_net(net)
+    with pytest.raises(core.OperatorError, match="cancelled"):
+        created.run()
+    space.run(net.Proto().op[1])
+    assert space.fetch_blob("is_closed")

@@ -145,3 +145,14 @@ def test_a_plan_in_the_background_keeps_its_workspace():
     assert workspace.FetchBlob("count") == 200
     with pytest.warns(UserWarning, match="expected a PlanDef"):
         assert not workspace.RunPlanInBackground(counting()).is_succeeded()
+
+
+def test_concurrent_substeps_count_together():
+    workspace.RunOperatorOnce(core.CreateOperator("CreateMutex", [], "mutex"))
+    workspace.FeedBlob("count", np.array([3]))
+    nets = [core.Net("counting") for _ in range(4)]
+    for net in nets:
+        net.AtomicIter(["mutex", "count"], "count")
+    steps = [core.execution_step(str(net), net, num_iter=50) for net in nets]
+    workspace.RunPlan(core.execution_step("all", steps, num_iter=5, concurrent_substeps=True))
+    assert workspace.FetchBlob("count") == 1003

@@ -97,6 +97,12 @@ class BoundNet:
         for operator in self.operators:
             operator.run()
 
+    def cancel(self) -> None:
+        """Closes the queues that the net uses. A run that waits for one, in another thread, raises."""
+        for op in with_inner_operators(self.operators):
+            if op.definition.type.endswith("queueBlobs") and hasattr(queue := op.input_blobs[0].value, "close"):
+                queue.close(cancelling=True)
+
 
 def bind_inner_net(op: Operator, net: caffe2_pb2.NetDef, blobs: MutableMapping[str, Blob], clock: Clock) -> BoundNet:
     """Binds a net that `op` runs. It inherits the operator's device and seed, and the outer net's randomness."""
