@@ -61,7 +61,7 @@ def _input(text: str) -> tuple[str, "torch.Tensor"]:
         raise argparse.ArgumentTypeError(f"the type must be one of torch's, such as int32, got {found[3]!r}")
     try:
         return found[1], torch.empty([int(size) for size in re.findall(r"\d+", found[2])], dtype=dtype, device="meta")
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         raise argparse.ArgumentTypeError(f"the shape in {text!r} is too large") from error
 
 

@@ -9,12 +9,12 @@ from c2dropout._forks import Renewable
 from c2dropout.files import lmdb_folder, minidb
 from c2dropout.files.open_files import Database, Record
 
-_TYPES: dict[str, type[Database]] = {"minidb": minidb.Minidb, "lmdb": lmdb_folder.Lmdb}
+TYPES: dict[str, type[Database]] = {"minidb": minidb.Minidb, "lmdb": lmdb_folder.Lmdb}
 Appender = minidb.Appender | lmdb_folder.Appender
 
 
 def checked_type(db_type: str) -> str:
-    if db_type.lower() not in _TYPES:
+    if db_type.lower() not in TYPES:
         raise ValueError(f'db_type must be "minidb" or "lmdb", got "{db_type}"')
     return db_type.lower()
 
@@ -28,7 +28,7 @@ def open_appender(path: str, db_type: str) -> Appender:
 
 
 def open_database(path: str, db_type: str) -> Database:
-    return _TYPES[checked_type(db_type)](path)
+    return TYPES[checked_type(db_type)](path)
 
 
 def records(database: Database) -> Iterator[Record]:

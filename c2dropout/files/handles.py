@@ -7,7 +7,7 @@ from c2dropout._forks import Guard
 from c2dropout.files import databases
 from c2dropout.files.open_files import Database, Record
 
-__all__ = ["Mode", "create_db"]
+__all__ = ["Mode", "create_db", "registered_dbs"]
 
 
 class Mode(enum.Enum):
@@ -128,3 +128,8 @@ def create_db(db_type: str, source: str | os.PathLike[str], mode: Mode) -> DB:
     if not isinstance(mode, Mode):
         raise TypeError(f"create_db: mode must be core.C.Mode.read, write or new, got {mode!r}")
     return DB(db_type, os.fspath(source), mode)
+
+
+def registered_dbs() -> list[str]:
+    """The values that `db_type` may have."""
+    return list(databases.TYPES)
