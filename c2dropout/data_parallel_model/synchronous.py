@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from c2dropout.core import Arguments
 from c2dropout.core.building.references import Blobs
 from c2dropout.core.runtime.randomness import RANDOM_FILLS
-from c2dropout.data_parallel_model import building, checkpoints, memory, recording, sharing, state
+from c2dropout.data_parallel_model import building, checkpoints, joint_norms, memory, recording, sharing, state
 from c2dropout.data_parallel_model.building import Builder, ForwardBuilder
 from c2dropout.data_parallel_model.processes import DEFAULT_TIMEOUT
 from c2dropout.data_parallel_model.replicas import Replicas
@@ -74,10 +73,11 @@ def Parallelize(
     trains = bool(param_update_builder_fun or optimizer_builder_fun)
 
     with building.replicating(model, devices, cpu_device, rendezvous, barrier_net_timeout_sec, net_type) as replicas:
+        start = len(model.net.Proto().op)
         losses = building.add_forward_passes(model, replicas, input_builder_fun, forward_pass_builder_fun, trains)
         replicas.fingerprint = recording.fingerprint(model, replicas)
         if combine_spatial_bn:
-            _refuse_joint_statistics(model, replicas)
+            joint_norms.join_statistics(model.net, start, replicas)
         if pre_grad_net_transformer_fun:
             pre_grad_net_transformer_fun(model)
         if trains:
@@ -138,16 +138,6 @@ def _add_after_sync(model: ModelHelper, replicas: Replicas, build: Builder) -> l
     fills = [op for op in model.param_init_net.Proto().op[start:] if op.type in RANDOM_FILLS]
     replicas.assign_replica(fills, 0)
     return [op.output[0] for op in fills]
-
-
-def _refuse_joint_statistics(model: ModelHelper, replicas: Replicas) -> None:
-    """Caffe2 joins the statistics within a process only, so with one device the option changes nothing."""
-    norms = (op for op in model.net.Proto().op if op.type == "SpatialBN")
-    if len(replicas.options) > 1 and any(not Arguments(op.arg).bool("is_test", False) for op in norms):
-        raise ValueError(
-            "combine_spatial_bn is not supported on several devices; one device with the whole batch has the same "
-            "statistics"
-        )
 
 
 def _keep_first_parameters(model: ModelHelper, groups: list[list[str]]) -> None:

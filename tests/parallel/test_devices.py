@@ -215,7 +215,10 @@ def test_under_torchrun_each_process_has_one_device(monkeypatch):
         (dict(post_sync_builder_fun=3), "post_sync_builder_fun must be a function"),
         (dict(ideep=True), "IDEEP"),
         (dict(device="cuda", shared_model=True), "needs cpu_device"),
-        (dict(devices=[0, 1], norm=True, combine_spatial_bn=True), "combine_spatial_bn is not supported"),
+        (
+            dict(device="cuda", devices=[0, 1], norm=True, combine_spatial_bn=True),
+            "combine_spatial_bn is not supported",
+        ),
         (dict(rendezvous="store"), "must be a dict"),
         (dict(rendezvous=dict(num_shards=2)), "shard_id"),
         (dict(rendezvous=dict(shard_id=2, num_shards=2)), "got 2 of 2"),

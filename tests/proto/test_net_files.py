@@ -133,15 +133,20 @@ def test_check_names_each_engine(saved, capsys):
 def test_check_lists_everything_at_once(saved, capsys):
     net = Stack().net.Proto()
     step = next(each.n for op in net.op for each in op.arg if each.name == "step_net")
-    step.op.append(core.CreateOperator("RoIAlign", "x", "y"))
-    net.op.extend(core.CreateOperator(kind, "x", "y") for kind in ("Int8Conv", "RoIAlign", "Add"))
+    step.op.append(core.CreateOperator("BoxWithNMSLimit", "x", "y"))
+    net.op.extend(core.CreateOperator(kind, "x", "y") for kind in ("Int8Conv", "BoxWithNMSLimit", "Add"))
     net.op.append(core.CreateOperator("Dropout", "x", ["y", "m"], is_test=0, ratio=2.0))
     net.op.append(core.CreateOperator("Dropout", "x", ["y", "m"], is_test=0, raito=0.2))
     net.op.append(core.CreateOperator("Relu", "x", "y", device_option=core.DeviceOption(3)))
     code, report = checked(capsys, saved(net.SerializeToString()))
     assert code == 1
     assert report.count("engine DEFAULT") == 2
-    for part in ["and 1 more: there is no operator RoIAlign", "no operator Int8Conv", "takes 2 inputs", "got 2.0"]:
+    for part in [
+        "and 1 more: there is no operator BoxWithNMSLimit",
+        "no operator Int8Conv",
+        "takes 2 inputs",
+        "got 2.0",
+    ]:
         assert part in report.partition("Not supported:")[2]
     assert "must be CPU (0) or CUDA (1), got 3" in report
     assert "did you mean ratio?" in report.partition("Not supported:")[2]
@@ -193,7 +198,7 @@ def add_to_step(net, *definition, **arguments):
     "damage",
     [
         lambda net: argument(net, "link_offset").ints.pop(),
-        lambda net: add_to_step(net, "RoIAlign", "timestep", "out"),
+        lambda net: add_to_step(net, "BoxWithNMSLimit", "timestep", "out"),
         lambda net: add_to_step(net, "Save", "timestep", [], db="db", db_type="minidb"),
         lambda net: net.external_output.append("unheard_of"),
     ],

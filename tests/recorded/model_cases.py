@@ -7,10 +7,10 @@ from unittest import mock
 
 import numpy as np
 
-from caffe2.python import core, experiment_util, model_helper
+from caffe2.python import brew, core, data_parallel_model, experiment_util, model_helper, optimizer, workspace
 from caffe2.python.models import resnet
 
-from .cases import listing
+from .cases import fetch, listing, values
 
 NUMBERS, STRUCTURES = {}, {}
 
@@ -75,3 +75,34 @@ def experiment_log():
 
 
 STRUCTURES.update(pictures=pictures, experiment_log=experiment_log)
+
+
+def joint_norms():
+    def forward(model, loss_scale):
+        x = "x"
+        for name in ("first", "second"):
+            x = brew.spatial_bn(model, brew.conv(model, x, name, 2, 2, 1, no_bias=True), name + "_bn", 2, is_test=False)
+            x = brew.tanh(model, x, x)
+        return [model.net.Scale(model.net.AveragedLoss(model.net.Mul([x, "x"], "y"), "mean"), "loss", scale=loss_scale)]
+
+    model = model_helper.ModelHelper(name="m")
+    data_parallel_model.Parallelize_CPU(
+        model,
+        lambda model: None,
+        forward,
+        optimizer_builder_fun=lambda model: optimizer.build_sgd(model, 0.5),
+        devices=[0, 1, 2],
+        combine_spatial_bn=True,
+    )
+    workspace.RunNetOnce(model.param_init_net)
+    for replica in range(3):
+        workspace.FeedBlob(f"cpu_{replica}/x", values(2, 2, 3, 1, seed=replica))
+        for seed, name in enumerate(("first_w", "second_w")):
+            workspace.FeedBlob(f"cpu_{replica}/{name}", values(2, 2, 1, 1, seed=seed))
+    for _ in range(2):
+        workspace.RunNetOnce(model.net)
+    names = "cpu_0/first_w", "cpu_0/first_bn_s", "cpu_0/second_bn_b", "cpu_0/second_bn_rm", "cpu_0/second_bn_riv"
+    return {name: fetch(name) for name in (*names, "cpu_2/loss")}
+
+
+NUMBERS["joint_norms"] = joint_norms
