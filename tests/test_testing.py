@@ -73,6 +73,15 @@ def test_a_forgotten_mask_is_caught_wherever_the_dropped_elements_are(seed, monk
     assert checker.CheckSimple(DROPOUT, [x], 0, [0])[0] and not checker.CheckSimple(DROPOUT, [x], 0, [0], forgetful)[0]
 
 
+@pytest.mark.parametrize("scale", [1.0, 2.0])
+def test_an_integer_input_moves_by_whole_steps(scale):
+    op, grad_ops = (
+        core.CreateOperator("Cast", "x", "y", to=core.DataType.FLOAT),
+        [gradient_operator("Scale", "y_grad", scale=scale)],
+    )
+    assert GradientChecker(0.05, 0.005).CheckSimple(op, [np.arange(-2, 3)], 0, [0], grad_ops)[0] is (scale == 1)
+
+
 def test_nets_are_compared_by_outputs_and_gradients(device):
     def compare(second):
         nets = [core.Net("plain"), core.Net("other")]

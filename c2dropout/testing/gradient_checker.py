@@ -36,8 +36,9 @@ def _differences(
     """For each position, the losses above and below it, and the distance that the point's type could really move."""
     tensor = point.detach().cpu() if isinstance(point, torch.Tensor) else torch.from_numpy(np.array(point))
     moved = tensor.clone(memory_format=torch.contiguous_format)
-    if not moved.is_floating_point():
-        raise TypeError(f"only a floating-point input has a gradient to check, got {moved.dtype}")
+    if moved.dtype is torch.bool:
+        raise TypeError("an input of bools has no gradient to check")
+    step = step if moved.is_floating_point() else max(round(step), 1)
     flat = moved.view(-1)
     for position in positions:
         value, samples = flat[position].item(), []
@@ -227,7 +228,7 @@ class NetGradientChecker:
         outputs_with_grad_ids: Sequence[int],
         inputs_with_grads: Sequence[BlobLike],
         input_values: Mapping[Any, Any] | None = None,
-        threshold: float = 1e-7,
+        threshold: float = 1e-6,
         print_net_images: bool = False,
     ) -> None:
         """Asserts that nets give the same outputs and gradients, in the current workspace.
@@ -235,6 +236,7 @@ class NetGradientChecker:
         Args:
             outputs, outputs_with_grad_ids: Each net's outputs, and the positions of those that make up the loss.
             inputs_with_grads, input_values: The blobs whose gradients are compared, and arrays to feed by name.
+            threshold: The tolerance. Caffe2's default, 1e-7, is finer than float32, so it fails sums in another order.
             print_net_images: Must be False. `net_drawer` draws nets.
         """
         if print_net_images:

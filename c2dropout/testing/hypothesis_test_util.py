@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as numpy_strategies
 
 from c2dropout import core, workspace
 from c2dropout.core.passes.dropout_modes import settle_modes
-from c2dropout.proto.caffe2_pb2 import CUDA, DeviceOption, DeviceTypeProto, OperatorDef
+from c2dropout.proto.caffe2_pb2 import CUDA, DeviceOption, DeviceTypeProto, NetDef, OperatorDef
 from c2dropout.testing import harness
 from c2dropout.testing.device_checker import DeviceChecker
 from c2dropout.testing.gradient_checker import GradientChecker, run_with_inference
@@ -249,6 +249,13 @@ def runOpBenchmark(
 
 class HypothesisTestCase(TestCase):
     """Assertions about one operator. Each runs it in a scratch workspace."""
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        """The first shape inference imports much of torch, which must not count against an example's deadline."""
+        workspace.InferShapesAndTypes(
+            [NetDef(op=[OperatorDef(type="Add", input=["x", "x"], output=["y"])])], {"x": [1]}
+        )
 
     def assertDeviceChecks(
         self,

@@ -273,14 +273,18 @@ def test_threads_get_their_own_answers():
 # Outputs
 
 BY_PRODUCTS = {
-    **dict.fromkeys((*KINDS, "Concat", "LRN", "Reshape"), 2),
-    "LayerNorm": 3,
+    **dict.fromkeys((*KINDS, "Concat", "DepthConcat", "LRN", "Reshape"), 2),
+    **dict.fromkeys(("GroupNorm", "InstanceNorm", "LayerNorm"), 3),
     "SpatialBN": 5,
 }
 ALL_RESULTS = {
     *("Adagrad", "Adam", "MomentumSGD", "MomentumSGDUpdate", "RmsProp", "SparseAdagrad", "SparseAdam"),
     *("SparseMomentumSGDUpdate", "DequeueBlobs", "EnqueueBlobs", "SafeDequeueBlobs", "SafeEnqueueBlobs", "Load"),
     *("LSTMUnit", "Python", "SoftmaxWithLoss", "Split", "TensorProtosDBInput", "Unique"),
+    *("Adadelta", "DecayAdagrad", "Ftrl", "GFtrl", "RowWiseSparseAdagrad", "RowWiseSparseAdam", "SmartDecaySparseAdam"),
+    *("SparseAdadelta", "SparseFtrl", "SparseStorm", "SparseWngrad", "Storm", "Wngrad", "YellowFin"),
+    *("AddPadding", "BooleanMask", "DepthSplit", "If", "Moments", "PackSegments", "RemovePadding", "ScaleBlobs"),
+    *("SpatialSoftmaxWithLoss", "TopK", "While"),
 }
 
 
