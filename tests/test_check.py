@@ -18,7 +18,7 @@ from caffe2.proto import caffe2_pb2
 import caffe2.python.optimizer
 from caffe2.python.core import *
 raise SystemExit("it must not be run")
-schema.Struct()
+schema.Struct(); lost_model = schema.Model(); lost_model.Layer()
 ws = workspace
 ws.C.Nothing()  # name ws.C.Nothing
 caffe2.python.optimizer.build_nothing()  # name caffe2.python.optimizer.build_nothing
@@ -109,14 +109,15 @@ def test_what_a_script_allows_for_is_no_failure(check, script):
 
 def test_the_scripts_own_modules_are_followed(check):
     assert check(
-        script="import shared, tools.a\nfrom caffe2.python.models.mine import build\nshared.core.Nothing",
-        shared="from caffe2.python import core\nimport script, shared",
+        script="import shared, tools.a\nfrom caffe2.python.models.mine import build\nshared.core.Nothing\n"
+        "from shared import *\nmodel_helper.ModelHelper(); unbound_net.Forward(); core.ByStar",
+        shared="from caffe2.python import core, model_helper\nimport script\nfrom shared import *",
         tools__a="from . import b",
         tools__b="import caffe2.python.task",
         caffe2__python__models__mine="raise SystemExit\ndef build(model): model.NoOp()",
     ) == (
         1,
-        "Not supported:\n  script.py:3: name shared.core.Nothing\n"
+        "Not supported:\n  script.py:3: name shared.core.Nothing\n  script.py:5: name core.ByStar\n"
         "  caffe2/python/models/mine.py:2: operator or method NoOp\n  tools/b.py:1: module caffe2.python.task\n",
     )
 

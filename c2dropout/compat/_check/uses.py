@@ -9,6 +9,7 @@ import enum
 import importlib
 import re
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from c2dropout import brew, compat, core
@@ -22,7 +23,7 @@ _BUILDER_NAME = re.compile(r"(\w+_)?(model|net)(_helper|_obj)?")
 
 class Guess(enum.Enum):
     BUILDER = "a net, a model or a blob, perhaps of the script's own class"
-    FOREIGN = "something from another library"
+    FOREIGN = "something from another library, or from a module that is absent"
 
 
 class Module(NamedTuple):
@@ -107,17 +108,19 @@ class _Reader:
         modules = [self._module(".".join(parts[: count + 1])) if name else Module("") for count in range(len(parts))]
         if modules[-1] is None:
             self._lack(source, node, f"module {name}")
+            return Guess.FOREIGN if node.asname or isinstance(statement, ast.ImportFrom) else modules[0]
         if isinstance(statement, ast.Import):
             return modules[-1 if node.asname else 0]
         return modules[-1] if node.name == "*" else self._member(source, node, modules[-1], node.name, name)
 
     def _member(self, source: Source, node: ast.AST, owner: object, name: str, label: str) -> object:
         if isinstance(owner, Module):
-            if owner.source and (binders := owner.source.bindings.get((owner.source.tree, name))):
-                return self._agreed(owner.source, binders)
+            if owner.source and (found := self._global(owner.source, name, set())) not in (None, Guess.FOREIGN):
+                return found
             found = self._module(full := f"{owner.name}.{name}".lstrip("."))
             if found is None and not owner.source and not name.startswith("_"):
                 self._lack(source, node, f"module {full}")
+                return Guess.FOREIGN
             return None if found is Guess.FOREIGN else found
         if owner is None or isinstance(owner, Guess | str | ast.AST):
             return owner if owner is Guess.FOREIGN else None
@@ -131,6 +134,19 @@ class _Reader:
         elif not name.startswith("_"):
             self._lack(source, node, f"name {type(owner).__name__}.{name}", f"attribute {name}")
         return None
+
+    def _global(self, source: Source, name: str, seen: set[Source]) -> object:
+        """A name at the top of a file, which may come from an `import *`."""
+        if binders := source.bindings.get((source.tree, name)):
+            return self._agreed(source, binders)
+        seen.add(source)
+        for module in (self.value(source, each) for each in source.bindings.get((source.tree, "*"), ())):
+            if isinstance(module, Module) and module.source and module.source not in seen:
+                if (found := self._global(module.source, name, seen)) is not Guess.FOREIGN:
+                    return found
+            elif isinstance(module, ModuleType) and hasattr(module, name):
+                return getattr(module, name)
+        return Guess.FOREIGN
 
     def _lack_operator(self, source: Source, node: ast.AST, name: str, kind: str, *excuses: str) -> None:
         if not core.IsOperator(name):
@@ -160,13 +176,8 @@ class _Reader:
                 assigned = parent.value if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr) else None
                 return assigned and self.value(source, assigned)
             case ast.Name():
-                stars = (self.value(source, each) for each in source.bindings.get((source.tree, "*"), ()))
-                found = (vars(each).get(node.id) for each in stars if isinstance(each, type(ast)))
-                return (
-                    self._agreed(source, binders)
-                    if (binders := source.binders(node))
-                    else next(filter(None, found), None)
-                )
+                binders = source.binders(node)
+                return self._agreed(source, binders) if binders else self._global(source, node.id, set())
             case ast.Attribute():
                 return self._attribute(source, node, isinstance(parent, ast.Call) and parent.func is node)
             case ast.Call():
