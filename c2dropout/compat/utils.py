@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
@@ -25,8 +24,8 @@ from c2dropout.proto.net_files import parse_net
 __all__ = [
     "ITERATION_MUTEX_NAME", "NCHW2NHWC", "NHWC2NCHW", "OPTIMIZER_ITERATION_NAME", "ArgsToDict", "BuildUniqueMutexIter",
     "Caffe2TensorToNumpyArray", "CaffeBlobToNumpyArray", "ConvertProtoToBinary", "DebugMode", "EnumClassKeyVals",
-    "GetContentFromProto", "GetContentFromProtoString", "GetGPUMemoryUsageStats", "MakeArgument",
-    "NumpyArrayToCaffe2Tensor", "OpAlmostEqual", "ResetBlobs", "TryReadProtoWithClass", "debug", "raiseIfNotEqual",
+    "GetContentFromProto", "GetContentFromProtoString", "MakeArgument", "NumpyArrayToCaffe2Tensor", "OpAlmostEqual",
+    "ResetBlobs", "TryReadProtoWithClass", "debug", "raiseIfNotEqual",
 ]  # fmt: skip
 
 OPTIMIZER_ITERATION_NAME = ITERATION
@@ -193,12 +192,3 @@ class DebugMode:
 def debug(f: Callable[..., Any]) -> Callable[..., Any]:
     """A decorator that calls the function through `DebugMode.run`."""
     return functools.wraps(f)(lambda *args, **kwargs: DebugMode.run(functools.partial(f, *args, **kwargs)))
-
-
-def GetGPUMemoryUsageStats() -> dict[str, Any]:
-    """The bytes in torch's tensors, now and at their peak: `total_by_gpu` and `max_by_gpu`, `total` and `max_total`."""
-    now, peak = (
-        np.array([count(gpu) for gpu in range(workspace.NumCudaDevices())], np.int64)
-        for count in (torch.cuda.memory_allocated, torch.cuda.max_memory_allocated)
-    )
-    return {"total": now.sum(), "max_total": peak.sum(), "total_by_gpu": now, "max_by_gpu": peak}

@@ -228,7 +228,7 @@ class NetGradientChecker:
         outputs_with_grad_ids: Sequence[int],
         inputs_with_grads: Sequence[BlobLike],
         input_values: Mapping[Any, Any] | None = None,
-        threshold: float = 1e-6,
+        threshold: float = 1e-7,
         print_net_images: bool = False,
     ) -> None:
         """Asserts that nets give the same outputs and gradients, in the current workspace.
@@ -236,7 +236,6 @@ class NetGradientChecker:
         Args:
             outputs, outputs_with_grad_ids: Each net's outputs, and the positions of those that make up the loss.
             inputs_with_grads, input_values: The blobs whose gradients are compared, and arrays to feed by name.
-            threshold: The tolerance. Caffe2's default, 1e-7, is finer than float32, so it fails sums in another order.
             print_net_images: Must be False. `net_drawer` draws nets.
         """
         if print_net_images:

@@ -25,8 +25,8 @@ __all__ = [
     "HypothesisTestCase", "arrays", "cpu_do", "cuda_do", "device_checker_device_options", "device_options", "dims",
     "elements_of_type", "expanded_device_options", "floats", "gcs", "gcs_cpu_only", "gcs_cuda_only", "gcs_gpu_only",
     "gcs_no_hip", "gpu_do", "gradient_checker_device_option", "hip_do", "is_sandcastle", "is_travis", "lengths",
-    "lengths_tensor", "runOpBenchmark", "runOpOnInput", "segment_ids", "segmented_tensor", "settings",
-    "sparse_lengths_tensor", "sparse_segmented_tensor", "temp_workspace", "tensor", "tensor1d", "tensors", "tensors1d",
+    "lengths_tensor", "runOpOnInput", "segment_ids", "segmented_tensor", "settings", "sparse_lengths_tensor",
+    "sparse_segmented_tensor", "temp_workspace", "tensor", "tensor1d", "tensors", "tensors1d",
 ]  # fmt: skip
 
 Strategy = st.SearchStrategy[Any]
@@ -229,22 +229,6 @@ def runOpOnInput(
         harness.feed_inputs(op, inputs, input_device_options)
         workspace.RunOperatorOnce(op)
         return workspace.FetchBlobs(op.output)
-
-
-def runOpBenchmark(
-    device_option: DeviceOption,
-    op: OperatorDef,
-    inputs: Sequence[Any],
-    input_device_options: DeviceOptions = None,
-    iterations: int = 10,
-) -> list[float]:
-    """What `workspace.BenchmarkNet` gives for this one operator, in a scratch workspace."""
-    net = core.Net("benchmark")
-    net.Proto().op.append(op := harness.seeded_copy(op, OperatorDef, device_option))
-    with temp_workspace():
-        harness.feed_inputs(op, inputs, input_device_options)
-        workspace.CreateNet(net)
-        return workspace.BenchmarkNet(net, 1, iterations, True)
 
 
 class HypothesisTestCase(TestCase):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from c2dropout.core import GlobalInit
@@ -11,14 +10,6 @@ from c2dropout.core.registry import operator_types as RegisteredOperators
 from c2dropout.core.scope import CurrentNameScope as GetNameScope
 from c2dropout.proto import caffe2_pb2
 from c2dropout.workspace import objects as C
-from c2dropout.workspace.immediate import (
-    FeedImmediate,
-    FetchImmediate,
-    ImmediateBlobs,
-    IsImmediate,
-    StartImmediate,
-    StopImmediate,
-)
 from c2dropout.workspace.nets import (
     BenchmarkNet,
     CreateNet,
@@ -35,7 +26,7 @@ from c2dropout.workspace.nets import (
     set_dropout_state,
 )
 from c2dropout.workspace.objects import Workspace
-from c2dropout.workspace.plans import RunPlan, RunPlanInBackground
+from c2dropout.workspace.plans import RunPlan
 from c2dropout.workspace.predictor import Predictor
 from c2dropout.workspace.spaces import (
     CurrentWorkspace,
@@ -62,14 +53,13 @@ from c2dropout.workspace.values import (
 
 __all__ = [
     "BenchmarkNet", "Blobs", "C", "CreateBlob", "CreateNet", "CurrentWorkspace", "DeserializeBlob", "FeedBlob",
-    "FeedImmediate", "FetchBlob", "FetchBlobs", "FetchImmediate", "FetchTorch", "GetBlobSizeBytes", "GetCUDAVersion",
-    "GetCuDNNVersion", "GetCudaPeerAccessPattern", "GetGpuPeerAccessPattern", "GetNameScope", "GetNetName",
-    "GlobalInit", "GpuDeviceType", "HasBlob", "ImmediateBlobs", "InferShapesAndTypes", "IsImmediate", "Nets",
-    "NumCudaDevices", "NumGpuDevices", "Predictor", "RegisteredOperators", "ResetWorkspace", "RootFolder", "RunNet",
-    "RunNetOnce", "RunOperatorMultiple", "RunOperatorOnce", "RunOperatorsOnce", "RunPlan", "RunPlanInBackground",
-    "SerializeBlob", "StartImmediate", "StopImmediate", "StringifyBlobName", "StringifyProto", "SwitchWorkspace",
-    "Workspace", "WorkspaceGuard", "Workspaces", "blobs", "engines_used", "feed_tensor", "fetch_tensor",
-    "get_dropout_state", "has_cuda_support", "has_fbgemm", "has_gpu_support", "has_hip_support", "set_dropout_state",
+    "FetchBlob", "FetchBlobs", "FetchTorch", "GetBlobSizeBytes", "GetCUDAVersion", "GetCuDNNVersion", "GetNameScope",
+    "GetNetName", "GlobalInit", "GpuDeviceType", "HasBlob", "InferShapesAndTypes", "Nets", "NumCudaDevices",
+    "NumGpuDevices", "Predictor", "RegisteredOperators", "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce",
+    "RunOperatorMultiple", "RunOperatorOnce", "RunOperatorsOnce", "RunPlan", "SerializeBlob", "StringifyBlobName",
+    "StringifyProto", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces", "blobs", "engines_used",
+    "feed_tensor", "fetch_tensor", "get_dropout_state", "has_cuda_support", "has_fbgemm", "has_gpu_support",
+    "has_hip_support", "set_dropout_state",
 ]  # fmt: skip
 
 
@@ -89,13 +79,6 @@ def GetCUDAVersion() -> int:
     return 1000 * int(major) + 10 * int(minor)
 
 
-def GetGpuPeerAccessPattern() -> Any:
-    """A square array of bools that says which GPU can read which other's memory."""
-    count = NumCudaDevices()
-    pairs = [a == b or torch.cuda.can_device_access_peer(a, b) for a in range(count) for b in range(count)]
-    return np.array(pairs, bool).reshape(count, count)
-
-
 def StringifyProto(obj: Any) -> bytes:
     """The bytes of a protobuf message, or of a Net or Plan. Bytes are returned as they are."""
     message = obj.Proto() if hasattr(obj, "Proto") else obj
@@ -104,7 +87,6 @@ def StringifyProto(obj: Any) -> bytes:
     return message if isinstance(message, bytes) else bytes(message.SerializeToString())
 
 
-GetCudaPeerAccessPattern = GetGpuPeerAccessPattern
 FetchTorch = fetch_tensor
 NumGpuDevices = NumCudaDevices
 GpuDeviceType = caffe2_pb2.CUDA

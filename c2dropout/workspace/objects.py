@@ -13,7 +13,7 @@ from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.runtime.blobs import BlobTable, PackedMask, untie
 from c2dropout.core.runtime.executor import BoundNet
 from c2dropout.core.runtime.randomness import Randomness
-from c2dropout.files.handles import Mode, create_db
+from c2dropout.files.handles import Mode, create_db, registered_dbs
 from c2dropout.proto import as_message, caffe2_pb2
 from c2dropout.workspace import values
 from c2dropout.workspace.nets import CreateNet, NetLike
@@ -22,7 +22,7 @@ from c2dropout.workspace.plans import run_plan
 from c2dropout.workspace.spaces import Space, current
 from c2dropout.workspace.values import Blobs as blobs
 
-__all__ = ["Blob", "Mode", "Workspace", "blobs", "create_db", "has_mkldnn", "nets", "use_mkldnn"]
+__all__ = ["Blob", "Mode", "Workspace", "blobs", "create_db", "has_mkldnn", "nets", "registered_dbs", "use_mkldnn"]
 
 has_mkldnn = use_mkldnn = False
 """There is no IDEEP device."""

@@ -1,10 +1,7 @@
-"""Runs a plan's steps."""
+"""Runs a plan's steps, one after another, in the current workspace."""
 
 import itertools
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from concurrent import futures
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +14,7 @@ from c2dropout.proto import as_message, caffe2_pb2
 from c2dropout.workspace.nets import CreateNet
 from c2dropout.workspace.spaces import Space, current
 
-_SUPPORTED_FIELDS = ("name", "substep", "network", "num_iter", "should_stop_blob", "concurrent_substeps")
+_SUPPORTED_FIELDS = ("name", "substep", "network", "num_iter", "should_stop_blob")
 
 
 def RunPlan(plan_or_step: Plan | ExecutionStep | Any) -> bool:
@@ -26,37 +23,6 @@ def RunPlan(plan_or_step: Plan | ExecutionStep | Any) -> bool:
     A net with the same operators as the one that it replaces continues that one's masks and random fills.
     """
     return run_plan(current(), plan_or_step)
-
-
-def _started(function: Callable[..., object], *args: Any) -> "futures.Future[object]":
-    """Calls a function in a daemon thread, so that one which waits for a queue cannot keep the process alive."""
-    future = futures.Future[object]()
-
-    def work() -> None:
-        try:
-            future.set_result(function(*args))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
-
-
-class RunPlanInBackground:
-    """Starts `RunPlan` in another thread."""
-
-    def __init__(self, plan_or_step: Plan | ExecutionStep | Any) -> None:
-        self._future = _started(run_plan, current(), plan_or_step)
-
-    def is_done(self) -> bool:
-        """Whether the plan has ended."""
-        return self._future.done()
-
-    def is_succeeded(self) -> bool:
-        """Waits for the plan, and returns whether it ended without an error. An error is shown as a warning."""
-        if (error := self._future.exception()) is not None:
-            warnings.warn(str(error), stacklevel=2)
-        return error is None
 
 
 def run_plan(space: Space, plan_or_step: Plan | ExecutionStep | Any) -> bool:
@@ -72,7 +38,7 @@ def run_plan(space: Space, plan_or_step: Plan | ExecutionStep | Any) -> bool:
         for name in (name for step in _with_substeps(outermost) for name in step.network):
             if name in uncreated:
                 space.call(_create, uncreated.pop(name))
-        _run(space, outermost, threading.Event())
+        _run(space, outermost)
     return True
 
 
@@ -98,7 +64,7 @@ def _check(step: Any, nets: Mapping[str, Any]) -> None:
     subject = f'step "{step.name}"'
     for field, value in step.ListFields():
         if value and field.name not in _SUPPORTED_FIELDS:
-            raise ValueError(f"{subject}: {field.name} is not supported")
+            raise ValueError(f"{subject}: {field.name} is not supported; steps run one after another")
     if step.network and step.substep:
         raise ValueError(f"{subject} may have nets or substeps, not both")
     if step.num_iter < 0:
@@ -108,41 +74,17 @@ def _check(step: Any, nets: Mapping[str, Any]) -> None:
     for name in step.network:
         if name not in nets:
             raise ValueError(f'{subject} runs net "{name}", which is not in the plan{suggestion(name, nets)}')
-    if step.concurrent_substeps:
-        writers: dict[str, int] = {}
-        for position, substep in enumerate(step.substep):
-            used = (nets[name] for each in _with_substeps(substep) for name in each.network if name in nets)
-            for blob in (blob for net in used for op in net.op if op.type != "AtomicIter" for blob in op.output):
-                if writers.setdefault(blob, position) != position:
-                    raise ValueError(f'{subject}: two of its concurrent substeps write blob "{blob}"')
 
 
-def _run(space: Space, step: Any, abandoned: threading.Event) -> None:
-    """Once a concurrent substep has failed, `abandoned` stops the others before their next nets."""
-    parts = [*step.network] or ([None] if step.concurrent_substeps and step.substep else [*step.substep])
+def _run(space: Space, step: Any) -> None:
+    parts = [*step.network, *step.substep]
     open_ended = step.HasField("should_stop_blob")
     rounds = itertools.count() if open_ended else range(step.num_iter if step.HasField("num_iter") else 1)
     for _ in rounds if parts else ():
         for part in parts:
-            if part is None:
-                _run_together(space, step.substep, abandoned)
-            elif isinstance(part, str):
-                space.nets[part].run()
-            else:
-                _run(space, part, abandoned)
-            if abandoned.is_set() or (open_ended and space.call(_is_true, step.should_stop_blob, step.name)):
+            space.nets[part].run() if isinstance(part, str) else _run(space, part)
+            if open_ended and space.call(_is_true, step.should_stop_blob, step.name):
                 return
-
-
-def _run_together(space: Space, steps: Any, abandoned: threading.Event) -> None:
-    running = [_started(_run, space, step, abandoned) for step in steps]
-    try:
-        for future in futures.as_completed(running):
-            future.result()
-    except BaseException:
-        abandoned.set()
-        futures.wait(running, timeout=1)  # One that waits for a queue may never end.
-        raise
 
 
 def _is_true(name: str, step_name: str) -> bool:

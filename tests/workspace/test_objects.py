@@ -1,4 +1,4 @@
-"""Workspaces as objects, in scripts, in Python operators and in immediate mode."""
+"""Workspaces as objects, in scripts and in Python operators."""
 
 import pickle
 import threading
@@ -67,21 +67,6 @@ def test_each_created_net_builds_its_own_function():
         workspace.CreateNet(net, overwrite=True)
         workspace.RunNet(net, 2)
         assert workspace.FetchBlob("n") == 6
-
-
-def test_immediate_mode():
-    net = core.Net("at_once")
-    workspace.StartImmediate()
-    try:
-        workspace.FeedImmediate("x", X)
-        net.Relu("x", "y")
-        assert workspace.FetchImmediate("y").tolist() == [1, 0] and workspace.ImmediateBlobs() == ["x", "y"]
-    finally:
-        workspace.StopImmediate()
-    net.Relu("absent", "z")
-    assert workspace.Blobs() == [] and len(net.Proto().op) == 2
-    with pytest.raises(RuntimeError, match="StartImmediate"):
-        workspace.FetchImmediate("y")
 
 
 def test_cancelling_a_net_ends_its_wait():

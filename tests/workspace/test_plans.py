@@ -49,7 +49,7 @@ def test_masks_go_on_from_one_step_to_the_next(device):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"concurrent_substeps": True, "substep": [{"network": ["net"]}] * 2}, "concurrent substeps write blob"),
+        ({"concurrent_substeps": True}, "concurrent_substeps is not supported"),
         ({"substep": [{"run_every_ms": 5}]}, "run_every_ms is not supported"),
         ({"network": ["nett"]}, "not in the plan; did you mean net"),
         ({"network": ["net"], "substep": [{}]}, "nets or substeps, not both"),
@@ -113,46 +113,3 @@ def test_a_cuda_graph_is_timed_only_as_a_whole():
     assert workspace.BenchmarkNet(net, 3, 2, False)[0] > 0
     with pytest.raises(ValueError, match="cannot time the operators of a CUDA graph"):
         workspace.BenchmarkNet(net, 0, 1, True)
-
-
-def test_concurrent_substeps_meet_at_a_queue():
-    workspace.RunOperatorOnce(core.CreateOperator("CreateBlobsQueue", [], "queue", capacity=1))
-    workspace.FeedBlob("total", np.zeros(1, np.float32))
-    give, take = core.Net("give"), core.Net("take")
-    give.EnqueueBlobs(["queue", give.ConstantFill([], "one", shape=[1], value=1.0)], "one")
-    take.Add(["total", take.DequeueBlobs("queue", "taken", timeout_secs=20.0)], "total")
-    steps = [core.execution_step(str(net), net, num_iter=5) for net in (take, give)]
-    workspace.RunPlan(core.execution_step("both", steps, concurrent_substeps=True))
-    assert workspace.FetchBlob("total") == 5
-
-
-def test_a_failed_substep_stops_the_others():
-    failing, endless = core.Net("failing"), core.Net("endless")
-    failing.Python(lambda inputs, outputs: 1 / 0)([], [])
-    endless.Iter([], "count")
-    steps = [core.execution_step("endless", endless, num_iter=10**12), core.execution_step("failing", failing)]
-    with pytest.raises(ZeroDivisionError):
-        workspace.RunPlan(core.execution_step("both", steps, concurrent_substeps=True))
-    count = workspace.FetchBlob("count")
-    time.sleep(0.05)
-    assert workspace.FetchBlob("count") == count
-
-
-def test_a_plan_in_the_background_keeps_its_workspace():
-    plan = workspace.RunPlanInBackground(core.execution_step("loop", counting(), num_iter=200))
-    with workspace.WorkspaceGuard("elsewhere"):
-        assert plan.is_succeeded() and plan.is_done() and not workspace.HasBlob("count")
-    assert workspace.FetchBlob("count") == 200
-    with pytest.warns(UserWarning, match="expected a PlanDef"):
-        assert not workspace.RunPlanInBackground(counting()).is_succeeded()
-
-
-def test_concurrent_substeps_count_together():
-    workspace.RunOperatorOnce(core.CreateOperator("CreateMutex", [], "mutex"))
-    workspace.FeedBlob("count", np.array([3]))
-    nets = [core.Net("counting") for _ in range(4)]
-    for net in nets:
-        net.AtomicIter(["mutex", "count"], "count")
-    steps = [core.execution_step(str(net), net, num_iter=50) for net in nets]
-    workspace.RunPlan(core.execution_step("all", steps, num_iter=5, concurrent_substeps=True))
-    assert workspace.FetchBlob("count") == 1003

@@ -11,9 +11,6 @@ from c2dropout.proto import as_message, caffe2_pb2
 OPERATOR_KEYWORDS = ("name", "control_input", "device_option", "arg", "engine", "debug_info", "random_seed")
 """The keywords of CreateOperator that do not become arguments."""
 
-listeners: dict[str, Any] = {}
-"""Workspaces that run each new definition at once."""
-
 
 def CreateOperator(
     operator_type: str,
@@ -57,8 +54,6 @@ def CreateOperator(
             definition.device_option.random_seed = random_seed
     except (TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{operator_type}: {error}") from None
-    for listener in listeners.values():
-        listener.run(definition)
     return definition
 
 

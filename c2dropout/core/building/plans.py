@@ -8,7 +8,8 @@ from c2dropout.core.building.references import BlobLike, blob_name
 from c2dropout.proto import caffe2_pb2
 
 _UNSUPPORTED_OPTIONS = (
-    "report_net", "report_interval", "only_once", "num_concurrent_instances", "create_workspace", "run_every_ms",
+    "report_net", "report_interval", "concurrent_substeps", "only_once", "num_concurrent_instances", "create_workspace",
+    "run_every_ms",
 )  # fmt: skip
 
 
@@ -71,10 +72,6 @@ class ExecutionStep:
         """Makes the step repeat until this blob is true. It is read after each net or substep."""
         self._editable().should_stop_blob = blob_name(should_stop_blob)
 
-    def SetConcurrentSubsteps(self, concurrent_substeps: bool) -> None:
-        """Makes each substep run in a thread of its own. No two may write one blob, except with AtomicIter."""
-        self._editable().concurrent_substeps = concurrent_substeps
-
     def AddNet(self, net: Net) -> "ExecutionStep":
         """Adds a net after the others. Returns this step."""
         name = _checked_net(net).Name()
@@ -102,7 +99,6 @@ def execution_step(
     num_iter: int | None = None,
     *,
     should_stop_blob: BlobLike | None = None,
-    concurrent_substeps: bool | None = None,
     **options: Any,
 ) -> ExecutionStep:
     """Returns a step that runs nets, steps, or a mixture of them, in order.
@@ -110,19 +106,16 @@ def execution_step(
     Args:
         num_iter: How many times to run them. The default is once.
         should_stop_blob: Repeats them until this blob is true.
-        concurrent_substeps: Runs the steps at the same time. Nets alone still run in order.
-        **options: Caffe2's other options, such as those for reports, which raise ValueError if set.
+        **options: Caffe2's options for concurrency and reports, which raise ValueError if set.
     """
     for name, value in options.items():
         if name not in _UNSUPPORTED_OPTIONS:
             raise TypeError(f"execution_step has no argument {name}")
         if value:
-            raise ValueError(f"execution_step: {name} is not supported")
+            raise ValueError(f"execution_step: {name} is not supported; steps run one after another")
     step = ExecutionStep(default_name, num_iter=num_iter)
     if should_stop_blob is not None:
         step.SetShouldStopBlob(should_stop_blob)
-    if concurrent_substeps is not None:
-        step.SetConcurrentSubsteps(concurrent_substeps)
     parts = _listed(steps_or_nets)
     has_substeps = any(isinstance(part, ExecutionStep) for part in parts)
     for part in parts:

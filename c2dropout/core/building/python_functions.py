@@ -42,7 +42,7 @@ def built(given: FunctionOrBuilder) -> Function:
 
 
 def _token_for(functions: Functions, stem: str) -> str:
-    key: Hashable = functions
+    key: Any = functions
     try:
         hash(key)
     except TypeError:
