@@ -38,11 +38,6 @@ formula("Not", torch.logical_not)
 formula("IsNaN", lambda x: x.isnan().to(torch.uint8))
 formula("NegateGradient", lambda x: x)
 gradient_rule("NegateGradient", "Negative", "dY -> dX")
-elementwise(
-    "ReplaceNaN",
-    lambda x, value: x.masked_fill(x.isnan(), value),
-    arguments={"value": (0.0, "What takes the place of each NaN (0)")},
-)
 
 
 def _logit(x: Tensor, eps: float) -> Tensor:
@@ -79,3 +74,13 @@ formula(
 )
 stops_gradient("Not", "IsNaN", "Mod")
 formula("MakeTwoClass", lambda x: torch.stack((1 - x, x), -1), "dY", lambda dy: dy[..., 1] - dy[..., 0])
+
+
+def _finite(x: Tensor, *others: Tensor) -> Tensor:
+    if len(places := (~x.isfinite()).nonzero()):
+        raise ValueError(f"element {places[0].tolist()} is NaN or infinite")
+    return x
+
+
+formula("NanCheck", _finite, inputs=(1, None), shapes=lambda args, x, *others: [x], side_effects=True)
+gradient_rule("NanCheck", "NanCheck", "dY -> dX0")

@@ -110,12 +110,6 @@ def _position(search: Callable[..., Tensor], kind: str, x: Tensor, axis: int, ke
     return search(x, axis, keepdims)
 
 
-def _moments(x: Tensor, axes: Sequence[int], keepdims: bool) -> tuple[Tensor, Tensor]:
-    check_floating(x)
-    variance, mean = torch.var_mean(x, axes or None, correction=0, keepdim=keepdims)
-    return mean, variance
-
-
 def _register_matrix_maxima(name: str, axis: int) -> None:
     def maxima(x: Tensor) -> Tensor:
         if x.dim() != 3:
@@ -125,13 +119,9 @@ def _register_matrix_maxima(name: str, axis: int) -> None:
     formula(name, maxima, "X, Y, dY", lambda x, y, dy: _extreme_grads(dy.unsqueeze(axis), x, y.unsqueeze(axis)))
 
 
-_KEEPING = {"keepdims": (True, _KEEPDIMS["keepdims"])}
-_SEARCH = {**_KEEPING, "axis": (-1, "The axis to search (the last)")}
+_SEARCH = {"keepdims": (True, _KEEPDIMS["keepdims"]), "axis": (-1, "The axis to search (the last)")}
 formula("ArgMax", functools.partial(_position, torch.argmax, "greatest"), arguments=_SEARCH)
 formula("ArgMin", functools.partial(_position, torch.argmin, "least"), arguments=_SEARCH)
-formula(
-    "Moments", _moments, "dY0, dY1, X, Y0", outputs=2, arguments={**_KEEPING, "axes": ((), _AXIS_ARGUMENTS["axes"])}
-)
 _register_matrix_maxima("RowwiseMax", 2)
 _register_matrix_maxima("ColwiseMax", 1)
 

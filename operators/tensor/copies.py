@@ -126,24 +126,17 @@ def _type_number(args: Arguments, name: str) -> int:
     return int(DataType[word.upper()])
 
 
-def _as_strings(x: Tensor) -> object:
-    form = b"%f" if x.is_floating_point() else b"%d"
-    return np.array([form % number for number in x.flatten().tolist()], dtype=object).reshape(x.shape)
-
-
 @register_operator("Cast", inputs=1, outputs=1, arguments=_CAST_ARGUMENTS, in_place=True)
 def cast(op: Operator) -> Run:
     (y,) = op.outputs
-    if (target := _type_number(op.args, "to")) == DataType["STRING"]:
-        return lambda x: y.set(_as_strings(x))
-    dtype = torch_dtype(target)
+    dtype = torch_dtype(_type_number(op.args, "to"))
     return prepared(lambda x: [step(y.empty(x.shape, dtype).copy_, x)])
 
 
 @register_gradient("Cast")
 def cast_rule(g: Gradient) -> None:
     target = _type_number(g.args, "to")
-    if target == DataType["STRING"] or not torch_dtype(target).is_floating_point:
+    if not torch_dtype(target).is_floating_point:
         return  # The result is constant between its steps.
     if "from_type" not in g.args:
         raise ValueError("its gradient needs the input's type as from_type; give that, or put a StopGradient after it")

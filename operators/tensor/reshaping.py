@@ -172,16 +172,9 @@ def _expand(x: Tensor, shape: list[int]) -> Tensor:
     return x.expand(torch.broadcast_shapes(x.shape, [1 if size == -1 else size for size in shape]))
 
 
-def _repeat(x: Tensor, repeats: list[int]) -> Tensor:
-    if len(repeats) != x.dim() or min(repeats, default=0) < 0:
-        raise ValueError(f"shape {list(x.shape)} needs a count of 0 or more for each axis, got {repeats}")
-    return x.repeat(repeats)
-
-
 formula("Expand", _expand, inputs=2, sizes=[1])
 formula("ExpandGradient", lambda dy, x: dy.sum_to_size(x.shape), inputs=2)
 gradient_rule("Expand", "ExpandGradient", "dY, X0 -> dX0")
-formula("NumpyTile", _repeat, inputs=2, sizes=[1])
 formula(
     "PrependDim",
     lambda x, dim_size: x.unflatten(0, (dim_size, -1)),

@@ -1,7 +1,6 @@
 """Operators on groups of a tensor's rows. Each row has a segment id, or each run of rows has a length."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
@@ -69,20 +68,11 @@ def _positions(lengths: Tensor) -> Tensor:
     return torch.arange(len(ids), device=ids.device) - _starts(lengths)[ids]
 
 
-def _gather(x: Tensor, lengths: Tensor, indices: Tensor) -> Tensor:
-    """The rows of the chosen segments."""
-    _ids(lengths, x.shape[0])
-    chosen = checked_indices(indices, lengths.numel(), "indices")
-    sizes = lengths.flatten()[chosen]
-    return x[_starts(lengths)[chosen][_ids(sizes)] + _positions(sizes)]
-
-
 _register("Sum", mean=False)
 _register("Mean", mean=True)
 formula("LengthsToSegmentIds", lambda lengths: _ids(lengths).int())
 formula("LengthsToRanges", lambda lengths: torch.stack((_starts(lengths), lengths.flatten()), 1).int())
 formula("LengthsRangeFill", lambda lengths: _positions(lengths).int())
-formula("LengthsGather", _gather, inputs=3)
 formula("SegmentIdsToLengths", lambda ids: _reduce(False, torch.ones_like(ids), ids, -1).int())
 formula(
     "LengthsToOffsets",
@@ -90,48 +80,6 @@ formula(
     arguments={"include_last_offset": (False, "Adds the total length at the end")},
 )
 stops_gradient("LengthsToSegmentIds", "LengthsToRanges", "LengthsRangeFill", "LengthsToOffsets", "SegmentIdsToLengths")
-
-
-def _present(lengths: Tensor, width: int) -> Tensor:
-    return torch.arange(width, device=lengths.device) < _checked(lengths).unsqueeze(1)
-
-
-def _pack(
-    lengths: Tensor, x: Tensor, model: Tensor | None = None, *, max_length: int, pad_minf: bool, **_: bool
-) -> tuple[Tensor, Tensor]:
-    """One padded row for each segment, and which of its places are not padding. `model` has the result's shape."""
-    ids, positions = _ids(lengths, x.shape[0]), _positions(lengths)
-    longest = row_count(positions)
-    width = model.shape[1] if model is not None else longest if max_length < 0 else max_length
-    packed = x.new_full((lengths.numel(), max(width, longest), *x.shape[1:]), -math.inf if pad_minf else 0)
-    return packed.index_put((ids, positions), x)[:, :width], _present(lengths, width)
-
-
-def _unpack(lengths: Tensor, packed: Tensor, model: Tensor | None = None, *, max_length: int) -> Tensor:
-    """The rows that are not padding. With `model`, which has the result's shape, those that were cut off are zeros."""
-    if packed.dim() < 2 or packed.shape[0] != lengths.numel() or max_length not in (-1, packed.shape[1]):
-        raise ValueError(f"shape {list(packed.shape)} does not fit {lengths.numel()} lengths and max_length")
-    if max_length < 0:
-        checked_indices(lengths, packed.shape[1] + 1, "the lengths")
-    rows = packed[_present(lengths, packed.shape[1])]
-    return rows if model is None else torch.zeros_like(model).index_put((_positions(lengths) < packed.shape[1],), rows)
-
-
-_WIDTH = {"max_length": (-1, "The size of the padded axis, at which longer segments are cut off (the longest's)")}
-_PACKING = {
-    **_WIDTH,
-    "pad_minf": (False, "Pads with minus infinity, and not with 0"),
-    "return_presence_mask": (False, "Goes with a second output, which is true wherever the first is not padding"),
-}
-formula("PackSegments", _pack, inputs=(2, 3), outputs=(1, 2), arguments=_PACKING)
-formula("UnpackSegments", _unpack, inputs=(2, 3), arguments=_WIDTH)
-gradient_rule("UnpackSegments", "PackSegments", "X0, dY, X1 -> dX1")
-
-
-@register_gradient("PackSegments")
-def pack_rule(g: Gradient) -> None:
-    model = g.inputs[1:2] if "max_length" in g.args else []
-    g.emit("UnpackSegments", [g.input_value(0), g.output_grad(), *model], [g.input_grad(1)])
 
 
 def _margins(x: Tensor, lengths: Tensor | None, padding_width: int, end_padding_width: int) -> tuple[Tensor, int, int]:

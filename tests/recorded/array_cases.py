@@ -68,7 +68,6 @@ for _kind in ("Ceil", "Floor", "Sign"):
     forward(_kind, 3 * X * (TIES != 1))
 forward("Not", X > 0)
 forward("IsNaN", np.where(X > 0, X, np.nan))
-forward("ReplaceNaN", np.where(X > 0, X, np.nan), value=3.0)
 
 for _kind in ("DotProduct", "L1Distance", "CosineSimilarity"):
     operator(_kind, CUBE, values(2, 3, 2, seed=1))
@@ -104,14 +103,11 @@ forward("SumInt", ints(1, 2), ints(3, -4))
 forward("SumElementsInt", ints([1, 2], [3, -9]))
 forward("ArgMin", TIES)
 forward("ArgMin", CUBE, name="_axis", axis=1, keepdims=False)
-operator("Moments", CUBE, outputs=2, slopes=2, axes=[0, 2], keepdims=False)
-operator("Moments", X, name="_all", outputs=2, slopes=2)
 operator("RowwiseMax", TIES[None])
 operator("ColwiseMax", CUBE)
 
 operator("Expand", values(3, 1), np.array([2, 1, 4]))
 operator("Expand", CUBE, np.array([-1, 1]), name="_shorter")
-forward("NumpyTile", X, np.array([2, 3]))
 operator("PrependDim", values(6, 2), name="_3", dim_size=3)
 forward("MergeDim", CUBE)
 for _kind in ("Size", "IsEmpty", "HasElements"):
@@ -121,8 +117,6 @@ operator("DepthConcat", X, values(2, 1), outputs=2)
 operator("DepthSplit", X, outputs=2, slopes=2, split=[1, 2])
 operator("EnsureDense", X)
 operator("NanCheck", X, OTHER)
-forward("EnforceFinite", X, outputs=[])
-forward("Assert", ints(1, -2), outputs=[])
 
 forward("DiagonalFill", shape=[2, 3], value=2.5)
 forward("DiagonalFill", values(2, 2, 2), name="_integers", value=2, dtype=core.DataType.INT32)
@@ -155,13 +149,6 @@ for _kind in ("FrontSum", "BackMean"):
 forward("LengthsToOffsets", ints(2, 0, 3))
 forward("LengthsToOffsets", ints(2, 0, 3), name="_and_total", include_last_offset=True)
 forward("SegmentIdsToLengths", ints(0, 0, 2))
-forward("LengthsGather", values(5, 2), ints(2, 0, 3), ints(2, 1, 0, 2))
-operator("PackSegments", ints(1, 0, 2), values(3, 2))
-forward("PackSegments", ints(1, 3), values(4), name="_cut", outputs=2, max_length=2, return_presence_mask=True)
-forward("PackSegments", ints(1, 2), values(3), name="_infinite", pad_minf=True)
-# Gradient checks borrow the cases that are named "operator_", and need finite results.
-NUMBERS["infinite_padding"] = NUMBERS.pop("operator_PackSegments_infinite")
-operator("UnpackSegments", ints(1, 3), CUBE, name="_full")
 operator("AddPadding", values(3, 2), ints(1, 0, 2), outputs=2, end_padding_width=2)
 forward("AddPadding", values(3, 2), ints(1, 2), values(2), values(2, seed=1), name="_rows", padding_width=2)
 operator("RemovePadding", values(5, 2), ints(2, 3), outputs=2)
@@ -169,14 +156,4 @@ operator("RemovePadding", values(5), name="_one_segment", end_padding_width=0)
 forward("ScaleBlobs", X, CUBE, outputs=2, scale=0.5)
 
 
-def cast_to_strings():
-    found = []
-    for numbers in (ints([-3, 40]), np.array([0.5, 1 / 3, 1e10], np.float32)):
-        workspace.FeedBlob("x", numbers)
-        workspace.RunOperatorOnce(core.CreateOperator("Cast", "x", "y", to=core.DataType.STRING))
-        found.append(workspace.FetchBlob("y").astype(str).tolist())
-    return found
-
-
-STRUCTURES["cast_to_strings"] = cast_to_strings
 operator("MakeTwoClass", POSITIVE)

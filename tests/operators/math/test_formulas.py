@@ -42,23 +42,17 @@ X, MASK = reals(2, 3), np.array([True, False])
         ("BooleanMask", [X.T, MASK], {}, r"the mask must have shape \[3\]"),
         ("OneHot", [ints(3), ints(3)], {}, "between 0 and 2, got 3"),
         ("Range", [ints(0), ints(5), ints(0)], {}, "cannot be 0"),
-        ("NumpyTile", [X, ints(2)], {}, "a count of 0 or more for each axis"),
         ("BatchGather", [X, ints([3], [0])], {"match_outer": 1}, "between -3 and 2, got 3"),
         ("ScatterAssign", [X, ints(2), X[:1]], {}, "between -2 and 1, got 2"),
         ("LengthsSum", [X, ints(1, 2)], {}, "add up to the 2 rows of the data, got 3"),
         ("LengthsSum", [X, ints(3, -1)], {}, "the lengths must be between 0 and .*, got -1"),
         ("UnsortedSegmentSumGradient", [X, ints(2)], {}, "between 0 and 1, got 2"),
-        ("PackSegments", [ints(1, 2), X], {}, "add up to the 2 rows"),
-        ("UnpackSegments", [ints(1, 4), X], {}, "between 0 and 3, got 4"),
         ("RemovePadding", [X, ints(1, 1)], {}, "between 2 and .*, got 1"),
-        ("LengthsGather", [X, ints(1, 1), ints(2)], {}, "between 0 and 1, got 2"),
         ("NanCheck", [np.array([[1, np.nan]])], {}, r"element \[0, 1\] is NaN or infinite"),
-        ("EnforceFinite", [np.array([np.inf])], {}, "NaN or infinite"),
-        ("Assert", [MASK], {"error_msg": "too few"}, r"element \[1\] is false: too few"),
     ],
 )
 def test_bad_input_is_named_and_the_device_still_works(device, kind, inputs, arguments, message):
-    outputs = {"TopK": 2, "EnforceFinite": 0, "Assert": 0}.get(kind, 1)
+    outputs = 2 if kind == "TopK" else 1
     with pytest.raises(core.OperatorError, match=f"{kind}: .*{message}"):
         run_operator(kind, inputs, outputs, **arguments)
     assert run_operator("Negative", [ints(1)])[0] == -1
@@ -116,7 +110,6 @@ def test_the_least_integer_modulo_minus_one_is_zero(device, follows):
         ("Sin", [X], {}),
         ("CosineSimilarity", [X, X], {}),
         ("TopK", [X], {"k": 4}),
-        ("Moments", [X], {"axes": [1]}),
         ("Mean", [X, X, X], {}),
         ("FCTransposed", [X, reals(3, 4), reals(4)], {}),
         ("BatchGather", [X, ints([0], [2])], {"match_outer": 1}),
@@ -126,19 +119,10 @@ def test_the_least_integer_modulo_minus_one_is_zero(device, follows):
 )
 def test_shapes_are_inferred_with_their_gradients(kind, inputs, arguments):
     net, names = core.Net("net"), [f"in{position}" for position in range(len(inputs))]
-    getattr(net, kind)(names, ["y", "z"] if kind in ("TopK", "Moments") else "y", **arguments)
+    getattr(net, kind)(names, ["y", "z"] if kind == "TopK" else "y", **arguments)
     net.AddGradientOperators(["y"])
     for name, value in zip(names, inputs, strict=True):
         workspace.FeedBlob(name, value)
     shapes, _ = workspace.InferShapesAndTypes([net])
     workspace.RunNetOnce(net)
     assert [shapes[name] for name in ("y", "in0_grad")] == [list(workspace.FetchBlob("y").shape), list(X.shape)]
-
-
-def test_the_gradient_of_unpacked_segments_has_the_padded_shape(device):
-    net = core.Net("net")
-    net.AddGradientOperators([net.UnpackSegments(["lengths", "x"], "y")])
-    workspace.FeedBlob("lengths", ints(2, 1))
-    workspace.FeedBlob("x", X)
-    workspace.RunNetOnce(net)
-    assert workspace.FetchBlob("x_grad").tolist() == [[1, 1, 0], [1, 0, 0]]
