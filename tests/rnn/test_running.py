@@ -274,3 +274,10 @@ def test_a_step_net_stored_as_text_may_have_the_old_name_for_a_device():
     workspace.FeedBlob("start", np.zeros(2, np.float32))
     workspace.RunNetOnce(net)
     assert workspace.FetchBlob(total).tolist() == [[[3, 3]]]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 5])
+def test_small_layers_on_the_cpu_have_the_bits_of_an_unrolled_net(steps):
+    """NetGradientChecker.CompareNets allows them less than a last bit by default."""
+    results = [Stack(ratio=0, unroll=unroll).create().feed(steps, 3).run()[0] for unroll in (None, steps)]
+    assert np.array_equal(*results)

@@ -134,7 +134,9 @@ def product_by_steps(sequence: Tensor, weights: Tensor, result: Tensor) -> tuple
     The sequence and the result may be some columns of wider tensors.
     """
     (steps, rows, depth), columns = sequence.shape, weights.shape[1]
-    backend = layers.native_backend(sequence) if sequence.dtype is torch.float32 and steps >= _FEWEST_STEPS else None
+    # A small product on the CPU takes the kernel that FC would, so that an unrolled net gets the same bits.
+    is_worth_it = steps >= _FEWEST_STEPS or (steps > 0 and sequence.is_cpu and _is_small(rows, depth, columns))
+    backend = layers.native_backend(sequence) if sequence.dtype is torch.float32 and is_worth_it else None
     if backend is None or (sequence.is_cuda and (rows > _MOST_GPU_ROWS or rows * depth * columns > _MOST_GPU_WORK)):
         matrices = sequence.unbind()
         return [], lambda t: torch.mm(matrices[t], weights, out=result)
