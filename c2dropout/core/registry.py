@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -31,6 +32,10 @@ _CAFFE2_ENGINES = {
 }
 # By device kind, the engines whose masks are not DEFAULT's. Other engines agree with it within rounding.
 _ENGINES_WITH_OWN_MASKS = {"cpu": ("MT19937",), "cuda": ("MT19937", "CUDNN")}
+# The operators that passes and the gradient walk add to nets, or rewrite.
+_RELIED_ON = re.compile(
+    r"(\w*Dropout|RecurrentNetwork|Add|Alias|Concat|ConstantFill|FC|Free|Gelu|Relu|SparseToDense|Sum|Swish)(Grad|Gradient)?"
+)
 
 
 @dataclass
@@ -94,8 +99,16 @@ def is_built_in(operator_type: str, engines: Collection[str] | None = None) -> b
     """
     found = _loaded()[operator_type].engines if operator_type in _loaded() else {}
     factories = [factory for (_, name), factory in found.items() if engines is None or name in engines]
-    modules = [getattr(each, "__module__", None) or "" for each in factories]
-    return bool(modules) and all(each.startswith(f"{_BUILT_IN}.") for each in modules)
+    return bool(factories) and all(map(_is_ours, factories))
+
+
+def _is_ours(function: object) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith(f"{_BUILT_IN}.")
+
+
+def _gives_way(name: str, old: object, new: object) -> bool:
+    """A user's function replaces ours, so that a program still runs once an operator that it adds is built in."""
+    return _is_ours(old) and not _is_ours(new) and not _RELIED_ON.fullmatch(name)
 
 
 def runs_built_in(op: caffe2_pb2.OperatorDef) -> bool:
@@ -148,11 +161,11 @@ def register_operator(
         devices: "cpu", "cuda" or both, in a list.
 
     Raises:
-        ValueError: If the name is taken.
+        ValueError: If the name is taken by another of your operators, or by a built-in one that cannot be replaced.
     """
 
     def decorate(factory: _F) -> _F:
-        if name in _loaded():
+        if name in _loaded() and not _gives_way(name, next(iter(_entries[name].engines.values())), factory):
             raise ValueError(f"operator {name} is already registered")
         _check_devices(devices)
         _entries[name] = Entry(
@@ -198,7 +211,7 @@ def register_gradient(*names: str) -> Callable[[_F], _F]:
 
     def decorate(rule: _F) -> _F:
         for name in names:
-            if entry(name).gradient is not None:
+            if (old := entry(name).gradient) is not None and not _gives_way(name, old, rule):
                 raise ValueError(f"operator {name} already has a gradient")
             entry(name).gradient = rule
         return rule

@@ -109,6 +109,20 @@ def test_bad_registrations(decorator, message):
     assert not core.IsOperator("New")
 
 
+@pytest.mark.parametrize("name", ["Sin", "TopK", "RoIAlign"])
+def test_a_users_operator_replaces_a_built_in_one_once(name, scratch_registry):
+    for kind in (name, f"{name}Gradient"):
+        core.register_operator(kind, inputs=1, outputs=1)(lambda op: lambda x: op.outputs[0].set(3 * x))
+    core.register_gradient(name)(lambda g: g.emit(f"{name}Gradient", [g.output_grad()], [g.input_grad()]))
+    net = core.Net("own")
+    net.AddGradientOperators([getattr(net, name)("x", "y")])
+    workspace.FeedBlob("x", np.float32(2))
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlobs(["y", "x_grad"]) == [6, 3]
+    with pytest.raises(ValueError, match="already registered"):
+        core.register_operator(name, inputs=1, outputs=1)(lambda op: None)
+
+
 def test_operators_load_at_the_first_look_up():
     run_python(
         "-c",
