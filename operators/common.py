@@ -17,7 +17,6 @@ from c2dropout.core.devices import HOST
 from c2dropout.core.runtime.blobs import unpacked
 from c2dropout.core.runtime.cuda_graph import RangeCheck, check_range
 from c2dropout.core.runtime.prepared import Steps, step
-from c2dropout.core.runtime.shapes import ValuesUnknownError
 
 _F = TypeVar("_F", bound=registry.Factory)
 EVERY_INPUT = range(sys.maxsize)
@@ -150,8 +149,6 @@ def checked_indices(indices: Tensor, limit: int, name: str, lowest: int = 0) -> 
 
 def read_integers(op: Operator, tensor: Tensor, name: str) -> list[int]:
     """The values of a small tensor that describes a shape."""
-    if tensor.is_meta:
-        raise ValuesUnknownError
     check_integers(tensor, name)
     return list(op.read(tensor.reshape(-1)))
 

@@ -26,21 +26,21 @@ from c2dropout.workspace.spaces import current
 from c2dropout.workspace.values import as_tensor, copy_of_value
 
 
-def _definition(net: NetLike, role: str) -> caffe2_pb2.NetDef:
+def net_definition(net: NetLike, role: str) -> caffe2_pb2.NetDef:
     if isinstance(net, str):
-        raise TypeError(f"Predictor: {role} must be a net or a file's bytes, got a str; read the file with mode 'rb'")
-    return parse_net(net, f"Predictor: {role}") if isinstance(net, bytes) else as_net_definition(net)
+        raise TypeError(f"{role} must be a net or a file's bytes, got a str; read the file with mode 'rb'")
+    return parse_net(net, role) if isinstance(net, bytes) else as_net_definition(net)
 
 
 def _written(net: caffe2_pb2.NetDef) -> set[str]:
     return {name for op in net.op for name in op.output}
 
 
-def _last_result(net: caffe2_pb2.NetDef) -> Sequence[str]:
-    return next((op.output[:1] for op in reversed(net.op) if op.type != "Free"), ())
+def default_outputs(net: caffe2_pb2.NetDef) -> list[str]:
+    return list(net.external_output or next((op.output[:1] for op in reversed(net.op) if op.type != "Free"), ()))
 
 
-def _placeholders(init: caffe2_pb2.NetDef, predict: caffe2_pb2.NetDef) -> set[str]:
+def placeholders(init: caffe2_pb2.NetDef, predict: caffe2_pb2.NetDef) -> set[str]:
     """The inputs that the init net fills only because Caffe2 creates no net whose inputs are missing."""
     last_writes = {name: position for position, op in enumerate(init.op) for name in op.output}
     biases = {name for op in predict.op if op.type.startswith(("FC", "Conv")) for name in op.input[2:]}
@@ -80,7 +80,10 @@ class Predictor:
     """
 
     def __init__(self, init_net: NetLike, predict_net: NetLike) -> None:
-        init, predict = _definition(init_net, "init_net"), _definition(predict_net, "predict_net")
+        init, predict = (
+            net_definition(init_net, "Predictor: init_net"),
+            net_definition(predict_net, "Predictor: predict_net"),
+        )
         if not free_blobs(predict) and not _written(predict).isdisjoint(free_blobs(init)):
             raise ValueError("Predictor: the nets are swapped; pass init_net, which makes the weights, first")
         if not predict.op:
@@ -97,8 +100,8 @@ class Predictor:
         BoundNet(init, self._blobs, Randomness()).run()
         for blob in self._blobs.values():
             blob.room = None  # So a request, or an operator that works in place, takes new memory.
-        placeholders = _placeholders(init, predict)
-        self._start = [(blob, None if name in placeholders else blob.value) for name, blob in self._blobs.items()]
+        unset = placeholders(init, predict)
+        self._start = [(blob, None if name in unset else blob.value) for name, blob in self._blobs.items()]
         self._ties = [tuple(group) for group in tied_groups(self._blobs.values())]
         # A Python function can read what its output held, and may leave it as it is.
         lasting = {name for op in predict.op if op.type in PYTHON_OPERATORS for name in op.output}
@@ -108,7 +111,7 @@ class Predictor:
         self._aliased = [
             self._blobs[name] for op in predict.op if op.type == "Alias" for name in (*op.input, *op.output)
         ]
-        self._outputs = list(predict.external_output or _last_result(predict))
+        self._outputs = default_outputs(predict)
         # In reverse, so that a blob's first reader decides where it is fed.
         self._devices = {name: op.device for op in self._net.operators[::-1] for name in op.definition.input}
         self._default_device = torch_device(predict.device_option)
@@ -118,7 +121,7 @@ class Predictor:
         self._required = [blob.name for blob, value in self._start if value is None and blob.name in needed]
 
         # Some published nets list their weights first and `data` last, and a list of arrays is not meant for weights.
-        data = {op.input[0] for op in predict.op if op.input} | placeholders | (set(self._inputs) - initialized)
+        data = {op.input[0] for op in predict.op if op.input} | unset | (set(self._inputs) - initialized)
         weights_first = bool(self._inputs) and self._inputs[0] not in data
         self._positional = [name for name in self._inputs if name in data or not weights_first]
 

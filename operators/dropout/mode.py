@@ -79,3 +79,16 @@ def reusable_bits(mask: Output, x: Tensor, axes: layout.Axes = ()) -> Tensor:
     if fits and last.bits is not None:
         return last.bits  # type: ignore[no-any-return]
     return allocate_bits(layout.mask_size(x.shape, axes), x.device)
+
+
+def shared_axes(args: Arguments, rank: int, with_first: bool) -> layout.Axes:
+    """The axes along which the mask is shared. The first is among them where it counts a variational mask's steps."""
+    axes = layout.canonical_axes(given, rank) if (given := args.ints("axes", ())) else ()
+    if (mask_axes := args.ints("mask_axes", None)) is not None:
+        varying = layout.canonical_axes(mask_axes, rank, "mask_axes")
+        axes = tuple(axis for axis in range(rank) if axis not in varying)
+    if not with_first or 0 in axes:
+        return axes
+    if rank == 0:
+        raise ValueError("a variational mask is shared along the first axis, but the input has none")
+    return (0, *axes)

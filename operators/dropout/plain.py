@@ -15,7 +15,7 @@ from c2dropout.core.runtime.prepared import Steps, prepared, step
 from c2dropout.core.runtime.randomness import marked_replica
 from c2dropout.kernels import fused, operands, plans
 from c2dropout.kernels.backends import cudnn
-from c2dropout.kernels.mask import layout, packing, stream
+from c2dropout.kernels.mask import packing, stream
 from c2dropout.kernels.mask.key import AnyKey
 from c2dropout.kernels.mask.rules import Form
 from c2dropout.kernels.mask.shards import WHOLE
@@ -26,6 +26,7 @@ from c2dropout.operators.dropout.mode import (
     ratio_in,
     refuse_other_names_for_ratio,
     reusable_bits,
+    shared_axes,
 )
 from c2dropout.proto import caffe2_pb2
 
@@ -81,8 +82,8 @@ class _Forward:
         self._form: Form = "alpha" if op.definition.type == "AlphaDropout" else "plain"
         self._mode = DropoutMode(op)
         self._variational = op.args.bool("variational", False)
-        self._axes, self._mask_axes = op.args.ints("axes", ()), op.args.ints("mask_axes", None)
-        if self._axes and self._mask_axes is not None:
+        axes, mask_axes = op.args.ints("axes", ()), op.args.ints("mask_axes", None)
+        if axes and mask_axes is not None:
             raise ValueError("takes axes or mask_axes, but both are given")
         self._has_steps = op.clock is not None and op.clock.whole_sequence
         self._shares_first_axis = self._variational and op.clock is None
@@ -110,7 +111,7 @@ class _Forward:
             yield from y._copying(x)
             mask.set(PackedMask(None, x.shape, op.device, p, from_blob))
             return
-        axes = self._shared_axes(x.dim())
+        axes = shared_axes(op.args, x.dim(), self._shares_first_axis)
         bits, out, state = reusable_bits(mask, x, axes), y.like(x), self._cudnn_state
         next_key = step(self._next_key, len(x) if self._has_steps or self._shares_first_axis else 1)
         if state is not None and cudnn.serves(x, p):
@@ -127,17 +128,6 @@ class _Forward:
     def _start_sequence(self) -> None:
         if self._op.clock is None or self._op.clock.step == 0:
             self._held_key = None
-
-    def _shared_axes(self, rank: int) -> layout.Axes:
-        axes = layout.canonical_axes(self._axes, rank) if self._axes else ()
-        if self._mask_axes is not None:
-            varying = layout.canonical_axes(self._mask_axes, rank, "mask_axes")
-            axes = tuple(axis for axis in range(rank) if axis not in varying)
-        if not self._shares_first_axis or 0 in axes:
-            return axes
-        if rank == 0:
-            raise ValueError("a variational mask is shared along the first axis, but the input has none")
-        return (0, *axes)
 
     def _next_key(self, steps: int) -> AnyKey:
         if not self._variational:

@@ -188,7 +188,7 @@ def _register_over_end(end: str, kind: str) -> None:
                 raise TypeError(f"a mean needs a floating-point input, got {x.dtype}; put a Cast before it")
             rows, shape = form.rows(x)
             padding, divisors = _extents(rows, lengths)
-            out = y.empty(shape, x.dtype).view(len(rows), 1)
+            out = y.empty(shape, x.dtype).view(rows.shape[0], 1)
             if is_max:
                 _row_maxima(rows, padding, out)
                 return

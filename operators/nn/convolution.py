@@ -114,7 +114,7 @@ class _Planner:
             (size - 1) * stride[axis] + kernel[axis] + adjustment[axis] - pads[axis] - pads[rank + axis]
             for axis, size in enumerate(shape[2:])
         )
-        if min(output) < 1:
+        if any(size < 1 for size in output):
             raise ValueError(f"pads {list(pads)} leave no output from sizes {list(shape[2:])}")
         return Geometry(kernel, stride, (1,) * rank, pads[:rank], pads[rank:], output)
 

@@ -91,7 +91,7 @@ def _resizer(name: str, is_bilinear: bool) -> None:
         else:
             for axis, size, scale in zip((2, 3), sizes, scales, strict=True):
                 places = torch.arange(size, device=x.device).double().div(scale).float()
-                images = images.index_select(axis, places.long().clamp_max(images.shape[axis] - 1))
+                images = images.index_select(axis, places.long().clamp(max=images.shape[axis] - 1))
         return Order.named(order).from_aten(images)
 
     scales = dict.fromkeys(("height_scale", "width_scale"), (1.0, "The factors (1), unless a second input has them"))

@@ -42,7 +42,7 @@ def _label_column(labels: Tensor, rows: Tensor) -> Generator[Step, None, Tensor]
     """Yields the check of the labels, and returns them as a column of their own type."""
     _check_label_count(labels, rows)
     yield from checking_indices(labels, rows.shape[1], "labels")
-    return labels.reshape(len(rows), 1)
+    return labels.reshape(rows.shape[0], 1)
 
 
 class _SoftmaxLoss:
@@ -83,7 +83,7 @@ class _SoftmaxLoss:
     def kernel(self, backward: bool, has_weights: bool, rows: Tensor, *others: Tensor) -> Step | None:
         if self.soft_labels or has_weights:
             return None
-        return softmax_loss(self._scale / max(len(rows), 1), backward, rows, *others)
+        return softmax_loss(self._scale / max(rows.shape[0], 1), backward, rows, *others)
 
     def log_likelihoods(self, logs: Tensor, labels: Tensor) -> Tensor:
         """Terms whose sum along each row is minus its cross entropy."""
@@ -239,7 +239,7 @@ def accuracy(op: Operator) -> Run:
             raise ValueError(f"the scores must have two dimensions and a class, got shape {list(scores.shape)}")
         _check_label_count(labels, scores)
         check_integers(labels, "labels")
-        given, out = labels.reshape(len(scores), 1), y.empty((), torch.float32)
+        given, out = labels.reshape(scores.shape[0], 1), y.empty((), torch.float32)
         yield lambda: out.copy_(hits(scores, given.long()).mean(dtype=torch.float32))
 
     return run
@@ -258,7 +258,7 @@ def _check_pair(a: Tensor, b: Tensor, names: str) -> None:
 
 def _paired_rows(x: Tensor, y: Tensor) -> list[Tensor]:
     _check_pair(x, y, "the inputs")
-    return [each.reshape(len(x) if x.dim() else 1, math.prod(x.shape[1:])) for each in (x, y)]
+    return [each.reshape(x.shape[0] if x.dim() else 1, math.prod(x.shape[1:])) for each in (x, y)]
 
 
 @register_operator("SquaredL2Distance", inputs=2, outputs=1)

@@ -75,7 +75,7 @@ def _group_norm(
     check_shape(scale, [channels], "the scale")
     check_shape(bias, [channels], "the bias")
     operands = images.contiguous(), scale.contiguous(), bias.contiguous()
-    y, *statistics = torch.native_group_norm(*operands, batch, channels, math.prod(sizes), group, epsilon)
+    y, *statistics = aten.native_group_norm(*operands, batch, channels, math.prod(sizes), group, epsilon)
     return Order.named(order).from_aten(y), *statistics
 
 

@@ -155,7 +155,7 @@ class Window:
         spans = [dilation * (width - 1) + 1 for width, dilation in zip(kernel, dilations, strict=True)]
         axes = map(self._along_axis, shape[2:], spans, strides, pads[:rank], pads[rank:])
         before, after, output = zip(*axes, strict=True)
-        if min(*output, *shape[2:]) < 1:
+        if any(size < 1 for size in (*output, *shape[2:])):
             raise ValueError(f"a window of {spans} does not fit in sizes {list(shape[2:])} with pads {list(pads)}")
         return Geometry(kernel, strides, dilations, before, after, output)
 

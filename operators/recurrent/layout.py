@@ -185,7 +185,7 @@ class Layout:
         for link in self.reads:
             if link.external not in self.states:
                 sequence, needed = inputs[self.inputs.index(link.external)], steps + link.offset + link.window - 1
-                if sequence.dim() == 0 or len(sequence) < needed:
+                if sequence.dim() == 0 or sequence.shape[0] < needed:
                     raise ValueError(
                         f'input "{link.external}" must have {needed} steps, got shape {list(sequence.shape)}'
                     )

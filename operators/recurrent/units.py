@@ -71,7 +71,7 @@ class _Unit:
             remaining = left = allocate(given.shape, torch.int64, gates.device)
             if given.device != left.device:
                 yield lambda: left.copy_(given).sub_(timestep)
-            elif not left.is_meta:
+            else:
                 yield step(torch.sub, given, timestep, out=left)
         c_before = plain(states[1]) if len(states) > 1 else None
         return Values(plain(states[0]), c_before=c_before, input=plain(gates), lengths=remaining)

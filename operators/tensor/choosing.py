@@ -39,7 +39,7 @@ def top_k(op: Operator) -> Run:
             places = torch.arange(x.numel(), device=x.device).view(x.shape)
             results.append(places.movedim(axis, -1).gather(-1, results[1]))
         for position, (output, result) in enumerate(zip(op.outputs, results, strict=True)):
-            padded = pad(result, (0, k - result.shape[-1]), value=-1 if position else 0).movedim(-1, axis)
+            padded = pad(result, (0, k), value=-1 if position else 0)[..., :k].movedim(-1, axis)
             output.copy(padded.flatten() if position == 2 else padded)
 
     return run

@@ -164,9 +164,9 @@ def _random_writer(op: Operator, dtype: torch.dtype) -> Callable[[Sequence[int],
 
     def draw(shape: Sequence[int], sample: Sampler) -> None:
         out = y.empty(shape, dtype)
-        if out.is_meta or not out.numel():
+        if not out.numel():
             return
-        drawn = torch.empty_like(out, device=HOST) if draws_on_cpu and not out.is_cpu else out
+        drawn = torch.empty_like(out, device=HOST) if draws_on_cpu and out.is_cuda else out
         sample(drawn, generator)
         out.copy_(drawn)
 
@@ -208,7 +208,7 @@ def _register_uniform(name: str, dtype: torch.dtype) -> None:
             sizes, (low, high) = shape(model), (as_scalar(bound, "a bound") for bound in bounds)
             for bound in () if dtype.is_floating_point else bounds:
                 check_integers(bound, "a bound")
-            least, most = (0, 0) if op.device.type == "meta" else (low.item(), high.item())
+            least, most = low.item(), high.item()
             draw((0, *sizes[1:]) if least > most else sizes, _between(least, most))
 
         return run

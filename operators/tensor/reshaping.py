@@ -17,7 +17,7 @@ _DIMS = {"dims": "The axes of size 1 to add or remove, by their positions in the
 
 def _resolve(wanted: Sequence[int], x: Tensor) -> list[int]:
     """The shape with each 0 replaced by X's size on that axis, unless X is empty, and -1 by what is left over."""
-    if min(wanted, default=0) < -1 or wanted.count(-1) > 1:
+    if any(size < -1 for size in wanted) or wanted.count(-1) > 1:
         raise ValueError(f"the shape may have one -1 and no other negative size, got {list(wanted)}")
     count = x.numel()
     sizes = [x.shape[axis] if size == 0 and count and axis < x.dim() else size for axis, size in enumerate(wanted)]

@@ -16,8 +16,8 @@ _SEGMENT_COUNT = {"num_segments": (-1, "The output's rows (the greatest segment 
 
 def _sizes(ids: Tensor, table: Tensor) -> Tensor:
     """What each row of `table` is divided by for a mean."""
-    counts = ids.new_zeros(len(table)).index_add_(0, ids, torch.ones_like(ids))
-    return counts.clamp_min_(1).view(len(table), *[1] * (table.dim() - 1))
+    counts = ids.new_zeros(table.shape[0]).index_add_(0, ids, torch.ones_like(ids))
+    return counts.clamp_min_(1).view(table.shape[0], *[1] * (table.dim() - 1))
 
 
 def _reduce(mean: bool, values: Tensor, segments: Tensor, num_segments: int) -> Tensor:

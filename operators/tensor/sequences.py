@@ -38,8 +38,8 @@ def reverse_sequences(op: Operator) -> Run:
         if x.dim() != 3:
             raise ValueError(f"the data must have shape [time, batch, width], got {list(x.shape)}")
         check_shape(lengths, x.shape[1:2], "the lengths")
-        ends = checked_indices(lengths, len(x) + 1, "the lengths")
-        steps = torch.arange(len(x), dtype=torch.int64, device=x.device).unsqueeze(1)
+        ends = checked_indices(lengths, x.shape[0] + 1, "the lengths")
+        steps = torch.arange(x.shape[0], dtype=torch.int64, device=x.device).unsqueeze(1)
         sources = torch.where(steps < ends, ends - 1 - steps, steps)
         torch.gather(x, 0, sources.unsqueeze(2).expand(x.shape), out=y.like(x))
 

@@ -42,8 +42,8 @@ def row_indices(indices: Tensor, table: Tensor, axis: int = 0, wrap: bool = True
 
 def as_slices(values: Tensor, rows: Tensor, table: Tensor) -> Tensor:
     """`values` as one slice of `table` for each of `rows`."""
-    shape = torch.Size((len(rows), *table.shape[1:]))
-    if values.numel() != shape.numel():
+    shape = torch.Size((rows.shape[0], *table.shape[1:]))
+    if values.numel() != math.prod(shape):
         raise ValueError(f"{len(rows)} rows of {list(table.shape)} need shape {list(shape)}, got {list(values.shape)}")
     return values.reshape(shape)
 
@@ -118,9 +118,9 @@ def sparse_to_dense(op: Operator) -> Run:
     fixed_count = op.args.int("output_first_dim", 0)
 
     def run(indices: Tensor, values: Tensor, model: Tensor | None = None) -> None:
-        count = fixed_count or (row_count(indices) if model is None else len(model))
-        if model is not None and len(model) != count:
-            raise ValueError(f"output_first_dim={count} contradicts the {len(model)} rows of the third input")
+        count = fixed_count or (row_count(indices) if model is None else model.shape[0])
+        if model is not None and model.shape[0] != count:
+            raise ValueError(f"output_first_dim={count} contradicts the {model.shape[0]} rows of the third input")
         table = torch.empty((count, *values.shape[indices.dim() :]), device="meta")
         rows = row_indices(indices, table)
         slices = as_slices(values, rows, table)

@@ -10,7 +10,16 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Placement
 
 _CLASSES = (torch.Tensor, torch.Generator, torch.UntypedStorage, torch.cuda.CUDAGraph, ProcessGroup)
 _CLASSES += (DeviceMesh, DTensor, Placement, type(torch.library.get_kernel("aten::dropout", "CPU")))
-_OF_THE_STANDARD_LIBRARY = {"_asdict", "_current_frames", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
+_OF_THE_STANDARD_LIBRARY = {
+    "_getframe",
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_field_defaults",
+    "_fields",
+    "_make",
+    "_replace",
+}
 
 
 def is_private(name):

@@ -15,10 +15,6 @@ from c2dropout.proto import caffe2_pb2
 META = torch.device("meta")
 
 
-class ValuesUnknownError(ValueError):
-    """A shape depends on the values in a tensor, and only its shape is known."""
-
-
 def infer_shapes(nets: Iterable[caffe2_pb2.NetDef], known: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A tensor of the right shape and type for each blob where those follow from `known`."""
     blobs: dict[str, Blob] = {}
@@ -46,7 +42,7 @@ def _infer(operator: Operator) -> None:
                 operator.run()
                 return
             results = operator.schema.shapes(operator.args, *inputs)
-    except (OperatorError, ValuesUnknownError) as error:
+    except OperatorError as error:
         if not _needs_values(error.__cause__ or error):
             raise
     for blob in operator.output_blobs:
@@ -57,4 +53,4 @@ def _infer(operator: Operator) -> None:
 
 def _needs_values(error: BaseException) -> bool:
     # torch has no one error for this, but its messages name the device.
-    return isinstance(error, ValuesUnknownError | NotImplementedError) or "meta tensor" in str(error).lower()
+    return isinstance(error, NotImplementedError) or "meta tensor" in str(error).lower()

@@ -65,6 +65,7 @@ def softmax_loss(factor: float, backward: bool, *tensors: Tensor) -> Callable[[]
     It is None if there is no kernel for them.
     """
     rows, _, *floats = tensors
-    fits = rows.numel() <= _MOST_LOGITS and all(each.dtype is torch.float32 for each in (rows, *floats))
-    backend = layers.native_backend(rows) if fits and layers.are_plain(*tensors) else None
-    return plans.bind(_plan_loss, (factor, backward), tensors, None, backend) if backend else None
+    if (backend := layers.native_backend(rows)) is None or rows.numel() > _MOST_LOGITS:
+        return None
+    fits = all(each.dtype is torch.float32 for each in (rows, *floats)) and layers.are_plain(*tensors)
+    return plans.bind(_plan_loss, (factor, backward), tensors, None, backend) if fits else None

@@ -52,8 +52,10 @@ def audit(monkeypatch):
             return steps_for(self, inputs)
 
     def declared(self, tensor):
-        with torch._C.DisableTorchFunction():
-            return read(self, tensor)
+        working = getattr(last, "calls", Calls()).working
+        count, values = len(working), read(self, tensor)
+        del working[count:]
+        return values
 
     def checked(self, *arguments):
         assert not last.calls.working, f"{last.calls.working} would run only once"
