@@ -152,6 +152,19 @@ def _check(options: argparse.Namespace) -> int:
     return _check_script(Path(options.file))
 
 
+def _convert(options: argparse.Namespace) -> int:
+    from c2dropout.conversion import files, model
+    from c2dropout.proto import read_net
+
+    nets = read_net(options.net), read_net(options.init_net) if options.init_net else None
+    try:
+        difference = files.write(model.read_model(*nets, dict(options.input), options.output_blob), options.output)
+    except (ImportError, RuntimeError) as error:  # From an operator, or from torch's exporters.
+        raise ValueError(error) from error
+    print(f"Wrote {options.output}. On random inputs, it and the net differ by at most {difference:.2g}.")
+    return 0
+
+
 def _run(script: str, arguments: Sequence[str]) -> None:
     compat.install()
     _old_numpy.install()
@@ -169,6 +182,12 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("file", help="a .py, .pb or .pbtxt file")
     check.add_argument("init_net", nargs="?", help="the net that makes a net's weights")
     _add_input_option(check)
+    convert = commands.add_parser("convert", help="write a net as an ONNX or a torch.export file, after checking that")
+    convert.add_argument("net", help="a .pb or .pbtxt file")
+    convert.add_argument("init_net", nargs="?", help="the net that makes its weights")
+    _add_input_option(convert)
+    convert.add_argument("--output-blob", action="append", metavar="NAME", help="an output, in place of the net's own")
+    convert.add_argument("-o", "--output", type=Path, required=True, help="the file to write: .onnx or .pt2")
     run = commands.add_parser("run", help="run a Caffe2 script unchanged")
     run.add_argument("script")
     run.add_argument("arguments", nargs="*", help="passed to the script as they are")
@@ -188,8 +207,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _run(options.script, words[own:])
         return 0
     try:
-        if options.command == "check":
-            return _check(options)
+        if options.command != "info":
+            return {"check": _check, "convert": _convert}[options.command](options)
         for name, value in _facts():
             print(f"{name:<16} {value}")
     except (OSError, ValueError) as error:

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from c2dropout import brew, model_helper
 from tests.api import surface
 from tests.parallel.launching import LOOPBACK
 from tests.support import ROOT, python_blocks, run_python
@@ -63,8 +64,10 @@ def checkout(tmp_path):
     """A copy of the folders that commands use or write into, with the files that they name, and our programs."""
     for name in ("benchmarks", "docs", "examples", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("NET", "predict_net.pb"):
-        shutil.copy(ROOT / "tests" / "recorded" / "files" / "predict_net.pb", tmp_path / name)
+    model = model_helper.ModelHelper(name="published")
+    brew.relu(model, brew.conv(model, "data", "conv", 3, 2, 3), "features")
+    for name, net in {"NET": model.net, "predict_net.pb": model.net, "init_net.pb": model.param_init_net}.items():
+        (tmp_path / name).write_bytes(net.Proto().SerializeToString())
     for name in ("script.py", "train.py"):
         (tmp_path / name).write_text("from caffe2.python import core\nassert core.IsOperator('Dropout')\n")
     (tmp_path / "FILE").write_text("the quick brown fox\n" * 300)

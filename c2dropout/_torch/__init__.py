@@ -9,4 +9,5 @@ from c2dropout._torch.autograd import *  # noqa: F403
 from c2dropout._torch.compiler import *  # noqa: F403
 from c2dropout._torch.modules import *  # noqa: F403
 from c2dropout._torch.operators import *  # noqa: F403
+from c2dropout._torch.tracing import *  # noqa: F403
 from c2dropout._torch.watchers import *  # noqa: F403

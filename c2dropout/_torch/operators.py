@@ -7,7 +7,8 @@ from torch import Tensor
 
 from c2dropout._torch.missing import private
 
-aten: Any = torch.ops.aten
+ops: Any = torch.ops
+aten: Any = ops.aten
 """For gradients, and for forms that write into a given tensor. Torch keeps these stable, for saved models."""
 
 

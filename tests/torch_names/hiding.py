@@ -62,7 +62,7 @@ def essentials():
 
 def features():
     import c2dropout
-    from c2dropout import _torch, functional, nn
+    from c2dropout import _torch, core, functional, nn
 
     x = torch.ones(64, requires_grad=True)
 
@@ -81,7 +81,14 @@ def features():
             functional.dropout(x)
         assert "c2dropout_plain" in [event.name for event in profile.events()]
 
+    def converted():
+        net = core.Net("converted")
+        net.Relu("x")
+        c2dropout.to_torch(net, inputs={"x": (2, 3)})
+
     return {
+        "to_torch()": converted,
+        "exporting a recurrent net": lambda: _torch.scan(lambda a, b: [a + b, a * b], [x[0]], [x], []),
         "dropout that bypasses the dispatcher": lambda: functional.dropout(x),
         "fused dropout": lambda: functional.fused_dropout(x, activation="relu"),
         "fused modules": lambda: nn.FusedDropout(activation="relu")(x),
