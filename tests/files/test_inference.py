@@ -283,7 +283,7 @@ ALL_RESULTS = {
     *("LSTMUnit", "Python", "SoftmaxWithLoss", "Split", "TensorProtosDBInput", "Unique"),
     *("Adadelta", "DecayAdagrad", "Ftrl", "GFtrl", "RowWiseSparseAdagrad", "RowWiseSparseAdam", "SmartDecaySparseAdam"),
     *("SparseAdadelta", "SparseFtrl", "SparseStorm", "SparseWngrad", "Storm", "Wngrad", "YellowFin"),
-    *("AddPadding", "BooleanMask", "DepthSplit", "If", "Moments", "PackSegments", "RemovePadding", "ScaleBlobs"),
+    *("AddPadding", "BooleanMask", "DepthSplit", "If", "RemovePadding", "ScaleBlobs"),
     *("SpatialSoftmaxWithLoss", "TopK", "While"),
 }
 
