@@ -93,6 +93,8 @@ def _parameter(parameter):
     shown = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "") + parameter.name
     if default is parameter.empty:
         return shown
+    if callable(default):  # Its repr may hold an address.
+        return f"{shown}={getattr(default, '__name__', '...')}"
     return f"{shown}={default.name if isinstance(default, enum.Enum) else repr(default)}"
 
 
