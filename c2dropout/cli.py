@@ -85,7 +85,9 @@ def _is_script(path: Path) -> bool:
 def _check_script(path: Path) -> int:
     from c2dropout.compat._check.uses import lacks_of
 
-    lacks, unreadable = lacks_of(path)
+    lacks, unreadable, elsewhere = lacks_of(path)
+    if elsewhere:
+        print(f"Not read, since they are not in the script's folder: {', '.join(elsewhere)}")
     lines: dict[bool, list[str]] = {False: [], True: []}
     for lack in lacks:
         lines[lack.guarded].append(f"{lack.path}:{lack.line}: {lack.what}")

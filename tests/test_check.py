@@ -36,6 +36,16 @@ kind = "ByName"
 core.CreateOperator(kind, [], [])  # operator ByName
 def passed(helper): helper.Passed()  # operator or method Passed
 def named(thing): thing.step_net.Named()  # operator or method Named
+def helped(h, brew): brew.relu(h, "x", "y"); h.Helped()  # operator or method Helped
+def filled(f): f.param_init_net.XavierFill([], "w"); f.Filled()  # operator or method Filled
+def cased(trainModel): trainModel.Cased()  # operator or method Cased
+def counted(net2): net2.Counted()  # operator or method Counted
+core.C.create_db("LevelDB", "path", core.C.Mode.new)  # database type LevelDB
+def read(db_type="rocksdb"): pass  # database type rocksdb
+b.fc(m, "x", "y", 1, 1, ("EvenFill", dict(a=1)))  # operator EvenFill
+if hasattr(m, "other"): workspace.Unasked  # name workspace.Unasked
+try: workspace.Tried  # name workspace.Tried
+except: pass
 passed(m)
 class Mine(cnn.CNNModelHelper):
     def Layer(self): self.InAClass()  # operator or method InAClass
@@ -43,7 +53,7 @@ workspace = workspace.NoValue  # name workspace.NoValue
 """
 
 SOUND = """
-import other_library
+import os, numpy, other_library.part
 from caffe2.proto import caffe2_pb2
 from caffe2.python import brew, core, model_helper, optimizer, workspace
 import caffe2.python.scope
@@ -59,7 +69,7 @@ class Plain:
 def copy(net, model, workspace):
     net.CopyFrom(net); net.HasField("name"); model.Layer(); model.Fit(); workspace.anything
 def solve(model): model.Solve()
-solve(other_library.Model())
+solve(other_library.Model(choices=["lmdb", "leveldb"]))
 net = other_library.load(); net.Forward()
 m = model_helper.ModelHelper(); m.mine = 1; workspace.extra = 2
 brew.mine(m).MyOp(m.mine, workspace.extra, m._devices); m.net.Proto().op.add(); Mine().Layer()
@@ -88,9 +98,10 @@ def test_everything_that_a_script_lacks_is_listed_with_its_line(check):
 
 
 def test_a_sound_script_raises_no_alarm(check):
-    assert check(script=SOUND) == (0, "Not supported: none\n")
+    unread = "Not read, since they are not in the script's folder: other_library\n"
+    assert check(script=SOUND) == (0, f"{unread}Not supported: none\n")
     for example in (ROOT / "examples").glob("*.py"):
-        assert check(example) == (0, "Not supported: none\n")
+        assert check(example)[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from pathlib import Path
 
 _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _PYTHON_2 = re.compile(r"""\b(print|exec)\s+[^\s(=]|\b(except|raise) [\w.() ,]+,|`|<>|\bur['"]|\b\d+L\b|\b0\d+\b""")
-_TESTS_FOR_ABSENCE = re.compile(r"\b(hasattr|IsOperator|IsOperatorWithEngine|has_helper)\(")
 _CATCHES_ABSENCE = re.compile(r"\b(ImportError|ModuleNotFoundError|AttributeError)\b")
 
 
@@ -28,7 +27,7 @@ def _parse(path: Path) -> ast.Module:
 class Source:
     def __init__(self, path: Path, package: str) -> None:
         self.path, self.package, self.tree = path, package, _parse(path)
-        self.nodes = list(ast.walk(self.tree))
+        self.nodes, self.text = list(ast.walk(self.tree)), path.read_text("utf-8", "replace")
         self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
         self.bindings: dict[tuple[ast.AST, str], list[ast.AST]] = defaultdict(list)
         """By scope and name. Those of attributes, such as `self.net`, count for the whole file."""
@@ -56,17 +55,18 @@ class Source:
                 return found if depth else earlier or found
         return []
 
-    def is_guarded(self, node: ast.AST) -> bool:
-        """Whether the script is prepared for what `node` names to be absent."""
+    def is_guarded(self, node: ast.AST, name: str) -> bool:
+        """Whether the script is prepared for `name`, which `node` uses, to be absent."""
+        asks = re.compile(rf"\b(hasattr|IsOperator|IsOperatorWithEngine|has_helper)\(.*'{re.escape(name)}'")
         for outer in self.around(node, (ast.Try, ast.If, ast.IfExp)):
             if isinstance(outer, ast.Try):
-                caught = (ast.unparse(each.type) if each.type else "ImportError" for each in outer.handlers)
+                caught = (ast.unparse(each.type) if each.type else "Exception" for each in outer.handlers)
                 is_import = isinstance(node, ast.alias)
                 if _line(node) < min(map(_line, outer.handlers), default=0) and any(
                     _CATCHES_ABSENCE.search(each) or (is_import and "Exception" in each) for each in caught
                 ):
                     return True
-            elif isinstance(outer, ast.If | ast.IfExp) and _TESTS_FOR_ABSENCE.search(ast.unparse(outer.test)):
+            elif isinstance(outer, ast.If | ast.IfExp) and asks.search(ast.unparse(outer.test)):
                 return True
         return False
 

@@ -8,6 +8,7 @@ import ast
 import enum
 import importlib
 import re
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -18,7 +19,8 @@ from c2dropout.compat.cnn import CNNModelHelper
 from c2dropout.model_helper import ModelHelper
 from c2dropout.proto import caffe2_pb2
 
-_BUILDER_NAME = re.compile(r"(\w+_)?(model|net)(_helper|_obj)?")
+_BUILDER_NAME = re.compile(r"\w*([Mm]odel|[Nn]et)(\d*|_\w+)")
+_KNOWN_LIBRARIES = {*sys.stdlib_module_names, "c2dropout", "google", "numpy", "torch", ""}
 
 
 class Guess(enum.Enum):
@@ -40,15 +42,16 @@ class Lack(NamedTuple):
     guarded: bool
 
 
-def lacks_of(script: Path) -> tuple[list[Lack], list[str]]:
-    """What is absent for a script and the modules beside it that it imports, and why any of those could not be read."""
+def lacks_of(script: Path) -> tuple[list[Lack], list[str], list[str]]:
+    """What a script and the modules beside it lack, why any of those could not be read, and its other imports."""
     reader = _Reader(script)
     for source in reader.sources:  # Each import adds to the list.
         for node in source.nodes:
             reader.value(source, node)
     found = (lack for lack, excuses in reader.lacks.items() if not excuses & reader.defined)
     order = [source.path for source in reader.sources]
-    return sorted(found, key=lambda lack: (order.index(lack.path), lack.line)), reader.unreadable
+    lacks = sorted(found, key=lambda lack: (order.index(lack.path), lack.line))
+    return lacks, reader.unreadable, sorted(reader.elsewhere - _KNOWN_LIBRARIES)
 
 
 class _Reader:
@@ -59,6 +62,7 @@ class _Reader:
         self.defined: set[str] = set()
         """What the script itself adds, such as "attribute x", "method X" or "operator X"."""
         self.unreadable: list[str] = []
+        self.elsewhere: set[str] = set()
         self._values: dict[ast.AST, object] = {}
         self._modules: dict[str, object] = {}
         self._builders = {kind: kind("check") for kind in (core.Net, ModelHelper)} | {CNNModelHelper: CNNModelHelper()}
@@ -66,7 +70,7 @@ class _Reader:
 
     def _lack(self, source: Source, node: ast.AST, what: str, *excuses: str) -> None:
         line = getattr(node, "end_lineno" if isinstance(node, ast.Attribute) else "lineno")
-        self.lacks[Lack(source.path, line, what, source.is_guarded(node))] = set(excuses)
+        self.lacks[Lack(source.path, line, what, source.is_guarded(node, re.split("[ .]", what)[-1]))] = set(excuses)
 
     def _module(self, name: str) -> object:
         if name not in self._modules:
@@ -97,6 +101,7 @@ class _Reader:
                     return Module(name, self.sources[-1])
             if place.is_dir() or Path(f"{place}.py").is_file():
                 return Module(name)
+        self.elsewhere.update([] if "." in name else [name])
         return None if name.partition(".")[0] == "caffe2" else Guess.FOREIGN
 
     def _import(self, source: Source, node: ast.alias, statement: ast.AST) -> object:
@@ -193,11 +198,12 @@ class _Reader:
             case ast.FunctionDef():
                 if any(self.value(source, each) is brew.Register for each in node.decorator_list):
                     self.defined.add(f"helper {node.name}")
-            case ast.Tuple(elts=[ast.Constant(value=str(fill)), ast.Dict()]) if fill.endswith("Fill"):
-                self._lack_operator(source, node, fill, "operator")
-            case ast.keyword(arg="db_type", value=ast.Constant(value="leveldb" | "rocksdb" as kind)):
-                self._lack(source, node, f"database type {kind}")
             case ast.Constant(value=str(text)):
+                is_used = isinstance(parent, ast.Call | ast.keyword | ast.Assign | ast.arguments)
+                if is_used and text.lower() in ("leveldb", "rocksdb"):
+                    self._lack(source, node, f"database type {text}")
+                elif (is_used or isinstance(parent, ast.Tuple)) and re.fullmatch(r"[A-Z]\w+Fill", text):
+                    self._lack_operator(source, node, text, "operator")
                 return text
         return None
 
@@ -221,12 +227,7 @@ class _Reader:
         owner, name = self.value(source, node.value), node.attr
         if owner is not None and owner is not Guess.BUILDER and not isinstance(owner, ast.AST):
             return self._member(source, node, owner, name, ast.unparse(node.value))
-        named = _last_name(node.value)
-        if (
-            is_called
-            and name[0].isupper()
-            and (owner is Guess.BUILDER or (not owner and _BUILDER_NAME.fullmatch(named)))
-        ):
+        if is_called and name[0].isupper() and (owner is Guess.BUILDER or (not owner and _builds(source, node.value))):
             if name not in self._method_names:
                 self._lack_operator(source, node, name, "operator or method", f"attribute {name}", f"method {name}")
             return Guess.BUILDER if core.IsOperator(name) else None
@@ -257,6 +258,13 @@ class _Reader:
 
 def _last_name(node: ast.AST | None) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _builds(source: Source, node: ast.AST) -> bool:
+    """Whether an object of unknown type has a model's name, or the file elsewhere treats one of its name as a model."""
+    name = re.escape(ast.unparse(node))
+    use = rf"\bbrew\.\w+\(\s*{name}\s*,|(?<![\w.]){name}\.(param_init_net|AddGradientOperators|Proto)\b"
+    return bool(_BUILDER_NAME.fullmatch(_last_name(node)) or re.search(use, source.text))
 
 
 def _is_builder(value: object) -> bool:
