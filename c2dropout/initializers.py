@@ -9,7 +9,8 @@ from c2dropout.parameter_info import ParameterInfo
 from c2dropout.proto import caffe2_pb2
 
 __all__ = [
-    "ExternalInitializer", "Initializer", "PseudoFP16Initializer", "ReversePseudoFP16Initializer", "update_initializer",
+    "ExternalInitializer", "Initializer", "PseudoFP16Initializer", "ReversePseudoFP16Initializer", "pFP16Initializer",
+    "update_initializer",
 ]  # fmt: skip
 
 
@@ -49,6 +50,10 @@ class PseudoFP16Initializer(Initializer):
         master = super().create_param(param + "_fp32", init_net, shape).blob
         copies = {caffe2_pb2.TensorProto.FLOAT: master}
         return ParameterInfo(None, init_net.FloatToHalf(master, param), shape=shape, blob_copy=copies)
+
+
+pFP16Initializer = PseudoFP16Initializer
+"""The name that older scripts import."""
 
 
 class ReversePseudoFP16Initializer(Initializer):

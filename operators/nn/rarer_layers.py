@@ -1,5 +1,6 @@
 """The less common activations, norms and losses, each as a formula."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -110,9 +111,11 @@ def _weighted_sigmoid_gradient(dy: Tensor, logits: Tensor, targets: Tensor, weig
     return (logits.sigmoid() - targets) * weights * dy, -logits * weights * dy, losses * dy
 
 
-def _pixel_shares(x: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, ...]:
+def _pixel_shares(x: Tensor, labels: Tensor, weights: Tensor | None = None, *, order: str) -> tuple[Tensor, ...]:
     """Each pixel's class, its share of the loss, and the share that a weight of 1 gives. A label of -1 has none."""
     shape = (x.shape[0], 1, *x.shape[2:])
+    if order.upper() != "NCHW":
+        raise ValueError(f"order must be NCHW, got {order!r}; put an NHWC2NCHW before it")
     if x.dim() != 4 or any(each is not None and each.numel() != math.prod(shape) for each in (labels, weights)):
         raise ValueError(f"needs NCHW scores, and a label and any weight for each pixel, got scores {list(x.shape)}")
     classes = checked_indices(labels, x.shape[1], "labels", lowest=-1).view(shape)
@@ -122,13 +125,14 @@ def _pixel_shares(x: Tensor, labels: Tensor, weights: Tensor | None = None) -> t
     return classes.clamp_min(0), units * factors, units
 
 
-def _spatial_loss(x: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
-    (classes, shares, _), logs = _pixel_shares(x, *targets), widened(x).log_softmax(1)
-    return logs.exp().to(x.dtype), -(logs.gather(1, classes) * shares).sum().to(x.dtype)
+def _spatial_loss(x: Tensor, *targets: Tensor, scale: float, order: str) -> tuple[Tensor, Tensor]:
+    (classes, shares, _), logs = _pixel_shares(x, *targets, order=order), widened(x).log_softmax(1)
+    return logs.exp().to(x.dtype), (-scale * (logs.gather(1, classes) * shares).sum()).to(x.dtype)
 
 
-def _spatial_loss_gradient(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    (classes, shares, units), (probabilities, grad) = _pixel_shares(x, *others[:-2]), others[-2:]
+def _spatial_loss_gradient(x: Tensor, *others: Tensor, scale: float, order: str) -> tuple[Tensor, ...]:
+    classes, shares, units = _pixel_shares(x, *others[:-2], order=order)
+    probabilities, grad = others[-2], scale * others[-1]
     dx = ((probabilities - torch.zeros_like(x).scatter_(1, classes, 1)) * shares * grad).to(x.dtype)
     losses = -widened(probabilities).gather(1, classes).clamp_min(1e-20).log()
     dweights = (losses - (losses * shares).sum()) * units * grad
@@ -151,8 +155,10 @@ formula("CrossEntropy", _cross_entropy, inputs=2, in_place=())
 formula("CrossEntropyGradient", _cross_entropy_gradient, inputs=3, outputs=(1, 2), in_place=())
 formula(_WEIGHTED, _weighted_sigmoid_loss, inputs=3, in_place=())
 formula(f"{_WEIGHTED}Gradient", _weighted_sigmoid_gradient, inputs=4, outputs=(1, 3), in_place=())
-formula("SpatialSoftmaxWithLoss", _spatial_loss, inputs=(2, 3), outputs=2, in_place=())
-formula("SpatialSoftmaxWithLossGradient", _spatial_loss_gradient, inputs=(4, 5), outputs=(1, 2), in_place=())
+_PIXELS = {"scale": (1.0, "Multiplies the loss (1)"), "order": ("NCHW", "Must be NCHW")}
+_spatial = functools.partial(formula, arguments=_PIXELS, in_place=())
+_spatial("SpatialSoftmaxWithLoss", _spatial_loss, inputs=(2, 3), outputs=2)
+_spatial("SpatialSoftmaxWithLossGradient", _spatial_loss_gradient, inputs=(4, 5), outputs=(1, 2))
 _loss_rule("CrossEntropy", lambda g: [*g.inputs, g.output_grad()])
 _loss_rule(_WEIGHTED, lambda g: [g.output_grad(), *g.inputs])
 _loss_rule("SpatialSoftmaxWithLoss", lambda g: [*g.inputs, g.outputs[0], g.output_grad(1)], first_constant=2)

@@ -151,7 +151,7 @@ def _smart_decay_adam(
 ) -> tuple[Tensor, ...]:
     """A row also takes the steps that its mean would have made while it had no gradient."""
     gap = (iteration + 1 - seen).to(param.dtype)
-    missed = mean * (s.beta1 - s.beta1**gap) / (1 - s.beta1)
+    missed = mean * (s.beta1 - s.beta1 ** gap.clamp_min(1)) / (1 - s.beta1)
     mean, square = s.beta1**gap * mean + (1 - s.beta1) * g, s.beta2**gap * square + (1 - s.beta2) * g * g
     return param + rate * (missed + mean) / (square.sqrt() + s.epsilon), mean, square, iteration + 1
 
@@ -187,9 +187,10 @@ def _yellowfin(s: Settings, *operands: Tensor) -> tuple[Tensor, ...]:
     w = (((p * p + 4 / 27 * p**3).sqrt() + p) / 2) ** (1 / 3)
     root = torch.maximum(1 - w + p / (3 * w), (most.sqrt() - least.sqrt()) / (most.sqrt() + least.sqrt()))
     velocity = momentum * velocity + rate * g
+    step = momentum * velocity + rate * g if s.nesterov else velocity
     share = new * (iteration > 1)
     rate, momentum = rate + share * ((1 - root) ** 2 / least - rate), momentum + share * (root**2 - momentum)
-    return param - velocity, velocity, rate, momentum, window, mean, square, averages
+    return param - step, velocity, rate, momentum, window, mean, square, averages
 
 
 _EPSILON = {"epsilon": (1e-5, "Keeps a divisor away from 0")}
@@ -210,6 +211,7 @@ _YELLOWFIN = {
     "epsilon": (1e-6, "The least squared norm, curvature and variance"),
     "beta": (0.999, "The decay of every average"),
     "curv_win_width": (20, "How many steps the range of curvatures covers"),
+    "nesterov": (0, "Uses Nesterov's momentum"),
     "zero_debias": (1, "Corrects the averages for their start at 0"),
 }
 

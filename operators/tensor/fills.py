@@ -95,7 +95,10 @@ def _range(*inputs: Tensor) -> Tensor:
     start, stop, stride = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     if not stride:
         raise ValueError("Step size cannot be 0")
-    return torch.arange(start, stop if (stop - start) * stride > 0 else start, stride, dtype=inputs[0].dtype)
+    values = torch.arange(start, stop if (stop - start) * stride > 0 else start, stride, dtype=inputs[0].dtype)
+    # arange counts in float64, where the float32 range from 0 to 0.3 by 0.1 has a fourth value.
+    count = math.ceil(np.float32(stop - start) / np.float32(stride)) if values.dtype is torch.float32 else None
+    return values[:count]
 
 
 def _one_hot(indices: Tensor, size: list[int]) -> Tensor:

@@ -126,6 +126,8 @@ for _kind, _value in (("Double", 1.5), ("Int", 2), ("Int64", 2), ("Int16", 2), (
 forward("Range", np.int32(4))
 forward("Range", np.int64(4), np.int64(2), name="_empty")
 forward("Range", np.float32(1), np.float32(-0.25), np.float32(-0.5), name="_down")
+for _tenths in range(1, 10):
+    forward("Range", np.float32(0), np.float32(_tenths / 10), np.float32(0.1), name=f"_to_{_tenths}_tenths")
 forward("OneHot", np.array([2, 0, 2]), np.array([4]))
 forward("IsMemberOf", ints(1, 2, 3, 2), value=[2, 9])
 operator("BooleanMask", values(3), np.array([True, False, True]))

@@ -102,11 +102,13 @@ COUNTED = {"weight_decay": 0.1, "counter_halflife": 3, "name": "_counted"}
 update("RowWiseSparseAdagrad", [PARAM, SQUARE[:, 0]], SOME, FEW, RATE, np.arange(4.0) * 2, **COUNTED)
 update("RowWiseSparseAdam", [PARAM, MEAN, SQUARE[:, 0]], ROWS, GRAD, RATE, ITERATION, extras="a")
 update("SmartDecaySparseAdam", [PARAM, MEAN, SQUARE, np.arange(4)], SOME, FEW, RATE, ITERATION)
+update("SmartDecaySparseAdam", [PARAM, MEAN, SQUARE, np.arange(4)], ROWS, GRAD, RATE, ITERATION, name="_repeated")
 update("Ftrl", [PARAM, PAIRS], GRAD)
 update("SparseFtrl", [PARAM, PAIRS], SOME, FEW, floats(0.5), lambda1=0.5)
 update("GFtrl", [PARAM, PAIRS], GRAD, alpha=0.5, lambda1=0.3)
 TUNED = [floats(0.1), floats(0.5), values(4), MEAN / 9, SQUARE, floats(0.5, 0.6, -0.1, 0.1, 0.4)]
 update("YellowFin", [PARAM, MEAN, *TUNED], GRAD, ITERATION, beta=0.8, curv_win_width=4)
+update("YellowFin", [PARAM, MEAN, *TUNED], GRAD, ITERATION, name="_nesterov", curv_win_width=4, nesterov=1)
 
 
 def training(name, builder, *rate, sparse=True, dense=True, **settings):

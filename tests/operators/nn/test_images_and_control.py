@@ -48,11 +48,25 @@ def test_an_empty_batch(device, name):
         ("RoIAlign", [IMAGE, BOX + 1], {}, "image indices must be between 0 and 0"),
         ("RoIAlign", [IMAGE, BOX[:, :3]], {}, "4 or 5 columns"),
         ("SpatialSoftmaxWithLoss", [IMAGE, np.full((1, 4, 5), 2)], {"outputs": 2}, "between -1 and 1"),
+        ("SpatialSoftmaxWithLoss", [IMAGE, np.full((1, 4, 5), 1)], {"outputs": 2, "order": "NHWC"}, "must be NCHW"),
     ],
 )
 def test_bad_input(device, kind, inputs, arguments, message):
     with pytest.raises(core.OperatorError, match=message):
         run_operator(kind, inputs, **arguments)
+
+
+def test_a_spatial_loss_and_its_gradient_are_scaled(device):
+    """Caffe2 on the CPU scales only the gradient."""
+    workspace.FeedBlob("x", IMAGE)
+    workspace.FeedBlob("labels", np.ones((1, 4, 5), np.int32))
+    results = []
+    for scale in (1.0, 0.25):
+        net = core.Net("scaled")
+        net.AddGradientOperators([net.SpatialSoftmaxWithLoss(["x", "labels"], ["p", "loss"], scale=scale)[1]])
+        workspace.RunNetOnce(net)
+        results.append(np.append(*workspace.FetchBlobs(["loss", "x_grad"])) / scale)
+    np.testing.assert_allclose(*results, rtol=1e-6)
 
 
 @pytest.mark.parametrize("end", [1e12, np.inf, np.nan])
