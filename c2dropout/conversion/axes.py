@@ -9,6 +9,7 @@ from c2dropout.conversion.module import ConvertedNet
 from c2dropout.conversion.translation import Axis, Translation
 
 _MOST_TRIALS = 256
+_NEARBY = 16
 
 
 def _factors() -> Iterator[int]:
@@ -33,6 +34,10 @@ def _candidates(model: Model) -> dict[int, dict[object, list[Axis]]]:
     return found
 
 
+def _fits(model: Model, sizes: dict[Axis, int]) -> bool:
+    return not Translation(model, sizes, symbolic=False, quick=True).problems
+
+
 def _free_sizes(model: Model) -> dict[Axis, int]:
     """Another size for each free axis. Those that must agree get the same.
 
@@ -43,7 +48,7 @@ def _free_sizes(model: Model) -> dict[Axis, int]:
 
     def grow(kinds: list[list[Axis]], size: int) -> bool:
         tried = sizes | {axis: size for kind in kinds for axis in kind}
-        if fits := not Translation(model, tried, symbolic=False, quick=True).problems:
+        if fits := _fits(model, tried):
             sizes.update(tried)
         return fits
 
@@ -56,17 +61,35 @@ def _free_sizes(model: Model) -> dict[Axis, int]:
     return sizes
 
 
+def _misfits(model: Model, sizes: dict[Axis, int], translation: Translation) -> dict[Axis, str]:
+    """The axes for which the net takes another way at the example's size or a nearby one, as SAME padding does."""
+    if found := translation.misfits({(name, axis): model.inputs[name].shape[axis] for name, axis in sizes}):
+        return found
+    for moved, step in itertools.product(sorted(set(sizes.values())), range(1, _NEARBY + 1)):
+        nearby = {axis: size + step * (size == moved) for axis, size in sizes.items()}
+        if (found := translation.misfits(nearby)) and _fits(model, nearby):
+            return found
+    return {}
+
+
 def convert(model: Model) -> tuple[ConvertedNet, dict[Axis, int]]:
     """The module, and a size that each of its free axes may have."""
     if problems := Translation(model, {}, symbolic=False).problems:
         raise ConversionError(dict.fromkeys(problems))
     sizes = _free_sizes(model)
-    while (translation := Translation(model, sizes, symbolic=True, quick=True)).fixed:
-        for (name, axis), label in translation.fixed.items():
+    while True:
+        translation = Translation(model, sizes, symbolic=True, quick=True)
+        if not (fixed := translation.fixed or _misfits(model, sizes, translation)):
+            break
+        for (name, axis), label in fixed.items():
             kept = f'axis {axis} of "{name}" keeps the size {model.inputs[name].shape[axis]}'
             warnings.warn(f"to_torch: {kept}, because {label} depends on it", stacklevel=3)
-        ended = {sizes[axis] for axis in translation.fixed}
+        ended = {sizes[axis] for axis in fixed}
         sizes = {axis: size for axis, size in sizes.items() if size not in ended}
     if translation.problems:
         raise ConversionError(translation.problems)
-    return translation.module(), sizes
+    module = translation.module()
+    held = {*module.parameters(), *module.buffers()}
+    for name in (name for name in model.doubts if model.weights[name] in held):
+        warnings.warn(f'to_torch: "{name}" {model.doubts[name]}', stacklevel=3)
+    return module, sizes

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import io
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,6 +35,8 @@ Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 def _in_test_mode(op: caffe2_pb2.OperatorDef) -> caffe2_pb2.OperatorDef:
+    """It is moved to the CPU too, with its step net."""
+    op.ClearField("device_option")
     if op.type in DROPOUTS and Arguments(op.arg).bool("always", False):
         raise ValueError(
             f'the {op.type} that writes "{op.output[0]}" has always=1, so no file can be checked against the net; '
@@ -45,6 +48,7 @@ def _in_test_mode(op: caffe2_pb2.OperatorDef) -> caffe2_pb2.OperatorDef:
         op.ClearField("arg")
         op.arg.extend(arguments)
     for net in editable_inner_nets(op):
+        net.ClearField("device_option")
         for inner in net.op:
             _in_test_mode(inner)
     return op
@@ -65,18 +69,23 @@ def _trial(model: Model, sizes: Mapping[Axis, int]) -> tuple[list[Tensor], list[
     generator = torch.Generator().manual_seed(0)
     shapes = [[sizes.get((name, axis), n) for axis, n in enumerate(x.shape)] for name, x in model.inputs.items()]
 
-    def attempt(limit: int) -> tuple[list[Tensor], list[Tensor]]:
-        inputs = [
-            (torch.rand(shape, generator=generator, device=HOST) * (1 if x.is_floating_point() else limit)).to(x.dtype)
-            for shape, x in zip(shapes, model.inputs.values(), strict=True)
-        ]
+    def values(shape: list[int], dtype: torch.dtype, limit: int, is_partition: bool) -> Tensor:
+        if is_partition and len(shape) == 1 and not dtype.is_floating_point:  # Lengths that add up to limit - 1.
+            return (torch.arange(shape[0] + 1, device=HOST) * (limit - 1) // shape[0]).diff().to(dtype)
+        scale = 1 if dtype.is_floating_point else limit
+        return (torch.rand(shape, generator=generator, device=HOST) * scale).to(dtype)
+
+    def attempt(is_partition: bool, limit: int) -> tuple[list[Tensor], list[Tensor]]:
+        pairs = zip(shapes, model.inputs.values(), strict=True)
+        inputs = [values(shape, x.dtype, limit, is_partition) for shape, x in pairs]
         return inputs, _run_net(model, inputs)
 
     if not all(x.is_floating_point() for x in model.inputs.values()):
-        for limit in sorted({2, *(size + 1 for shape in shapes for size in shape)}, reverse=True):
+        limits = sorted({2, *(size + 1 for shape in shapes for size in shape)}, reverse=True)
+        for choice in itertools.product((False, True), limits):
             with contextlib.suppress(OperatorError):
-                return attempt(limit)
-    return attempt(1)
+                return attempt(*choice)
+    return attempt(False, 1)
 
 
 def _check(model: Model, trials: Sequence[tuple[list[Tensor], list[Tensor]]], run: Runner) -> float:
@@ -97,13 +106,18 @@ def _check(model: Model, trials: Sequence[tuple[list[Tensor], list[Tensor]]], ru
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Torch's exporters talk of their own internals, and of packages that they could have used."""
+def _exporting(suffix: str) -> Iterator[None]:
+    """Torch's exporters talk of their own internals at length, so only the cause of a failure gets through."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
+    except Exception as error:  # Those of ONNX Runtime have no narrower base.
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ValueError(f"the net cannot be exported as {suffix}: {cause}") from error
     finally:
         logging.disable(logging.NOTSET)
 
@@ -152,10 +166,9 @@ def exported(model: Model, suffix: str) -> tuple[bytes, float]:
         for name, x in model.inputs.items()
     ]
     shapes = [{axis: torch.export.Dim.AUTO for each, axis in free if each == name} for name in model.inputs]
-    with _quietly():
-        program = torch.export.export(
-            module.requires_grad_(suffix == ".pt2"), tuple(examples), dynamic_shapes=tuple(shapes)
-        )
+    module.requires_grad_(suffix == ".pt2")
+    with _exporting(suffix):
+        program = torch.export.export(module, tuple(examples), dynamic_shapes=tuple(shapes))
         data, run = _as_onnx(model, program) if suffix == ".onnx" else _as_pt2(program)
         return data, _check(model, trials, run)
 

@@ -16,7 +16,7 @@ from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.building.references import as_list, blob_name
 from c2dropout.core.devices import HOST
 from c2dropout.core.errors import operator_label, suggestion
-from c2dropout.core.passes.dataflow import inner_nets, python_inputs, ties_at, written_through
+from c2dropout.core.passes.dataflow import changed_outputs, inner_nets, python_inputs, ties_at, written_through
 from c2dropout.core.passes.dropout_arguments import DROPOUTS, setting_blobs
 from c2dropout.core.runtime.blobs import Blob, BlobTable, unpacked
 from c2dropout.core.runtime.executor import BoundNet, device_option_of
@@ -43,6 +43,8 @@ class Model:
     weights: dict[str, Any]
     """Copies, on the CPU. Those that train are Parameters."""
     problems: list[str]
+    doubts: dict[str, str]
+    """For some weights, a warning to give if the module holds them."""
 
 
 def reads(op: caffe2_pb2.OperatorDef) -> list[str]:
@@ -137,6 +139,17 @@ def _stored_values(init: caffe2_pb2.NetDef | None, net: caffe2_pb2.NetDef, names
     return {name: blobs[name].value for name in names if name in blobs and blobs[name].value is not None}
 
 
+def _doubts(forward: caffe2_pb2.NetDef, init: caffe2_pb2.NetDef | None, weights: Mapping[str, Any]) -> dict[str, str]:
+    """Some stored blobs are no weights, such as the last batch's labels, or a state that the net carries on."""
+    made = {name for op in (init.op if init else ()) for name in op.output}
+    changed = {name for op in forward.op if op.type != "SpatialBN" for name in changed_outputs(op)}
+    integers = [name for name, value in weights.items() if not value.is_floating_point() and name not in made]
+    return {
+        **dict.fromkeys(integers, "keeps the integers that it has in the workspace; if they vary, make it an input"),
+        **dict.fromkeys(changed & weights.keys(), "is changed by the net, but not by the module; make it an input"),
+    }
+
+
 def read_model(net: Any, init_net: Any, inputs: Mapping[Any, Any], outputs: Any) -> Model:
     definition = net_definition(net, "net")
     init = None if init_net is None else copy_of(net_definition(init_net, "init_net"))
@@ -169,4 +182,4 @@ def read_model(net: Any, init_net: Any, inputs: Mapping[Any, Any], outputs: Any)
             problems.append(f'"{name}" is not among the inputs, and has no value from {source}')
         else:
             problems.append(f'"{name}" holds {type(value).__name__}, and not a tensor of numbers')
-    return Model(operators, examples, results, weights, problems)
+    return Model(operators, examples, results, weights, problems, _doubts(forward, init, weights))

@@ -47,9 +47,9 @@ def _batch_norm(recorder: Recorder, op: Operator, x: Tensor, *others: Tensor) ->
     engine, order = op.choose_engine(), Order.of(op)
     recorder.call(lambda *tensors: [engine(*tensors)], x, *others)  # For its checks.
     scale, bias, mean, variance = others
-    lines = [recorder.variable(each).line for each in (mean, variance)]
+    statistics = [recorder.variable(each) for each in (mean, variance)]
     mode: Any = Variable("self.training")
-    if not all(line is not None and line.members for line in lines):  # It has no buffers to update.
+    if not all(each.line and each.line.members and not each.varies for each in statistics):  # No buffers to update.
         mode, (mean, variance) = False, recorder.call(lambda *xs: [x.detach() for x in xs], mean, variance)
     settings = mode, 1 - op.args.float("momentum", 0.9), op.args.float("epsilon", 1e-5)
     (images,) = recorder.call(lambda x: [order.to_aten(x)], x)

@@ -14,9 +14,11 @@ from torch import Tensor
 from c2dropout import _torch
 
 
-def check_input(name: str, tensor: object, shape: Sequence[int | None]) -> None:
+def check_input(name: str, tensor: object, shape: Sequence[int | None], dtype: torch.dtype) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f'input "{name}" must be a tensor, got {type(tensor).__name__}')
+    if tensor.dtype.is_floating_point != dtype.is_floating_point:  # Div, for one, rounds only integers.
+        raise TypeError(f'input "{name}" must have a type like its example\'s {dtype}, got {tensor.dtype}')
     if tensor.dim() != len(shape) or any([size not in (None, tensor.shape[axis]) for axis, size in enumerate(shape)]):  # noqa: C419
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f'input "{name}" must have shape [{wanted}], got {list(tensor.shape)}')

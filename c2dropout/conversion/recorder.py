@@ -200,6 +200,10 @@ class Recorder:
             return self.number(args[0])
         if name == "_embedding_bag_forward_only":  # Torch's choice where nothing needs a gradient, as here.
             function = getattr(aten, name.removesuffix("_forward_only")).default
+            if len(args) > 6 and args[6] is not None:  # The samples' weights must follow the table's type.
+                args = (*args[:6], self._record(aten.type_as.default, args[6], args[0]), *args[7:])
+        if name == "sort":  # Torch has no ONNX form for a stable sort, though ONNX's own is stable.
+            function, kwargs = aten.sort.default, {key: kwargs[key] for key in kwargs if key != "stable"}
         if space == "prim" or name.startswith(("sym_", "is_", "promote_types", "result_type", "can_cast")):
             return function(*args, **kwargs)
         if (simpler := self._simplified(name, *args)) is not None:
@@ -276,10 +280,11 @@ class Recorder:
             raise ValueError(_VALUES_NEEDED)
         needed, lines = needed_by([variable]), [*self.outermost, *(self.lines * (self.lines is not self.outermost))]
         code = "\n".join(source_of(lines, needed, [variable]))
-        # Which size it is shows in what it comes to for a few choices of the sizes.
+        # Which size it is shows in what it comes to for small and large sizes, in several proportions.
+        ranks = {size: rank for rank, size in enumerate(sorted(set(self._examples.values())), 1)}
         choices = [
-            self._examples,
-            *({name: size * factor for name, size in self._examples.items()} for factor in (2, 9)),
+            {name: scale * size + step * ranks[size] + 1 for name, size in self._examples.items()}
+            for scale, step in ((0, 0), (0, 1), (1, 0), (9, 1))
         ]
 
         def values() -> list[Any]:

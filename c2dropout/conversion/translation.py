@@ -32,6 +32,8 @@ Axis = tuple[str, int]
 """An input's name, and one of its axes."""
 Values = dict[str, Tensor | str | None]
 """A fake tensor for each blob, or why it can have none. None follows from a problem that is listed already."""
+_TAKEN = {*keyword.kwlist, *GLOBALS, "self", "getattr", "min", "max", "abs", "round", "ValueError"}
+"""The words that the source of a `forward` uses."""
 
 
 class Translation:
@@ -48,14 +50,7 @@ class Translation:
         values: Values = {}
         for name, example in model.inputs.items():
             word = identifier(name)
-            while keyword.iskeyword(word) or word in (
-                *GLOBALS,
-                "self",
-                "getattr",
-                "min",
-                "max",
-                *self._arguments.values(),
-            ):
+            while word in _TAKEN or word in self._arguments.values():
                 word += "_"
             # The recorder's names end in a number.
             self._arguments[name] = word = word + "_" * bool(re.fullmatch(r".*_\d+|s\d+", word))
@@ -68,18 +63,19 @@ class Translation:
         self.outputs = [values.get(name) for name in model.outputs]
         self.problems += [each for each in self.outputs if isinstance(each, str)]
         self._conditions = list(dict.fromkeys(_torch.assumptions(recorder.mode)))
-        examples = {symbol: model.inputs[name].shape[axis] for (name, axis), symbol in self._symbols.items()}
-        for condition in self._conditions:
-            if not eval(condition, GLOBALS | examples):  # The net takes another way with larger sizes.
-                words = re.findall(r"\w+", condition)
-                self.fixed = {axis: "an operator" for axis, each in self._symbols.items() if each in words} | self.fixed
+
+    def misfits(self, sizes: Mapping[Axis, int]) -> dict[Axis, str]:
+        """As `fixed`, the axes that break one of the module's conditions if they have these sizes."""
+        scope = GLOBALS | {symbol: sizes[axis] for axis, symbol in self._symbols.items()}
+        words = re.findall(r"\w+", " ".join(each for each in self._conditions if not eval(each, scope)))
+        return {axis: "an operator" for axis, symbol in self._symbols.items() if symbol in words}
 
     def module(self) -> ConvertedNet:
         recorder, checks = self._recorder, []
         for name, word in self._arguments.items():
-            shape = self._model.inputs[name].shape
-            free = [None if (name, axis) in self._symbols else size for axis, size in enumerate(shape)]
-            checks.append(f"check_input({name!r}, {word}, {free})")
+            example = self._model.inputs[name]
+            free = [None if (name, axis) in self._symbols else size for axis, size in enumerate(example.shape)]
+            checks.append(f"check_input({name!r}, {word}, {free}, {example.dtype})")
         sizes = {symbol: f"{self._arguments[name]}.shape[{axis}]" for (name, axis), symbol in self._symbols.items()}
         checks += [f"{symbol} = {size}" for symbol, size in sizes.items()]
         for condition in self._conditions:
@@ -102,7 +98,8 @@ class Translation:
                 self.problems.append(f"{outer}{label}: {error}")
                 shapes = " ".join(str(getattr(values.get(name), "shape", "")) for name in reads(definition))
                 words = set(re.findall(r"\w+", shapes))
-                self.fixed |= {axis: label for axis in self._symbols if str(self._sizes[axis]) in words}
+                suspects = [axis for axis in self._symbols if str(self._sizes[axis]) in words]
+                self.fixed |= dict.fromkeys(suspects or self._symbols, label)
             for axis in self._symbols:
                 if str(self._sizes[axis]).isdigit():
                     self.fixed.setdefault(axis, label)
@@ -113,6 +110,8 @@ class Translation:
         op = Operator(definition, definition.device_option, label, blobs, Randomness(), META)
         if definition.type in PYTHON_OPERATORS:
             raise ValueError("it runs a Python function on arrays")
+        if definition.type in ("If", "While", "NanCheck"):
+            raise ValueError("what it does depends on the values in a tensor")
         if op.schema.has_side_effects(op.args):
             raise ValueError("it reaches outside the net; make its outputs the inputs")
         if definition.type == "RecurrentNetwork":

@@ -37,6 +37,8 @@ def row_indices(indices: Tensor, table: Tensor, axis: int = 0, wrap: bool = True
     """Checked, flat indices along an axis of `table`. With `wrap`, negative ones count from the end."""
     length = table.shape[canonical_axis(axis, table.dim())]
     flat = checked_indices(indices, length, "indices", lowest=-length if wrap else 0)
+    if flat.is_meta:  # A converted net has no check, so an index that is out of range must stay so.
+        return torch.where(flat < 0, flat + length, flat)
     return flat.remainder(length) if length else flat
 
 

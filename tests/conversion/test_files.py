@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from c2dropout import cli, core, to_torch, workspace
+from c2dropout import cli, core, model_helper, rnn_cell, to_torch, workspace
 from c2dropout.compat.onnx import frontend
 from c2dropout.predictor import mobile_exporter
+from c2dropout.proto import caffe2_pb2
 from tests.conversion.nets import IMAGES, assert_close, convnet, run_net
 from tests.conversion.test_recurrent import converted, fed
 from tests.rnn.stacks import Stack
@@ -109,6 +110,33 @@ def test_an_output_may_have_an_inputs_name_and_a_random_net_is_refused():
     net.Dropout("x", ["y", "mask"], always=1)
     with pytest.raises(ValueError, match="always=1"):
         frontend.caffe2_net_to_onnx_model(net.Proto(), value_info=info)
+
+
+def test_top_k_and_gather_export_with_their_ties():
+    net = core.Net("best")
+    values, places = net.TopK("x", ["values", "places"], k=2)
+    net.AddExternalOutputs(values, places, net.BatchGather(["x", places], "chosen"))
+    model = frontend.caffe2_net_to_onnx_model(net.Proto(), value_info={"x": (onnx.TensorProto.FLOAT, (1, 4))})
+    x = torch.randint(3, (5, 9), generator=torch.Generator().manual_seed(0)).float()
+    assert_close(run_onnx(model.SerializeToString(), x=x), run_net(net, ["values", "places", "chosen"], x=x))
+
+
+def test_lengths_are_tried_and_an_exporters_failure_is_one_line(tmp_path, capsys):
+    (net := core.Net("bags")).LengthsSum(["x", "lengths"], "y")
+    (path := tmp_path / "net.pbtxt").write_text(str(net.Proto()))
+    command = ["convert", str(path), "--input", "x=7,2", "--input", "lengths=3:int32", "-o"]
+    assert cli.main([*command, str(tmp_path / "model.pt2")]) == 0
+    assert cli.main([*command, str(tmp_path / "model.onnx")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cannot be exported as .onnx" in line and "repeat_interleave" in line
+
+
+def test_a_recurrent_net_for_a_gpu_is_checked_on_the_cpu():
+    with core.DeviceScope(core.DeviceOption(caffe2_pb2.CUDA, 63)):
+        model = model_helper.ModelHelper(name="elsewhere")
+        model.net.AddExternalOutput(rnn_cell.LSTM(model, "x", None, None, 2, 2, "lstm")[0])
+    info = {"x": (onnx.TensorProto.FLOAT, (3, 1, 2))}
+    assert frontend.caffe2_net_to_onnx_model(model.net, model.param_init_net, info).graph.node
 
 
 @pytest.mark.filterwarnings("ignore:# The axis name")

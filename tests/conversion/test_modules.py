@@ -126,6 +126,60 @@ def test_sizes_that_the_net_computes_stay_free():
         assert_close([module(x.double()).float()], run_net(net, ["z"], x=x))
 
 
+def _integers(net, *values):
+    return net.GivenTensorInt64Fill([], shape=[len(values)], values=list(values))
+
+
+def _tiled_if_long(net):
+    is_long = net.GT([net.Shape("x", axes=[2]), _integers(net, 3)])
+    tiles = net.Add([net.Cast(is_long, to=core.DataType.INT64), _integers(net, 1)])
+    return net.Tile([net.ConstantFill([], shape=[1]), tiles], axis=0)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        _tiled_if_long,
+        lambda net: net.MaxPool("x", kernels=[3], strides=[2], legacy_pad=2),
+        lambda net: net.AveragePool("x", kernels=[2], strides=[2], legacy_pad=3),
+    ],
+)
+def test_an_axis_is_fixed_if_the_net_takes_another_way_for_some_of_its_sizes(build):
+    output, x = build(net := core.Net("ways")), torch.randn(2, 4, 8)
+    with pytest.warns(UserWarning, match="keeps the size") as caught:
+        module = to_torch(net, inputs={"x": x})
+    assert any('axis 2 of "x"' in str(each.message) for each in caught)
+    assert_close([module(x)], run_net(net, [output], x=x))
+
+
+def test_stored_blobs_that_are_no_weights_get_a_warning():
+    workspace.FeedBlob("state", np.ones(2, np.float32))
+    workspace.FeedBlob("ids", np.zeros(2, np.int32))
+    net = core.Net("stateful")
+    net.Copy(net.Add(["x", net.Gather(["state", "ids"])], "y"), "state")
+    with pytest.warns(UserWarning, match='"state" is changed'), pytest.warns(UserWarning, match='"ids" keeps'):
+        to_torch(net, inputs={"x": (2,)}, outputs="y")
+
+
+def test_an_index_out_of_range_or_of_the_wrong_type_raises():
+    (net := core.Net("lookup")).Gather(["table", "ids"])
+    module, table = to_torch(net, inputs={"table": (3,), "ids": torch.tensor([0])}), torch.arange(4.0)
+    assert module(table, torch.tensor([-1, 0, 2], dtype=torch.int32)).tolist() == [3, 0, 2]
+    for index in (4, -5):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of|out_of"):
+            module(table, torch.tensor([index]))
+    with pytest.raises(TypeError, match='"ids" must have a type like'):
+        module(table, torch.tensor([0.5]))
+
+
+def test_statistics_that_are_parameters_too_are_not_updated():
+    for name in ("scale", "bias", "mean", "variance"):
+        workspace.FeedBlob(name, np.full(2, 0.5, np.float32))
+    net, x = core.Net("copied"), torch.randn(3, 2, 2, 2)
+    net.SpatialBN(["x", "scale", "bias", net.Copy("mean"), net.Copy("variance")], "y", is_test=1)
+    assert_close([to_torch(net, inputs={"x": x}).train()(x)], run_net(net, ["y"], x=x))
+
+
 def test_an_input_replaces_what_the_net_reads_from_its_data_set():
     model = model_helper.ModelHelper(name="tutorial")
     raw, _ = brew.db_input(model, ["raw", "label"], batch_size=4, db="missing", db_type="minidb")

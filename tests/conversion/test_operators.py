@@ -59,7 +59,7 @@ def result_of(op, inputs):
     return workspace.fetch_tensor(op.output[0]).clone()
 
 
-@pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning")
+@pytest.mark.filterwarnings("ignore::c2dropout.PerformanceWarning", "ignore:.*keeps the integers")
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=MAY_FIX * (kind in FIXING)) for kind in KINDS])
 def test_an_operator_converts(kind):
     if kind not in calls():
@@ -101,3 +101,5 @@ def test_an_operator_converts(kind):
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype) and found.any()
         if found.requires_grad:
             found.sum().backward()
+    for dtype in (torch.float64, torch.bfloat16)[: 1 if kind == "AveragePool3D" else 2]:  # Torch lacks that on the CPU.
+        module.to(dtype)(*(x.to(dtype) if x.is_floating_point() else x for x in inputs.values()))
