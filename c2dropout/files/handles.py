@@ -103,6 +103,8 @@ class DB:
     def _writer(self) -> databases.Appender:
         self._check_open(for_writing=True)
         assert self._file is not None
+        if not os.fstat(self._file.fileno()).st_nlink:
+            raise RuntimeError(f'"{self._path}" was replaced or deleted while open for writing; call create_db again')
         return self._file
 
     def new_transaction(self) -> Transaction:

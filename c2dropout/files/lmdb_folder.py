@@ -97,6 +97,8 @@ def _put(environment: Any, records: Iterable[Record]) -> None:
 def write(path: str, records: Iterable[Record]) -> None:
     """Replaces the lmdb at `path` with these keys and values, or on any failure leaves it as it was."""
     lmdb, is_one_file = _package(), os.path.isfile(path)
+    if is_one_file and (old := Database(path)).status().st_size and _header_size(old) is None:
+        raise ValueError(f'cannot write "{path}": it is a file that is not an lmdb; remove it, or choose another name')
     with (
         draft_of(path, "" if is_one_file else _DATA) as draft,
         _as_os_errors(),
@@ -115,7 +117,12 @@ class Appender:
             Lmdb(path)  # Raises if it is truncated.
         with _as_os_errors(self._prefix):
             self._environment = _package().open(path, _LARGEST, subdir=not os.path.isfile(path), sync=False)
-        self.close = weakref.finalize(self, self._environment.close)
+        self._file = open(path if os.path.isfile(path) else os.path.join(path, _DATA), "rb")  # noqa: SIM115
+        self.fileno = self._file.fileno
+        closing = contextlib.ExitStack()
+        closing.push(self._file)
+        closing.push(self._environment)
+        self.close = weakref.finalize(self, closing.close)
 
     def put(self, key: bytes, value: bytes) -> None:
         with _as_os_errors(self._prefix):
@@ -172,11 +179,14 @@ def _free_pages(file: Database, header: int, meta: _Meta) -> Iterator[int]:
             yield from pages[:count]
 
 
+def _header_size(file: Database) -> int | None:
+    return next((each for each in _HEADER_SIZES if file.read(each, len(_MAGIC)) == _MAGIC), None)
+
+
 def is_truncated(file: Database) -> bool:
     """False too for a file that is no lmdb, which the package refuses."""
     size = file.status().st_size
-    header = next((each for each in _HEADER_SIZES if file.read(each, len(_MAGIC)) == _MAGIC), None)
-    if header is None:
+    if (header := _header_size(file)) is None:
         return size < max(_HEADER_SIZES) + len(_MAGIC)
     try:
         first = _meta(file, header)

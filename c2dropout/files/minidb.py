@@ -59,6 +59,7 @@ class Appender:
         for _ in read(path) if os.path.exists(path) else ():  # Raises for damage, which would hide new records.
             pass
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self.fileno = self._file.fileno
         self.close = weakref.finalize(self, self._file.close)
 
     def put(self, key: bytes, value: bytes) -> None:

@@ -124,3 +124,27 @@ def test_create_db_starts_afresh_or_adds():
             transaction.commit()
         del transaction, db
         assert b"".join(contents()) == expected.encode()
+
+
+@pytest.mark.parametrize("db_type", ["minidb", "lmdb"])
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_writer_whose_file_is_gone_raises_and_loses_no_record_silently(db_type, is_deleted):
+    transaction = core.C.create_db(db_type, "db", Mode.new).new_transaction()
+    transaction.put("first", "value")
+    if is_deleted:
+        os.unlink("db/data.mdb" if db_type == "lmdb" else "db")
+    else:
+        databases.write("db", db_type, OLD.items())
+    for call in (lambda: transaction.put("second", "value"), transaction.commit):
+        with pytest.raises(RuntimeError, match='"db" was replaced or deleted'):
+            call()
+
+
+def test_a_file_of_another_kind_is_not_replaced():
+    minidb.write("db", OLD.items())
+    with pytest.raises(ValueError, match="a file that is not an lmdb"):
+        databases.write("db", "lmdb", [])
+    assert dict(minidb.read("db")) == OLD
+    os.truncate("db", 0)
+    databases.write("db", "lmdb", OLD.items())
+    assert contents() == OLD
