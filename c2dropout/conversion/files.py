@@ -177,6 +177,8 @@ def write(model: Model, path: Path) -> float:
     """Writes the file that the suffix asks for, once it has passed the check. Returns the largest difference."""
     if path.suffix not in SUFFIXES:
         raise ValueError(f"the output's name must end in {' or '.join(SUFFIXES)}, got {path.name}")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"the output must be a file in a folder that exists, got {path}")
     with replacing(path) as file:
         data, difference = exported(model, path.suffix)
         file.write(data)

@@ -15,7 +15,7 @@ from c2dropout.core.autodiff.gradient import Gradient
 from c2dropout.core.building.definitions import free_blobs
 from c2dropout.core.building.references import as_list, blob_name
 from c2dropout.core.devices import HOST
-from c2dropout.core.errors import operator_label, suggestion
+from c2dropout.core.errors import OperatorError, operator_label, suggestion
 from c2dropout.core.passes.dataflow import changed_outputs, inner_nets, python_inputs, ties_at, written_through
 from c2dropout.core.passes.dropout_arguments import DROPOUTS, setting_blobs
 from c2dropout.core.runtime.blobs import Blob, BlobTable, unpacked
@@ -161,7 +161,7 @@ def read_model(net: Any, init_net: Any, inputs: Mapping[Any, Any], outputs: Any)
     del forward.op[[*is_backward, True].index(True) :]
     results = default_outputs(forward) if outputs is None else [blob_name(name) for name in as_list(outputs)]
     if not results:
-        raise ValueError("the net has no operators" if outputs is None else "outputs must name at least one blob")
+        raise ValueError("outputs must name at least one blob" + ", since the net ends with none" * (outputs is None))
     known = {name for op in definition.op for name in (*reads(op), *op.input, *op.output)}
     for role, names in (("input", examples), ("output", results)):
         for name in set(names) - known:
@@ -171,9 +171,14 @@ def read_model(net: Any, init_net: Any, inputs: Mapping[Any, Any], outputs: Any)
     is_forward = {name for op in forward.op for name in op.output}.issuperset(results)
     problems: list[str] = []
     operators, free = needed_operators(forward if is_forward else definition, examples, results, problems)
-    stored, trained = _stored_values(init, definition, free), {name for _, op in operators for name in _trained(op)}
+    try:
+        stored = _stored_values(init, definition, free)
+    except OperatorError as error:  # The net's own problems are still worth listing.
+        return Model(operators, examples, results, {}, [*problems, str(error)], {})
+    trained = {name for _, op in operators for name in _trained(op)}
+    used = [*(name for _, op in operators for name in reads(op)), *results]
     weights: dict[str, Any] = {}
-    for name in dict.fromkeys(name for _, op in operators for name in reads(op) if name in free):
+    for name in dict.fromkeys(name for name in used if name in free):
         if isinstance(value := stored.get(name), Tensor):
             value = value.detach().to(HOST, copy=True, memory_format=torch.contiguous_format)
             weights[name] = torch.nn.Parameter(value) if name in trained and value.is_floating_point() else value

@@ -19,7 +19,7 @@ def check_input(name: str, tensor: object, shape: Sequence[int | None], dtype: t
         raise TypeError(f'input "{name}" must be a tensor, got {type(tensor).__name__}')
     if tensor.dtype.is_floating_point != dtype.is_floating_point:  # Div, for one, rounds only integers.
         raise TypeError(f'input "{name}" must have a type like its example\'s {dtype}, got {tensor.dtype}')
-    if tensor.dim() != len(shape) or any([size not in (None, tensor.shape[axis]) for axis, size in enumerate(shape)]):  # noqa: C419
+    if tensor.dim() != len(shape) or any(n is not None and n != tensor.shape[i] for i, n in enumerate(shape)):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f'input "{name}" must have shape [{wanted}], got {list(tensor.shape)}')
 

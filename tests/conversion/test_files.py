@@ -68,7 +68,7 @@ print("equal")
         ("old.txt", ["--input", "data=1,1,8,8"], "must end in .onnx or .pt2"),
         ("old.pt2", [], '"data" is not among the inputs'),
         ("old.pt2", ["--input", "data=1,3,8,8"], "3 channels"),
-        ("missing/old.pt2", ["--input", "data=1,1,8,8"], "missing"),
+        ("missing/old.pt2", ["--input", "data=1,1,8,8"], "exists, got missing/old.pt2"),
         ("old.onnx", ["--input", "data=1,1,8,8"], "`onnx` extra"),
     ],
 )

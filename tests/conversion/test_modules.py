@@ -230,6 +230,19 @@ def test_everything_that_cannot_be_converted_is_listed_at_once():
     assert [cause for cause in causes if cause not in str(raised.value)] == []
 
 
+def test_an_init_nets_problem_is_listed_with_the_nets():
+    init, net = core.Net("init"), core.Net("predict")
+    net.Mul(["x", init.ConstantFill([], "w", shape=[2])])
+    init.Proto().op[0].type, net.Proto().op[0].type = "Int8Fill", "Int8Mul"
+    with pytest.raises(ValueError, match=r"(?s)cannot be converted.*Int8Fill.*Int8Mul"):
+        to_torch(net, init, inputs={"x": (2,)})
+
+
+def test_an_input_or_a_weight_may_be_an_output():
+    module, x = to_torch(convnet().net, inputs=IMAGES, outputs=["data", "conv_b"]), torch.randn(2, 1, 8, 8)
+    assert_close(module(x), (x, torch.from_numpy(workspace.FetchBlob("conv_b"))))
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -272,9 +285,12 @@ def test_a_users_operator_converts_and_says_if_it_fixes_a_size(scratch_registry)
 
 
 @pytest.mark.slow
-def test_it_compiles_whole_and_trains(device):
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_it_compiles_whole_and_trains(device, dynamic):
     module = to_torch(convnet().net, inputs=IMAGES).to(device)
-    compiled = torch.compile(module, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(module, fullgraph=True, dynamic=dynamic, backend=backend)
     for x in (torch.randn(2, 1, 8, 8, device=device), torch.randn(5, 1, 8, 8, device=device)):
         torch.testing.assert_close(compiled(x), module(x), rtol=1e-2, atol=1e-3)
     compiled.train()(x)[:, 0].sum().backward()
