@@ -19,6 +19,8 @@ HOST = core.DeviceOption(caffe2_pb2.CPU)
 
 
 class AuxOptimizerParams(NamedTuple):
+    """The blobs in which an optimizer keeps its state."""
+
     local: list[BlobReference]
     """State that belongs to one parameter, such as its momentum."""
     shared: list[BlobReference]

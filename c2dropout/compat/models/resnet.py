@@ -42,7 +42,7 @@ class ResNetBuilder:
         self.bn_epsilon, self.bn_momentum = bn_epsilon, bn_momentum
         self.comp_count = self.comp_idx = 0
 
-    def _apply(self, helper: Any, name: Any, *sizes: int, **arguments: Any) -> Any:
+    def _add_layer(self, helper: Any, name: Any, *sizes: int, **arguments: Any) -> Any:
         self.prev_blob = helper(self.model, self.prev_blob, name, *sizes, **arguments)
         return self.prev_blob
 
@@ -50,11 +50,11 @@ class ResNetBuilder:
         return f"comp_{self.comp_count}_{kind}_{self.comp_idx}"
 
     def _conv(self, name: str, *sizes: int, **window: int) -> Any:
-        return self._apply(brew.conv, name, *sizes, weight_init=("MSRAFill", {}), no_bias=self.no_bias, **window)
+        return self._add_layer(brew.conv, name, *sizes, weight_init=("MSRAFill", {}), no_bias=self.no_bias, **window)
 
     def _norm(self, name: str, channels: int, **settings: float) -> Any:
         settings = settings or {"epsilon": self.bn_epsilon, "momentum": self.bn_momentum}
-        return self._apply(brew.spatial_bn, name, channels, is_test=self.is_test, **settings)
+        return self._add_layer(brew.spatial_bn, name, channels, is_test=self.is_test, **settings)
 
     def add_conv(
         self, in_filters: int, out_filters: int, kernel: int, stride: int = 1, group: int = 1, pad: int = 0
@@ -71,7 +71,7 @@ class ResNetBuilder:
 
     def add_relu(self) -> Any:
         """Adds a Relu in place, and returns its output."""
-        return self._apply(brew.relu, self.prev_blob)
+        return self._add_layer(brew.relu, self.prev_blob)
 
     def _block(
         self, channels: int, layers: Sequence[tuple[int, int, int, int]], normed: bool, **shortcut_norm: float
@@ -122,15 +122,15 @@ def create_resnet_32x32(
 ) -> Any:
     """Adds the net for CIFAR's images, with `2 * num_groups` blocks in each of three stages. Returns the softmax."""
     layers, channels = ResNetBuilder(model, data, False, is_test), 16
-    layers._apply(brew.conv, "conv1", num_input_channels, channels, kernel=3, stride=1)
+    layers._add_layer(brew.conv, "conv1", num_input_channels, channels, kernel=3, stride=1)
     layers._norm("conv1_spatbn", channels, epsilon=1e-3)
-    layers._apply(brew.relu, "relu1")
+    layers._add_layer(brew.relu, "relu1")
     for width in (each for each in (16, 32, 64) for _ in range(2 * num_groups)):
         layers.add_simple_block(channels, width, down_sampling=width > channels)
         channels = width
-    layers._apply(brew.average_pool, "final_avg", kernel=8, stride=1)
-    layers._apply(brew.fc, "last_out", 64, num_labels)
-    return layers._apply(brew.softmax, "softmax")
+    layers._add_layer(brew.average_pool, "final_avg", kernel=8, stride=1)
+    layers._add_layer(brew.fc, "last_out", 64, num_labels)
+    return layers._add_layer(brew.softmax, "softmax")
 
 
 def create_resnext(
@@ -163,17 +163,17 @@ def create_resnext(
     layers._conv("conv1", num_input_channels, channels, kernel=conv1_kernel, stride=conv1_stride, pad=3)
     layers._norm("conv1_spatbn_relu", channels, epsilon=bn_epsilon, momentum=bn_momentum)
     layers.add_relu()
-    layers._apply(brew.max_pool, "pool1", kernel=3, stride=2, pad=1)
+    layers._add_layer(brew.max_pool, "pool1", kernel=3, stride=2, pad=1)
     for stage, (count, stride) in enumerate(zip(RESNEXT_BLOCK_CONFIG[num_layers], RESNEXT_STRIDES, strict=True)):
         inner, outer = num_groups * num_width_per_group << stage, (64 if num_layers in (18, 34) else 256) << stage
         for block in range(count):
             channels = layers.add_bottleneck(channels, inner, outer, 1 if block else stride, num_groups)
-    layers._apply(brew.average_pool, "final_avg", kernel=final_avg_kernel, stride=1, global_pooling=True)
-    scores = layers._apply(brew.fc, f"last_out_L{num_labels}", channels, num_labels)
+    layers._add_layer(brew.average_pool, "final_avg", kernel=final_avg_kernel, stride=1, global_pooling=True)
+    scores = layers._add_layer(brew.fc, f"last_out_L{num_labels}", channels, num_labels)
     if no_loss:
         return scores
     if label is None:
-        return layers._apply(brew.softmax, "softmax")
+        return layers._add_layer(brew.softmax, "softmax")
     return model.net.SoftmaxWithLoss([scores, label], ["softmax", "loss"])
 
 

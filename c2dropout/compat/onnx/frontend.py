@@ -32,9 +32,12 @@ def caffe2_net_to_onnx_model(predict_net: Any, init_net: Any = None, value_info:
 
 
 def caffe2_net_to_onnx_graph(predict_net: Any, init_net: Any = None, value_info: ValueInfo | None = None) -> Any:
+    """The `onnx.GraphProto` of `caffe2_net_to_onnx_model`'s result."""
     return caffe2_net_to_onnx_model(predict_net, init_net, value_info).graph
 
 
 class Caffe2Frontend:
+    """Holds the two functions, for scripts that call them through the class."""
+
     caffe2_net_to_onnx_model = staticmethod(caffe2_net_to_onnx_model)
     caffe2_net_to_onnx_graph = staticmethod(caffe2_net_to_onnx_graph)
