@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from c2dropout import _torch
 from c2dropout.core import Arguments, Gradient, Operator, Run, register_gradient, register_operator, stops_gradient
 from c2dropout.core.datatypes import torch_dtype
 from c2dropout.core.devices import HOST
@@ -211,7 +212,9 @@ def _register_uniform(name: str, dtype: torch.dtype) -> None:
             sizes, (low, high) = shape(model), (as_scalar(bound, "a bound") for bound in bounds)
             for bound in () if dtype.is_floating_point else bounds:
                 check_integers(bound, "a bound")
-            least, most = low.item(), high.item()
+            # Conversion is on the meta device too, but within a transform, and it needs the true bounds.
+            is_only_shape = op.device.type == "meta" and not _torch.is_transforming()
+            least, most = (0, 0) if is_only_shape else (low.item(), high.item())
             draw((0, *sizes[1:]) if least > most else sizes, _between(least, most))
 
         return run

@@ -238,6 +238,17 @@ def test_an_init_nets_problem_is_listed_with_the_nets():
         to_torch(net, init, inputs={"x": (2,)})
 
 
+def test_a_fills_bounds_are_taken_from_stored_blobs_and_never_guessed():
+    net = core.Net("noise")
+    net.UniformFill(["x", "min", "max"])
+    workspace.FeedBlob("min", np.float32(5))
+    workspace.FeedBlob("max", np.float32(7))
+    y = to_torch(net, inputs={"x": (2, 9)})(torch.zeros(30, 9))
+    assert 5 <= y.min() < 5.2 and 6.8 < y.max() <= 7
+    with pytest.raises(ValueError, match="needs the values"):
+        to_torch(net, inputs={"x": (2, 9), "max": ()})
+
+
 def test_an_input_or_a_weight_may_be_an_output():
     module, x = to_torch(convnet().net, inputs=IMAGES, outputs=["data", "conv_b"]), torch.randn(2, 1, 8, 8)
     assert_close(module(x), (x, torch.from_numpy(workspace.FetchBlob("conv_b"))))
