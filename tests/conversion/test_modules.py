@@ -296,6 +296,7 @@ def test_a_users_operator_converts_and_says_if_it_fixes_a_size(scratch_registry)
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:TensorFloat32")
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_it_compiles_whole_and_trains(device, dynamic):
     module = to_torch(convnet().net, inputs=IMAGES).to(device)

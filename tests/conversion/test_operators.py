@@ -20,6 +20,8 @@ REFUSED = {"BooleanMask", "LengthsRangeFill", "LengthsToSegmentIds", "RemovePadd
 REFUSED.add("DiagonalFill")  # Torch has it only in place.
 FIXING = {"AddPadding", "MSRAFill"}
 """They need some size as a plain number."""
+if torch.__version__ < "2.13":  # There a strided pool's shape function branches on the size.
+    FIXING |= {"AveragePool1D", "MaxPool1D"}
 MAY_FIX = [pytest.mark.filterwarnings("ignore:to_torch")]
 TESTED_ELSEWHERE = {"AlphaDropout", "Dropout", "FusedDropout", "RecurrentNetwork", "SpatialBN"}
 KINDS = [

@@ -95,10 +95,11 @@ def joint_norms():
         combine_spatial_bn=True,
     )
     workspace.RunNetOnce(model.param_init_net)
+    host = core.DeviceOption(0)
     for replica in range(3):
-        workspace.FeedBlob(f"cpu_{replica}/x", values(2, 2, 3, 1, seed=replica))
+        workspace.FeedBlob(f"cpu_{replica}/x", values(2, 2, 3, 1, seed=replica), host)
         for seed, name in enumerate(("first_w", "second_w")):
-            workspace.FeedBlob(f"cpu_{replica}/{name}", values(2, 2, 1, 1, seed=seed))
+            workspace.FeedBlob(f"cpu_{replica}/{name}", values(2, 2, 1, 1, seed=seed), host)
     for _ in range(2):
         workspace.RunNetOnce(model.net)
     names = "cpu_0/first_w", "cpu_0/first_bn_s", "cpu_0/second_bn_b", "cpu_0/second_bn_rm", "cpu_0/second_bn_riv"
