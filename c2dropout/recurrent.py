@@ -17,8 +17,6 @@ from c2dropout.core.errors import suggestion
 from c2dropout.core.passes.dropout_arguments import DROPOUTS
 from c2dropout.core.runtime.blobs import unpacked
 from c2dropout.core.runtime.randomness import RANDOM_FILLS
-from c2dropout.operators.recurrent.layout import Layout
-from c2dropout.operators.recurrent.tapes import step_values
 from c2dropout.proto import caffe2_pb2, copy_of
 from c2dropout.workspace.values import existing_blob
 
@@ -158,6 +156,9 @@ def retrieve_step_blobs(net: core.Net, prefix: str = "rnn") -> list[bytes]:
     Raises:
         ValueError: A RecurrentNetwork has not run, or was built with `forward_only`.
     """
+    from c2dropout.operators.recurrent.layout import Layout  # Late, since it registers every operator.
+    from c2dropout.operators.recurrent.tapes import step_values
+
     found: dict[str, object] = {}
     for op in as_net_definition(net).op:
         if op.type == "RecurrentNetwork":
