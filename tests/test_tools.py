@@ -100,3 +100,11 @@ def test_a_text_net_is_read_as_windows_saves_it(net, encoding):
     text = f"{net.Proto()}device_option {{ cuda_gpu_id: 1 }}".replace("\n", "\r\n")
     net.Proto().device_option.device_id = 1
     assert utils.TryReadProtoWithClass(caffe2_pb2.NetDef, text.encode(encoding)) == net.Proto()
+
+
+def test_gpu_memory_counts_a_blob_only_on_a_gpu(device):
+    before = utils.GetGPUMemoryUsageStats()["total"]
+    workspace.FeedBlob("x", np.zeros(1 << 18, np.float32))
+    stats = utils.GetGPUMemoryUsageStats()
+    assert stats["total"] - before == (1 << 20) * (device == "cuda")
+    assert stats["max_by_gpu"].sum() == stats["max_total"] >= stats["total"] == stats["total_by_gpu"].sum()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
@@ -24,8 +25,8 @@ from c2dropout.proto.net_files import parse_net
 __all__ = [
     "ITERATION_MUTEX_NAME", "NCHW2NHWC", "NHWC2NCHW", "OPTIMIZER_ITERATION_NAME", "ArgsToDict", "BuildUniqueMutexIter",
     "Caffe2TensorToNumpyArray", "CaffeBlobToNumpyArray", "ConvertProtoToBinary", "DebugMode", "EnumClassKeyVals",
-    "GetContentFromProto", "GetContentFromProtoString", "MakeArgument", "NumpyArrayToCaffe2Tensor", "OpAlmostEqual",
-    "ResetBlobs", "TryReadProtoWithClass", "debug", "raiseIfNotEqual",
+    "GetContentFromProto", "GetContentFromProtoString", "GetGPUMemoryUsageStats", "MakeArgument",
+    "NumpyArrayToCaffe2Tensor", "OpAlmostEqual", "ResetBlobs", "TryReadProtoWithClass", "debug", "raiseIfNotEqual",
 ]  # fmt: skip
 
 OPTIMIZER_ITERATION_NAME = ITERATION
@@ -141,6 +142,15 @@ def OpAlmostEqual(
         first.ClearField(field)
         second.ClearField(field)
     return bool(first == second)
+
+
+def GetGPUMemoryUsageStats() -> dict[str, Any]:
+    """The bytes in torch's tensors on each GPU, now and at their peak, and the sums of those over the GPUs."""
+    now, peak = (
+        np.array([count(gpu) for gpu in range(torch.cuda.device_count())], np.int64)
+        for count in (torch.cuda.memory_allocated, torch.cuda.max_memory_allocated)
+    )
+    return {"total_by_gpu": now, "max_by_gpu": peak, "total": now.sum(), "max_total": peak.sum()}
 
 
 def ResetBlobs(blobs: Iterable[BlobLike]) -> None:

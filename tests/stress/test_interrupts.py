@@ -127,8 +127,8 @@ def is_cut_short(work, point):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # From generators that are being closed.
 def test_wherever_it_lands_a_blob_has_its_old_value_or_its_new_one(device, monkeypatch):
     real, net = blobs.allocate, core.Net("double")
+    net.Scale("w", "w", scale=2.0)  # This loads the operators, which would otherwise import the patch and keep it.
     monkeypatch.setattr(blobs, "allocate", lambda *arguments: real(*arguments).fill_(torch.nan))
-    net.Scale("w", "w", scale=2.0)
 
     def work():
         workspace.CreateNet(net, overwrite=True)
