@@ -101,7 +101,8 @@ def test_a_sound_script_raises_no_alarm(check):
     unread = "Not read, since they are not in the script's folder: other_library\n"
     assert check(script=SOUND) == (0, f"{unread}Not supported: none\n")
     for example in (ROOT / "examples").glob("*.py"):
-        assert check(example)[0] == 0
+        status, output = check(example)
+        assert (status, re.sub(r"\ANot read, .*\n", "", output)) == (0, "Not supported: none\n")
 
 
 @pytest.mark.parametrize(

@@ -33,10 +33,14 @@ def _package() -> Any:
     return lmdb
 
 
+def _data_file(path: str) -> str:
+    """`path` is an lmdb's folder, or the file of data itself."""
+    return path if os.path.isfile(path) else os.path.join(path, _DATA)
+
+
 class Lmdb(Database):
     def __init__(self, path: str) -> None:
-        """`path` is the folder, or the file of data itself."""
-        lmdb, data = _package(), path if os.path.isfile(path) else os.path.join(path, _DATA)
+        lmdb, data = _package(), _data_file(path)
         if not os.path.isfile(data):
             raise FileNotFoundError(f'"{path}" is not an lmdb folder: there is no file "{data}"')
         super().__init__(data)
@@ -113,11 +117,11 @@ def write(path: str, records: Iterable[Record]) -> None:
 class Appender:
     def __init__(self, path: str) -> None:
         self._prefix = f'cannot write "{path}": '
-        if os.path.isfile(path) or os.path.isfile(os.path.join(path, _DATA)):
+        if os.path.isfile(data := _data_file(path)):
             Lmdb(path)  # Raises if it is truncated.
         with _as_os_errors(self._prefix):
             self._environment = _package().open(path, _LARGEST, subdir=not os.path.isfile(path), sync=False)
-        self._file = open(path if os.path.isfile(path) else os.path.join(path, _DATA), "rb")  # noqa: SIM115
+        self._file = open(data, "rb")  # noqa: SIM115
         self.fileno = self._file.fileno
         closing = contextlib.ExitStack()
         closing.push(self._file)
