@@ -90,6 +90,7 @@ def convert(model: Model) -> tuple[ConvertedNet, dict[Axis, int]]:
         raise ConversionError(translation.problems)
     module = translation.module()
     held = {*module.parameters(), *module.buffers()}
-    for name in (name for name in model.doubts if model.weights[name] in held):
-        warnings.warn(f'to_torch: "{name}" {model.doubts[name]}', stacklevel=3)
+    for name in (name for name in model.fed_integers if model.weights[name] in held):
+        kept = f'"{name}" keeps the integers that it has in the workspace'
+        warnings.warn(f"to_torch: {kept}; if they vary, make it an input", stacklevel=3)
     return module, sizes

@@ -43,8 +43,8 @@ class Model:
     weights: dict[str, Any]
     """Copies, on the CPU. Those that train are Parameters."""
     problems: list[str]
-    doubts: dict[str, str]
-    """For some weights, a warning to give if the module holds them."""
+    fed_integers: list[str]
+    """The weights that may be no weights, but the last batch's labels or lengths."""
 
 
 def reads(op: caffe2_pb2.OperatorDef) -> list[str]:
@@ -139,17 +139,6 @@ def _stored_values(init: caffe2_pb2.NetDef | None, net: caffe2_pb2.NetDef, names
     return {name: blobs[name].value for name in names if name in blobs and blobs[name].value is not None}
 
 
-def _doubts(forward: caffe2_pb2.NetDef, init: caffe2_pb2.NetDef | None, weights: Mapping[str, Any]) -> dict[str, str]:
-    """Some stored blobs are no weights, such as the last batch's labels, or a state that the net carries on."""
-    made = {name for op in (init.op if init else ()) for name in op.output}
-    changed = {name for op in forward.op if op.type != "SpatialBN" for name in changed_outputs(op)}
-    integers = [name for name, value in weights.items() if not value.is_floating_point() and name not in made]
-    return {
-        **dict.fromkeys(integers, "keeps the integers that it has in the workspace; if they vary, make it an input"),
-        **dict.fromkeys(changed & weights.keys(), "is changed by the net, but not by the module; make it an input"),
-    }
-
-
 def read_model(net: Any, init_net: Any, inputs: Mapping[Any, Any], outputs: Any) -> Model:
     definition = net_definition(net, "net")
     init = None if init_net is None else copy_of(net_definition(init_net, "init_net"))
@@ -161,7 +150,8 @@ def read_model(net: Any, init_net: Any, inputs: Mapping[Any, Any], outputs: Any)
     del forward.op[[*is_backward, True].index(True) :]
     results = default_outputs(forward) if outputs is None else [blob_name(name) for name in as_list(outputs)]
     if not results:
-        raise ValueError("outputs must name at least one blob" + ", since the net ends with none" * (outputs is None))
+        reason = ", since the net ends with none" if outputs is None else ""
+        raise ValueError(f"outputs must name at least one blob{reason}")
     known = {name for op in definition.op for name in (*reads(op), *op.input, *op.output)}
     for role, names in (("input", examples), ("output", results)):
         for name in set(names) - known:
@@ -174,7 +164,7 @@ def read_model(net: Any, init_net: Any, inputs: Mapping[Any, Any], outputs: Any)
     try:
         stored = _stored_values(init, definition, free)
     except OperatorError as error:  # The net's own problems are still worth listing.
-        return Model(operators, examples, results, {}, [*problems, str(error)], {})
+        return Model(operators, examples, results, {}, [*problems, str(error)], [])
     trained = {name for _, op in operators for name in _trained(op)}
     used = [*(name for _, op in operators for name in reads(op)), *results]
     weights: dict[str, Any] = {}
@@ -187,4 +177,9 @@ def read_model(net: Any, init_net: Any, inputs: Mapping[Any, Any], outputs: Any)
             problems.append(f'"{name}" is not among the inputs, and has no value from {source}')
         else:
             problems.append(f'"{name}" holds {type(value).__name__}, and not a tensor of numbers')
-    return Model(operators, examples, results, weights, problems, _doubts(forward, init, weights))
+    changed = {name for op in forward.op if op.type != "SpatialBN" for name in changed_outputs(op)}
+    for name in (name for name in weights if name in changed):
+        problems.append(f'"{name}" is changed by each run, and a module keeps no such state; make it an input')
+    made = {name for op in (init.op if init else ()) for name in op.output}
+    integers = [name for name, value in weights.items() if not value.is_floating_point() and name not in made]
+    return Model(operators, examples, results, weights, problems, integers)

@@ -152,13 +152,17 @@ def test_an_axis_is_fixed_if_the_net_takes_another_way_for_some_of_its_sizes(bui
     assert_close([module(x)], run_net(net, [output], x=x))
 
 
-def test_stored_blobs_that_are_no_weights_get_a_warning():
+def test_a_carried_state_must_be_an_input_and_fed_integers_get_a_warning():
     workspace.FeedBlob("state", np.ones(2, np.float32))
     workspace.FeedBlob("ids", np.zeros(2, np.int32))
     net = core.Net("stateful")
     net.Copy(net.Add(["x", net.Gather(["state", "ids"])], "y"), "state")
-    with pytest.warns(UserWarning, match='"state" is changed'), pytest.warns(UserWarning, match='"ids" keeps'):
+    with pytest.raises(ValueError, match='"state" is changed'):
         to_torch(net, inputs={"x": (2,)}, outputs="y")
+    with pytest.warns(UserWarning, match='"ids" keeps'):
+        module = to_torch(net, inputs={"x": (2,), "state": (2,)}, outputs=["y", "state"])
+    y, state = module(torch.ones(2), torch.full((2,), 3.0))
+    assert y.tolist() == state.tolist() == [4, 4]
 
 
 def test_an_index_out_of_range_or_of_the_wrong_type_raises():
