@@ -10,6 +10,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(cpu ${PROJECT_SOURCE_DIR}/c2dropout/kernels/backends/cpu)
+set(dropout_sources ${cpu}/dropout/kernel.cc ${cpu}/dropout/strided.cc ${cpu}/dropout/fused.cc ${cpu}/dropout/norm.cc)
+set(layer_sources ${cpu}/layers/layers.cc ${cpu}/layers/product.cc)
 
 if(C2DROPOUT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
@@ -27,15 +29,14 @@ target_link_libraries(kernels PUBLIC ${CMAKE_DL_LIBS})
 
 # One copy of the kernels, with the shims and the compiler flags of one instruction set.
 function(add_instruction_set name)
-  add_library(kernel_${name} OBJECT ${cpu}/kernel.cc ${cpu}/strided.cc ${cpu}/fused.cc ${cpu}/norm.cc
-                                    ${cpu}/layers.cc ${cpu}/product.cc)
-  target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="shims_${name}.h" C2D_ISA=${name})
+  add_library(kernel_${name} OBJECT ${dropout_sources} ${layer_sources})
+  target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="../simd/shims_${name}.h" C2D_ISA=${name})
   target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off -fno-math-errno ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${name}>)
 endfunction()
 
 # Only masks and dropout's results must have the same bits on every instruction set.
-set_source_files_properties(${cpu}/layers.cc ${cpu}/product.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(${layer_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -1,10 +1,10 @@
 // The float32 kernels of a net's layers, other than products. Compiled once per instruction set, like kernel.cc.
-#include "floats.h"
-#include "job.h"
+#include "../simd/floats.h"
+#include "../job.h"
 
 // These need C2D_INLINE.
-#include "../cells.h"
-#include "../elementwise.h"
+#include "../../cells.h"
+#include "../../elementwise.h"
 
 namespace c2dropout {
 namespace {

@@ -1,7 +1,7 @@
 // The activations on packs, and what activations.h needs for that. The shims must be included first.
 #pragma once
 
-#include "lanes.h"
+#include "../simd/lanes.h"
 
 namespace c2dropout {
 namespace {
@@ -70,7 +70,7 @@ C2D_INLINE Pack<double> complementary_error(Pack<double> x) {
   return x < 0. ? 2. - tail : tail;
 }
 
-#include "../activations.h"
+#include "../../activations.h"
 
 }  // namespace
 }  // namespace c2dropout

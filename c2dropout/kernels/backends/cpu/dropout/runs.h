@@ -1,7 +1,7 @@
 // The masks of a shard, whose elements lie in the stream in runs that may start and end anywhere. See shards.py.
 #pragma once
 
-#include "job.h"
+#include "../job.h"
 #include "stream.h"
 
 namespace c2dropout {

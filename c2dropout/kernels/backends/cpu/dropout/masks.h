@@ -1,7 +1,7 @@
 // Where a kernel's masks come from. The shims must be included first.
 #pragma once
 
-#include "job.h"
+#include "../job.h"
 #include "runs.h"
 #include "stream.h"
 

@@ -6,8 +6,8 @@
 #include <immintrin.h>
 #endif
 
-#include "floats.h"
-#include "job.h"
+#include "../simd/floats.h"
+#include "../job.h"
 
 namespace c2dropout {
 namespace {

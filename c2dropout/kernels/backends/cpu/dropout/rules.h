@@ -1,8 +1,8 @@
 // What a mask does to elements, sixteen at a time or singly. The shims must be included first.
 #pragma once
 
-#include "job.h"
-#include "lanes.h"
+#include "../job.h"
+#include "../simd/lanes.h"
 
 namespace c2dropout {
 namespace {

@@ -1,7 +1,7 @@
 // The mask stream of docs/mask-stream.md, a tile at a time. The shims must be included first.
 #pragma once
 
-#include "job.h"
+#include "../job.h"
 
 namespace c2dropout {
 namespace {
