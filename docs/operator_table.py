@@ -1,18 +1,27 @@
-"""Writes operators.md from the registry: `python docs/operator_table.py`. A test checks that the page is current."""
+"""Writes the pages in operators/ from the registry: `python docs/operator_table.py`. A test checks them."""
 
 import collections
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from c2dropout.core import registry
-from c2dropout.core.schema import Count
+from c2dropout.core.schema import Count, Schema
 
-PAGE = Path(__file__).with_name("operators.md")
-_HEAD = """# Operators
-
-`docs/operator_table.py` writes this page from the registry. Each operator runs on the CPU and on CUDA, unless its
-engines say otherwise. Gradient operators are left out; "Gradient" says what `AddGradientOperators` does on reaching
-the operator: it goes through (yes), passes nothing back (stops), or raises (no).
+_TITLES = {
+    "dropout": "Dropout operators",
+    "nn": "Layer and loss operators",
+    "math": "Arithmetic operators",
+    "tensor": "Tensor operators",
+    "optim": "Optimizer operators",
+    "recurrent": "Recurrent and control operators",
+    "io": "Input and output operators",
+}
+_SHARED_PAGES = {"control": "recurrent", "collectives": "io"}
+_HEAD = """
+`docs/operator_table.py` writes this page from the registry. [Operators](../operators.md) explains its columns.
 
 | Operator | Inputs | Outputs | Engines | Gradient |
 | --- | --- | --- | --- | --- |
@@ -20,15 +29,16 @@ the operator: it goes through (yes), passes nothing back (stops), or raises (no)
 _ARGUMENTS = """
 ## Arguments
 
-Operators with the same arguments share a table, and the rest take none. Defaults are in parentheses. A flag is 0
-or 1, and is off unless it shows another default.
+| Operators | Argument | Meaning |
+| --- | --- | --- |
 """
 
 
 def _count(count: Count) -> str:
-    if isinstance(count, int):
-        return str(count)
-    return f"{count[0]} or more" if count[1] is None else f"{count[0]} to {count[1]}"
+    least, most = (count, count) if isinstance(count, int) else count
+    if most is None:
+        return f"{least} or more"
+    return str(least) if least == most else f"{least} to {most}"
 
 
 def _meanings(name: str) -> tuple[tuple[str, str], ...]:
@@ -40,33 +50,57 @@ def _meanings(name: str) -> tuple[tuple[str, str], ...]:
     return tuple(meanings.items())
 
 
-def _row(name: str, family: list[str]) -> str:
+def _row(name: str) -> str:
     entry = registry.entry(name)
     kinds = {engine: [kind for kind, other in entry.engines if other == engine] for _, engine in entry.engines}
     engines = ", ".join(engine if len(found) > 1 else f"{engine} ({found[0]})" for engine, found in kinds.items())
     schema, rule = entry.schema, entry.gradient
     gradient = "no" if rule is None else "stops" if rule is registry.pass_nothing_back else "yes"
-    title = f"[{name}](#{'-'.join(family).lower()})" if schema.arguments else name
-    return f"| {title} | {_count(schema.inputs)} | {_count(schema.outputs)} | {engines} | {gradient} |\n"
+    return f"| {name} | {_count(schema.inputs)} | {_count(schema.outputs)} | {engines} | {gradient} |\n"
 
 
-def _section(family: list[str]) -> str:
+def _argument_rows(family: list[str]) -> str:
+    """Only the first row names the operators."""
     by_meaning = collections.defaultdict(list)
     for argument, meaning in _meanings(family[0]):
         by_meaning[meaning].append(f"`{argument}`")
-    rows = "".join(f"| {', '.join(arguments)} | {meaning} |\n" for meaning, arguments in by_meaning.items())
-    return f"\n### {', '.join(family)}\n\n| Argument | Meaning |\n| --- | --- |\n{rows}"
+    return "".join(
+        f"| {'' if position else ', '.join(family)} | {', '.join(arguments)} | {meaning} |\n"
+        for position, (meaning, arguments) in enumerate(by_meaning.items())
+    )
 
 
-def page() -> str:
+def listed() -> list[str]:
     forward = [name for name in registry.operator_types() if not name.endswith(("Gradient", "Grad"))]
-    names = sorted([*forward, "StopGradient", "ZeroGradient"])
+    return sorted([*forward, "StopGradient", "ZeroGradient"])
+
+
+def page(title: str, names: Sequence[str]) -> str:
     families = collections.defaultdict(list)
     for name in names:
         families[_meanings(name)].append(name)
-    rows = "".join(_row(name, families[_meanings(name)]) for name in names)
-    return _HEAD + rows + _ARGUMENTS + "".join(_section(family) for meanings, family in families.items() if meanings)
+    rows, arguments = "".join(map(_row, names)), "".join(map(_argument_rows, families.values()))
+    return f"# {title}\n{_HEAD}{rows}{_ARGUMENTS}{arguments}"
+
+
+def pages() -> dict[str, str]:
+    """By file name. An operator's page is that of the package that registers it, so none may be loaded yet."""
+    subjects = {}
+
+    def noting(name: str, *others: Any) -> Schema:
+        importing = next(each.frame for each in inspect.stack(0) if each.function == "<module>")
+        package = importing.f_globals["__name__"].split(".")[2]
+        subjects[name] = _SHARED_PAGES.get(package, package)
+        return Schema(name, *others)
+
+    with mock.patch.object(registry, "Schema", noting):
+        names = listed()
+    groups = collections.defaultdict(list)
+    for name in names:
+        groups[subjects[name]].append(name)
+    return {f"{subject}.md": page(_TITLES[subject], members) for subject, members in groups.items()}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for file, text in pages().items():
+        (Path(__file__).with_name("operators") / file).write_text(text)

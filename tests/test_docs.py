@@ -1,6 +1,7 @@
 """The code and the commands in the README and docs run, and their links and names lead somewhere."""
 
 import importlib
+import json
 import os
 import re
 import shlex
@@ -16,9 +17,10 @@ from tests.parallel.launching import LOOPBACK
 from tests.support import ROOT, python_blocks, run_python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPERATOR_PAGES = sorted((ROOT / "docs" / "operators").glob("*.md"))
 FENCED = re.compile(r"^([ \t]*```.*)\n((?:.*\n)*?)[ \t]*```$", re.MULTILINE)
 COMMAND = re.compile(r"(\w+=\S+ )*(c2dropout|make|pip|python|torchrun) .+")
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES + OPERATOR_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def prose(page):
@@ -37,7 +39,7 @@ def commands(page):
     yield from filter(COMMAND.fullmatch, code_spans(page))
 
 
-COMMANDS = sorted({command for page in PAGES for command in commands(page)})
+COMMANDS = sorted({command for page in PAGES + OPERATOR_PAGES for command in commands(page)})
 
 
 def starting(*programs):
@@ -145,5 +147,7 @@ def test_the_names_in_sentences_are_public(page):
 
 
 def test_the_operator_table_is_current():
-    made = run_python("-c", "import operator_table; print(operator_table.page(), end='')", cwd=ROOT / "docs").stdout
-    assert made == (ROOT / "docs" / "operators.md").read_text(), "run docs/operator_table.py"
+    code = "import json, operator_table; print(json.dumps(operator_table.pages()))"
+    made = json.loads(run_python("-c", code, cwd=ROOT / "docs").stdout)
+    assert made == {page.name: page.read_text() for page in OPERATOR_PAGES}, "run docs/operator_table.py"
+    assert [name for name in made if f"](operators/{name})" not in prose(ROOT / "docs" / "operators.md")] == []

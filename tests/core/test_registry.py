@@ -80,7 +80,11 @@ def test_the_environment_forces_an_engine(cube, monkeypatch):
 
 
 def test_every_argument_of_a_listed_operator_has_a_meaning():
-    page = runpy.run_path(str(ROOT / "docs" / "operator_table.py"))["page"]
+    table = runpy.run_path(str(ROOT / "docs" / "operator_table.py"))
+
+    def page():
+        return table["page"]("All", table["listed"]())
+
     assert "| `ratio` | The chance that an element is dropped" in page()
     core.register_operator("Vague", inputs=1, outputs=1, arguments=["beta"])(lambda op: None)
     with pytest.raises(ValueError, match="Vague must say what beta means"):
