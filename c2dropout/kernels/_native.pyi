@@ -37,7 +37,9 @@ class Driver:
     def __init__(self, address_of: Callable[[str], int | None], context: int, device: int) -> None: ...
 
 class CudaKernel(Kernel):
-    def __init__(self, name: str, driver: Driver, handle: int, threads: int, job_size: int) -> None: ...
+    def __init__(
+        self, name: str, driver: Driver, handle: int, threads: int, shared_bytes: int, job_size: int
+    ) -> None: ...
 
 class Runner:
     plans: dict[object, object]

@@ -127,8 +127,17 @@ class Plan:
         if like.contiguous or not like.size or _is_dense(like):
             return self._made(torch.empty_like, like, like.dtype, like.shape, like.strides, like.contiguous)
         dense = torch.empty_like(torch.empty_strided(like.shape, like.strides, device="meta"))
-        allocate = operator.methodcaller("new_empty_strided", like.shape, dense.stride())
-        return self._made(allocate, like, like.dtype, like.shape, dense.stride(), dense.is_contiguous())
+        return self.new_strided(like.shape, dense.stride(), like.dtype)
+
+    def new_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Operand:
+        """The strides must leave no gaps."""
+        here = [each for each in self._known if each.device == self.device]
+        for each in here:
+            if (each.dtype, each.shape, each.strides, each.negated) == (dtype, shape, strides, False):
+                return self.new_like(each)
+        contiguous = all(shape[axis] == 1 or step == math.prod(shape[axis + 1 :]) for axis, step in enumerate(strides))
+        allocate = operator.methodcaller("new_empty_strided", shape, strides, dtype=dtype)
+        return self._made(allocate, here[0], dtype, shape, strides, contiguous)
 
     def _made(self, allocate: Callable[..., Any], beside: Operand, dtype: torch.dtype, *layout: Any) -> Operand:
         shape, strides, contiguous = layout

@@ -90,6 +90,48 @@ class NormJob(NamedTuple):
     bias_sums: Operand | None = None
 
 
+class MaskPlace(NamedTuple):
+    """Element (b, h, q, k) of attention's mask has the stream's index start + b * batch + h * head + q * keys + k."""
+
+    start: int
+    batch: int
+    head: int
+    first_query: int
+    """If causal, query q sees the keys up to first_query + q."""
+
+
+class AttentionJob(NamedTuple):
+    """output = (softmax(scale * query @ key.T + mask) * factor) @ value. A row that sees no key gives zeros.
+
+    The inputs are as in kernels/attention.py. What the kernels write is dense, with its last axis fastest.
+    """
+
+    query: Operand
+    key: Operand
+    value: Operand
+    mask: Operand | None
+    """Is added to the scores. If it is bool, False stands for minus infinity."""
+    output: Operand
+    statistics: Operand
+    """Two floats for each query. Like the bits, they are read only by the back end that wrote them."""
+    bits: Operand | None
+    scale: float
+    causal: bool
+    place: MaskPlace
+    saved_key: Operand | None
+
+
+class AttentionGradients(NamedTuple):
+    """The first is read, and has any strides. The others are written."""
+
+    output: Operand
+    query: Operand
+    key: Operand
+    value: Operand
+    mask: Operand | None
+    """Contiguous, with the mask's shape and type, and so summed over the axes that it is broadcast along."""
+
+
 class Backend(Protocol):
     """Adds to a plan the steps that do a job on one kind of device."""
 
@@ -98,3 +140,5 @@ class Backend(Protocol):
     def dropout(self, plan: Plan, job: DropoutJob) -> None: ...
     def fused(self, plan: Plan, job: FusedJob) -> None: ...
     def norm(self, plan: Plan, job: NormJob) -> None: ...
+    def attention(self, plan: Plan, job: AttentionJob) -> None: ...
+    def attention_backward(self, plan: Plan, job: AttentionJob, gradients: AttentionGradients) -> None: ...

@@ -102,8 +102,9 @@ struct Driver {
 class CudaKernel : public Kernel {
  public:
   // `handle` is a CUkernel, which runs in any context.
-  CudaKernel(const std::string& name, const Driver& driver, uintptr_t handle, unsigned threads, size_t job_size)
-      : Kernel(name, job_size), driver_(driver), handle_(handle), threads_(threads) {}
+  CudaKernel(const std::string& name, const Driver& driver, uintptr_t handle, unsigned threads, unsigned shared_bytes,
+             size_t job_size)
+      : Kernel(name, job_size), driver_(driver), handle_(handle), threads_(threads), shared_bytes_(shared_bytes) {}
 
  private:
   void start(void* job, uint64_t blocks) const override {
@@ -117,14 +118,14 @@ class CudaKernel : public Kernel {
     int device = -1;
     const bool foreign = current != driver_.context && (driver_.get_device(&device) != 0 || device != driver_.device);
     if (foreign) driver_.check(driver_.push(driver_.context));
-    const int result = driver_.launch(handle_, blocks, 1, 1, threads_, 1, 1, 0, stream, &job, nullptr);
+    const int result = driver_.launch(handle_, blocks, 1, 1, threads_, 1, 1, shared_bytes_, stream, &job, nullptr);
     if (foreign) driver_.pop(&current);
     driver_.check(result);
   }
 
   Driver driver_;
   uintptr_t handle_;
-  unsigned threads_;
+  unsigned threads_, shared_bytes_;
 };
 
 }  // namespace c2dropout

@@ -56,8 +56,8 @@ NB_MODULE(_native, module) {
   nb::class_<Driver>(module, "Driver")
       .def(nb::init<nb::callable, uintptr_t, int>(), "address_of"_a, "context"_a, "device"_a);
   nb::class_<CudaKernel, Kernel>(module, "CudaKernel")
-      .def(nb::init<const std::string&, const Driver&, uintptr_t, unsigned, size_t>(), "name"_a, "driver"_a, "handle"_a,
-           "threads"_a, "job_size"_a);
+      .def(nb::init<const std::string&, const Driver&, uintptr_t, unsigned, unsigned, size_t>(), "name"_a, "driver"_a,
+           "handle"_a, "threads"_a, "shared_bytes"_a, "job_size"_a);
 
   nb::class_<Plan>(module, "Plan");
   nb::class_<Runner>(module, "Runner")

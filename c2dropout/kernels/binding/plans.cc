@@ -67,7 +67,7 @@ Plan::Plan(nb::handle plan)
 }
 
 bool Frame::add_tensors(const nb::tuple& tensors, bool with_gradients) {
-  if (count + tensors.size() > kMostSlots) throw nb::value_error("the call has too many tensors");
+  if (tensors.size() > kMostTensors) throw nb::value_error("the call has too many tensors");
   signature_.reserve(64);
   for (nb::handle x : tensors) {
     values[count] = nb::borrow(x);
@@ -82,7 +82,7 @@ bool Frame::add_tensors(const nb::tuple& tensors, bool with_gradients) {
         signature_.push_back(view.shape[axis]), signature_.push_back(view.strides[axis]);
       if ((flaw_ = own.verify(x)) != Flaw::kNone) return false;
       const bool negated = is_true(C2D_CALL(x, is_neg)), records = with_gradients && is_true(C2D_GET(x, requires_grad));
-      negated_ |= negated << count, requires_grad_ |= records << count;
+      negated_ |= uint32_t{negated} << count, requires_grad_ |= uint32_t{records} << count;
       int64_t traits = own.address % kCacheLine << 2 | negated << 1 | records;
       for (size_t other = kFirstTensor; other < count; ++other) {
         traits = traits << 2 | (own.overlaps(memory[other]) ? 1 + (own.address == memory[other].address) : 0);

@@ -8,7 +8,8 @@
 
 namespace c2dropout {
 
-constexpr size_t kMostSlots = 20;
+constexpr size_t kMostSlots = 32;
+constexpr size_t kMostTensors = 18;  // Of a call. A word of its signature has two bits for each.
 // The rule and the key have the first two slots. The call's tensors follow, and then those that the plan makes.
 constexpr size_t kRuleSlot = 0, kKeySlot = 1, kFirstTensor = 2;
 

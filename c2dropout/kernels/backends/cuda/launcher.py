@@ -49,7 +49,7 @@ class Launcher:
             if variant not in self.loaded:
                 kernel = variant.kernel()
                 handle = self._function_for(kernel.source, kernel.name)
-                made = _native.CudaKernel(kernel.name, self._launching, handle, kernel.threads, kernel.layout.size)
+                made = _native.CudaKernel(kernel.name, self._launching, handle, kernel.threads, 0, kernel.layout.size)
                 self.loaded[variant] = made, kernel
         function, kernel = self.loaded[variant]
         plan.launch(function, -(-size // kernel.block_elements), kernel.layout, fields)

@@ -1,0 +1,164 @@
+"""Attention with dropout, and its gradient, without the matrix of scores.
+
+The operands are (batch, heads, length, head size), with any strides. The keys and values may have fewer heads than the
+queries. The attention mask has four axes too, and any of them may have size 1.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from c2dropout.kernels import operands
+from c2dropout.kernels.backends import backend_of
+from c2dropout.kernels.backends.jobs import AttentionGradients, AttentionJob, MaskPlace
+from c2dropout.kernels.mask.shards import Shard, check_shard
+from c2dropout.kernels.plans import Operand, Plan
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+LARGEST_HEAD = 128
+LONGEST = 2**30
+
+_Shaped = Operand | Tensor
+
+
+class Options(NamedTuple):
+    scale: float
+    causal: bool
+    shard: Shard = ()
+    """Of the dropout mask. It never cuts the keys."""
+
+
+def mask_shape(query: _Shaped, key: _Shaped) -> tuple[int, ...]:
+    return *query.shape[:3], key.shape[2]
+
+
+def bits_shape(query: _Shaped, key: _Shaped) -> tuple[int, ...]:
+    """In bytes, with both lengths padded to a multiple of 32. Each back end has its own order within a head."""
+    batch, heads, queries, keys = mask_shape(query, key)
+    return batch, heads, (queries + 31) // 32 * ((keys + 31) // 32) * 128
+
+
+def statistics_shape(query: _Shaped) -> tuple[int, ...]:
+    return *query.shape[:3], 2
+
+
+def dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, ...]:
+    """The last axis is fastest, and the others are in the order of the strides `like`.
+
+    So the result for a projection's transposed view is contiguous once it is transposed back.
+    """
+    order = sorted(range(3), key=lambda axis: -like[axis]) if all(like[:3]) else [0, 1, 2]
+    return *(math.prod([shape[later] for later in order[order.index(axis) + 1 :]]) * shape[3] for axis in range(3)), 1
+
+
+def _new(plan: Plan, shape: tuple[int, ...], like: Operand) -> Operand:
+    return plan.new_strided(shape, dense_strides(shape, like.strides), like.dtype)
+
+
+def _check(plan: Plan, options: Options, query: Operand, key: Operand, value: Operand, mask: Operand | None) -> None:
+    operands.check_key(plan)
+    for each in (query, key, value):
+        if each.dtype not in DTYPES or (each.dtype, each.device) != (query.dtype, query.device):
+            raise TypeError(
+                "the query, key and value must be on one device, and all float16, bfloat16 or float32, but "
+                f"{each.name} is {operands.describe(each)}"
+            )
+        if len(each.shape) != 4 or not each.size or each.shape[2] > LONGEST or each.shape[3] > LARGEST_HEAD:
+            raise ValueError(
+                f"{each.name} must be (batch, heads, length up to 2**30, size up to {LARGEST_HEAD}) and not empty, "
+                f"got {list(each.shape)}"
+            )
+    if key.shape[:3] != value.shape[:3] or key.shape[::3] != query.shape[::3] or query.shape[1] % key.shape[1]:
+        raise ValueError(
+            f"a query of shape {list(query.shape)} cannot attend to keys {list(key.shape)} and values "
+            f"{list(value.shape)}"
+        )
+    whole = mask_shape(query, key)
+    if mask is not None:
+        if mask.dtype not in (torch.bool, torch.float32, query.dtype) or mask.device != query.device:
+            raise TypeError(f"the mask must be bool, float32 or like the query, got {operands.describe(mask)}")
+        if len(mask.shape) != 4 or any(size not in (1, full) for size, full in zip(mask.shape, whole, strict=True)):
+            raise ValueError(f"the mask must broadcast to {list(whole)}, got {list(mask.shape)}")
+    if not 2**-100 < options.scale < 2**100:
+        raise ValueError(f"the scale must be between 2**-100 and 2**100, got {options.scale}")
+    if options.shard:
+        check_shard(whole, options.shard)
+        if options.shard[3] != whole[3]:
+            raise ValueError(f"a shard must have all {options.shard[3]} keys, got {whole[3]}")
+
+
+def _place(shape: tuple[int, ...], shard: Shard) -> MaskPlace:
+    _, heads, queries, keys, batch_start, head_start, query_start, _ = shard or (*shape, 0, 0, 0, 0)
+    start = ((batch_start * heads + head_start) * queries + query_start) * keys
+    return MaskPlace(start, heads * queries * keys, queries * keys, min(query_start, keys))
+
+
+def _plain(plan: Plan, *given: Operand | None) -> list[Any]:
+    return [operands.copied(plan, each, each.dtype) if each and each.negated else each for each in given]
+
+
+def plan_forward(
+    options: Options,
+    keeps_bits: bool,
+    plan: Plan,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None,
+    saved_key: Operand | None = None,
+) -> tuple[Operand, Operand, Operand | None]:
+    """The output, and for the backward pass the statistics and perhaps the bits. The plan must have a key."""
+    _check(plan, options, query, key, value, mask)
+    if not plan.draws:
+        raise TypeError("attention with dropout needs a key")
+    operands.check_contiguous(plan, torch.int64, (2,), saved_key)
+    output = _new(plan, (*query.shape[:3], value.shape[3]), query)
+    statistics = plan.new(statistics_shape(query), torch.float32)
+    bits = plan.new(bits_shape(query, key), torch.uint8) if keeps_bits else None
+    inputs, place = _plain(plan, query, key, value, mask), _place(mask_shape(query, key), options.shard)
+    job = AttentionJob._make([*inputs, output, statistics, bits, options.scale, options.causal, place, saved_key])
+    backend_of(plan).attention(plan, job)
+    return output, statistics, bits
+
+
+def plan_backward(
+    options: Options,
+    needs_mask_gradient: bool,
+    plan: Plan,
+    gradient: Operand,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None,
+    output: Operand,
+    statistics: Operand,
+    packed_mask: Operand | None,
+) -> tuple[Operand, Operand, Operand, Operand | None]:
+    """The gradients of the query, the key, the value and the mask. Without the bits, the plan must have the key."""
+    _check(plan, options, query, key, value, mask)
+    operands.check_floats(plan, gradient, output, shape=(*query.shape[:3], value.shape[3]))
+    if gradient.dtype is not query.dtype or output.dtype is not query.dtype:
+        raise TypeError(f"the output and its gradient must be {query.dtype}, got {output.dtype} and {gradient.dtype}")
+    operands.check_contiguous(plan, torch.float32, statistics_shape(query), statistics)
+    operands.check_contiguous(plan, torch.uint8, bits_shape(query, key), packed_mask)
+    if statistics.misalignment % 8 or (packed_mask and packed_mask.misalignment % 8):
+        raise ValueError("the statistics and the packed mask must start at a multiple of 8 bytes")
+    if packed_mask is not None:
+        plan.forget_key()
+    elif not plan.draws:
+        raise TypeError("without a key, the packed mask must be a torch.Tensor, got None")
+    mask_gradient = None
+    if needs_mask_gradient:
+        if mask is None or mask.dtype is torch.bool:
+            raise TypeError("only a floating-point mask has a gradient")
+        # A softmax does not change when the same is added to all its scores.
+        mask_gradient = plan.new(mask.shape, mask.dtype, zeroed=mask.shape[3] == 1)
+    targets = [_new(plan, each.shape, each) for each in (query, key, value)]
+    *inputs, gradient = _plain(plan, query, key, value, mask, output, gradient)
+    place = _place(mask_shape(query, key), options.shard)
+    job = AttentionJob._make([*inputs, statistics, packed_mask, options.scale, options.causal, place, None])
+    wanted = mask_gradient if mask and mask.shape[3] > 1 else None
+    backend_of(plan).attention_backward(plan, job, AttentionGradients._make([gradient, *targets, wanted]))
+    return targets[0], targets[1], targets[2], mask_gradient
