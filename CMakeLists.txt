@@ -12,6 +12,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(cpu ${PROJECT_SOURCE_DIR}/c2dropout/kernels/backends/cpu)
 set(dropout_sources ${cpu}/dropout/kernel.cc ${cpu}/dropout/strided.cc ${cpu}/dropout/fused.cc ${cpu}/dropout/norm.cc)
 set(layer_sources ${cpu}/layers/layers.cc ${cpu}/layers/product.cc)
+set(attention_sources ${cpu}/attention/attention.cc)
 
 if(C2DROPOUT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
@@ -29,7 +30,7 @@ target_link_libraries(kernels PUBLIC ${CMAKE_DL_LIBS})
 
 # One copy of the kernels, with the shims and the compiler flags of one instruction set.
 function(add_instruction_set name)
-  add_library(kernel_${name} OBJECT ${dropout_sources} ${layer_sources})
+  add_library(kernel_${name} OBJECT ${dropout_sources} ${layer_sources} ${attention_sources})
   target_compile_definitions(kernel_${name} PRIVATE C2D_SHIMS="../simd/shims_${name}.h" C2D_ISA=${name})
   target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -Wno-ignored-attributes -ffp-contract=off -fno-math-errno ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${name}>)

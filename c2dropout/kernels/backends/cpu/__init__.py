@@ -14,7 +14,8 @@ import torch
 from c2dropout._warnings import warn_once
 from c2dropout.kernels import _native
 from c2dropout.kernels.backends import structs
-from c2dropout.kernels.backends.jobs import ACTIVATIONS, DropoutJob, FusedJob, NormJob
+from c2dropout.kernels.backends.cpu import tiling
+from c2dropout.kernels.backends.jobs import ACTIVATIONS, AttentionGradients, AttentionJob, DropoutJob, FusedJob, NormJob
 from c2dropout.kernels.mask.key import save_key
 from c2dropout.kernels.mask.packing import packed_size
 from c2dropout.kernels.mask.shards import Runs
@@ -25,6 +26,7 @@ JOBS = {
     **dict(plain="Job", strided="StridedJob", fused="FusedJob", norm="NormJob", sums="TypedSumJob"),
     **dict(cell="Cell<float>", product="ProductJob", momentum="Momentum<float>"),
     **dict(elementwise="ElementwiseJob", softmax_loss="SoftmaxLossJob"),
+    **dict(attention="AttentionJob", attention_backward="AttentionBackwardJob"),
 }
 """The struct that each kernel in dispatch.cc takes."""
 _MOST_PARTS = 128
@@ -84,6 +86,14 @@ class CpuBackend:
         parts = job.sums and _parts_for(plan, job.source, width, 2 * width)
         self.launch(plan, "norm", fields | dict(dropout=_fused(plan, dropout, parts), centred=job.centred))
         self._add_up(plan, parts, job.sums, job.bias_sums)
+
+    def attention(self, plan: Plan, job: AttentionJob) -> None:
+        if job.saved_key is not None:
+            plan.call(save_key, KEY, job.saved_key)
+        self.launch(plan, "attention", tiling.forward_fields(plan, job), tiling.cost(job))
+
+    def attention_backward(self, plan: Plan, job: AttentionJob, gradients: AttentionGradients) -> None:
+        self.launch(plan, "attention_backward", tiling.backward_fields(plan, job, gradients), tiling.cost(job))
 
     def _add_up(self, plan: Plan, parts: Operand | None, first: Operand | None, second: Operand | None = None) -> None:
         if parts and first:

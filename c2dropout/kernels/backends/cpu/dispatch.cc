@@ -3,7 +3,10 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <memory>
+#include <new>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -12,7 +15,7 @@
 #define C2D_KERNELS(isa)                                                                                            \
   InstructionSet {                                                                                                  \
     #isa, isa::flat, isa::strided, isa::fused, isa::norm, isa::column_sums, isa::cell, isa::product, isa::momentum, \
-        isa::elementwise, isa::softmax_loss                                                                         \
+        isa::elementwise, isa::softmax_loss, isa::attention, isa::attention_backward                                \
   }
 
 namespace c2dropout {
@@ -140,6 +143,34 @@ void run(const InstructionSet& isa, const ElementwiseJob& job, int threads) {
 
 void run(const InstructionSet& isa, const SoftmaxLossJob& job, int) { isa.softmax_loss(job); }
 
+// Calls work(begin, end, scratch) on all tasks. Threads take them in order as they become free, some `unit`s at a time
+// if `in_runs`, and otherwise singly.
+template <typename Work>
+void take_tasks(int64_t tasks, int64_t unit, bool in_runs, int threads, const Work& work) {
+  const int64_t step = in_runs ? std::max<int64_t>(1, tasks / unit / (32 * threads)) * unit : 1;
+  std::atomic<int64_t> next{0};
+  in_shares(threads, 1, tasks > 1 ? threads : 1, threads, [&](int64_t, int64_t) {
+    // No exception may leave a thread. One that has no memory leaves the tasks to the others.
+    const std::unique_ptr<AttentionScratch> scratch(new (std::nothrow) AttentionScratch);
+    for (int64_t at; scratch && (at = next.fetch_add(step)) < tasks;) work(at, std::min(at + step, tasks), *scratch);
+  });
+  if (next < tasks) throw std::bad_alloc();
+}
+
+void run(const InstructionSet& isa, const AttentionJob& job, int threads) {
+  take_tasks(job.tasks, 1, true, threads,
+             [&](int64_t begin, int64_t end, AttentionScratch& scratch) { isa.attention(job, begin, end, scratch); });
+}
+
+// A thread that takes whole heads of the keys never waits for its turn, unless heads share the mask's gradient.
+void run(const InstructionSet& isa, const AttentionBackwardJob& job, int threads) {
+  const int64_t tasks = job.forward.tasks, heads = job.forward.batch * job.forward.key_heads;
+  const bool by_heads = !job.mask.turns && (heads % threads == 0 || heads >= 8 * threads);
+  take_tasks(tasks, tasks / heads, by_heads, threads, [&](int64_t begin, int64_t end, AttentionScratch& scratch) {
+    isa.attention_backward(job, begin, end, scratch);
+  });
+}
+
 template <typename AnyJob>
 Entry entry(const char* name) {
   return {name, sizeof(AnyJob),
@@ -158,7 +189,9 @@ const std::vector<Entry>& entries() {
                                       entry<ProductJob>("product"),
                                       entry<Momentum<float>>("momentum"),
                                       entry<ElementwiseJob>("elementwise"),
-                                      entry<SoftmaxLossJob>("softmax_loss")};
+                                      entry<SoftmaxLossJob>("softmax_loss"),
+                                      entry<AttentionJob>("attention"),
+                                      entry<AttentionBackwardJob>("attention_backward")};
   return all;
 }
 

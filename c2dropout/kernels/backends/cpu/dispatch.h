@@ -20,6 +20,8 @@ struct InstructionSet {
   MomentumKernel* momentum;
   ElementwiseKernel* elementwise;
   SoftmaxLossKernel* softmax_loss;
+  AttentionKernel* attention;
+  AttentionBackwardKernel* attention_backward;
 };
 
 // Those that this processor can run, slowest first.

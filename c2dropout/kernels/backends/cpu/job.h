@@ -147,19 +147,79 @@ using ElementwiseKernel = void(const ElementwiseJob& job, int64_t begin, int64_t
 
 using SoftmaxLossKernel = void(const SoftmaxLossJob& job);
 
+// Attention's scores are cut into tiles of at most so many queries and keys, and a tile into strips of queries.
+constexpr int64_t kMostQueries = 512;
+constexpr int64_t kMostKeys = 256;
+constexpr int64_t kStrip = 64;
+constexpr int64_t kLargestHead = 128;
+
+// The memory that each thread works in, whatever the lengths.
+struct alignas(64) AttentionScratch {
+  char bytes[1892 << 10];
+};
+
+// A tensor with four axes. The stride of one that is broadcast is 0.
+struct Matrices {
+  void* data;
+  DType dtype;
+  bool boolean;  // If true, `dtype` means nothing.
+  int64_t batch, head, row, column;
+};
+
+// As in jobs.py. A task of the forward pass is `tile_queries` queries of one head, with all their keys.
+struct AttentionJob {
+  Draw draw;
+  Matrices query, key, value, mask, output;  // The mask's data may be null.
+  float* statistics;                         // Each query's largest score, and the reciprocal of its softmax's sum.
+  uint8_t* bits;
+  bool draws;  // As in Job.
+  bool causal;
+  float scale;
+  uint64_t start, batch_step, head_step;  // With `first_query`, the MaskPlace.
+  int64_t first_query;
+  int64_t batch, key_heads, group;  // Each head of the keys serves a group of the queries' heads.
+  int64_t queries, keys, key_size, value_size;
+  int64_t tile_queries, tile_keys;  // Both passes must have the same `tile_keys`, which decides the order of the bits.
+  int64_t tasks;
+};
+
+// Does tasks [begin, end).
+using AttentionKernel = void(const AttentionJob& job, int64_t begin, int64_t end, AttentionScratch& scratch);
+
+// A gradient that is a sum over tasks. Those that share a part of it take turns, in the order of their numbers.
+struct OrderedSum {
+  Matrices target;
+  int summed_axes;  // Bit i says whether it is a sum over axis i of the tasks.
+  float* partial;   // The sums so far, laid out like the target. This and `turns` are null if no part is shared.
+  int64_t* turns;   // How many tasks have added to each part.
+};
+
+// A task is one tile. The axes of the tasks are: batch, key head, tile of queries, tile of keys, head in the group.
+struct AttentionBackwardJob {
+  AttentionJob forward;
+  Matrices output;                     // Its gradient.
+  OrderedSum query, key, value, mask;  // The mask's target may be null.
+};
+
+// Does tasks [begin, end). It may wait for earlier tasks, so other threads must have taken all of those.
+using AttentionBackwardKernel = void(const AttentionBackwardJob& job, int64_t begin, int64_t end,
+                                     AttentionScratch& scratch);
+
 // Each instruction set has its own copy of the kernels, in a namespace of its name.
-#define C2D_DECLARE_KERNELS(isa)  \
-  namespace isa {                 \
-  FlatKernel flat;                \
-  StridedKernel strided;          \
-  FusedKernel fused;              \
-  NormKernel norm;                \
-  SumKernel column_sums;          \
-  CellKernel cell;                \
-  ProductKernel product;          \
-  MomentumKernel momentum;        \
-  ElementwiseKernel elementwise;  \
-  SoftmaxLossKernel softmax_loss; \
+#define C2D_DECLARE_KERNELS(isa)              \
+  namespace isa {                             \
+  FlatKernel flat;                            \
+  StridedKernel strided;                      \
+  FusedKernel fused;                          \
+  NormKernel norm;                            \
+  SumKernel column_sums;                      \
+  CellKernel cell;                            \
+  ProductKernel product;                      \
+  MomentumKernel momentum;                    \
+  ElementwiseKernel elementwise;              \
+  SoftmaxLossKernel softmax_loss;             \
+  AttentionKernel attention;                  \
+  AttentionBackwardKernel attention_backward; \
   }
 C2D_DECLARE_KERNELS(baseline)
 C2D_DECLARE_KERNELS(avx2)

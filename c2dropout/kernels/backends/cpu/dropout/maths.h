@@ -25,10 +25,8 @@ using Bits = Register<uint32_t>::Type;
 
 C2D_INLINE Pack<float> magnitude(Pack<float> x) { return reinterpret<Pack<float>>(reinterpret<Bits>(x) & 0x7FFFFFFF); }
 
-// To two units in the last place. It reaches zero and infinity, and a NaN stays one.
-C2D_INLINE Pack<float> power_of_two(Pack<float> x) {
-  x = x < -127.f ? spread(-127.f) : x;
-  x = x > 128.f ? spread(128.f) : x;
+// To two units in the last place, for x from -127, which gives zero, to 128, which gives infinity. A NaN stays one.
+C2D_INLINE Pack<float> bounded_power_of_two(Pack<float> x) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits. The 127 is the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127;
   const Pack<float> rounded = x + kRounder, rest = x - (rounded - kRounder);
@@ -38,6 +36,11 @@ C2D_INLINE Pack<float> power_of_two(Pack<float> x) {
 #pragma GCC unroll 6
   for (const float term : kTerms) series = multiply_add(series, rest, spread(term));
   return series * reinterpret<Pack<float>>(reinterpret<Bits>(rounded) << 23);
+}
+
+C2D_INLINE Pack<float> power_of_two(Pack<float> x) {
+  x = x < -127.f ? spread(-127.f) : x;
+  return bounded_power_of_two(x > 128.f ? spread(128.f) : x);
 }
 
 // In the same way, to a few units in the last place.

@@ -2,11 +2,7 @@
 //
 // The right factor is laid out in panels, each two vectors wide, with zeros past its last column. A tile of the result
 // stays in registers while a panel streams by. A factor that is used many times is laid out once, by a job of its own.
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
-
-#include "../simd/floats.h"
+#include "../simd/transpose.h"
 #include "../job.h"
 
 namespace c2dropout {
@@ -85,48 +81,6 @@ void multiply_piece(const ProductJob& job, const Piece& piece) {
   }
 }
 
-// Within each four lanes, picks from a's, which are 0 to 3, and b's, which are 4 to 7.
-#define C2D_LANE(i, group) (4 * group + i % 4 + i / 4 * kFloats)
-#define C2D_GROUP(i, j, k, l, group) C2D_LANE(i, group), C2D_LANE(j, group), C2D_LANE(k, group), C2D_LANE(l, group)
-#if defined(__AVX512F__)
-#define C2D_GROUPS(...) \
-  C2D_GROUP(__VA_ARGS__, 0), C2D_GROUP(__VA_ARGS__, 1), C2D_GROUP(__VA_ARGS__, 2), C2D_GROUP(__VA_ARGS__, 3)
-#elif defined(__AVX2__)
-#define C2D_GROUPS(...) C2D_GROUP(__VA_ARGS__, 0), C2D_GROUP(__VA_ARGS__, 1)
-#else
-#define C2D_GROUPS(...) C2D_GROUP(__VA_ARGS__, 0)
-#endif
-#if defined(__clang__)
-#define C2D_PICK(a, b, ...) __builtin_shufflevector(a, b, C2D_GROUPS(__VA_ARGS__))
-#else
-#define C2D_PICK(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){C2D_GROUPS(__VA_ARGS__)})
-#endif
-
-// Four floats from each of the places that are `apart`.
-C2D_INLINE Floats load_fours(const float* from, [[maybe_unused]] int64_t apart) {
-#if defined(__AVX512F__)
-  const __m256 low = _mm256_loadu2_m128(from + apart, from),
-               high = _mm256_loadu2_m128(from + 3 * apart, from + 2 * apart);
-  return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
-#elif defined(__AVX2__)
-  return _mm256_loadu2_m128(from + apart, from);
-#else
-  return load_floats(from);
-#endif
-}
-
-// Turns four depths of a vector's columns, which are `across` apart, into four rows of a panel.
-C2D_INLINE void transpose_four(const float* from, int64_t across, float* to) {
-  const Floats a = load_fours(from, 4 * across), b = load_fours(from + across, 4 * across);
-  const Floats c = load_fours(from + 2 * across, 4 * across), d = load_fours(from + 3 * across, 4 * across);
-  const Floats ab_low = C2D_PICK(a, b, 0, 4, 1, 5), ab_high = C2D_PICK(a, b, 2, 6, 3, 7);
-  const Floats cd_low = C2D_PICK(c, d, 0, 4, 1, 5), cd_high = C2D_PICK(c, d, 2, 6, 3, 7);
-  store_floats(to, C2D_PICK(ab_low, cd_low, 0, 1, 4, 5));
-  store_floats(to + kPanel, C2D_PICK(ab_low, cd_low, 2, 3, 6, 7));
-  store_floats(to + 2 * kPanel, C2D_PICK(ab_high, cd_high, 0, 1, 4, 5));
-  store_floats(to + 3 * kPanel, C2D_PICK(ab_high, cd_high, 2, 3, 6, 7));
-}
-
 void lay_out(const ProductJob& job, int64_t column, int64_t first, int64_t depth, float* panel) {
   const int64_t count = at_most(job.columns - column, kPanel);
   const int64_t down = job.right_down, across = job.right_across;
@@ -139,7 +93,7 @@ void lay_out(const ProductJob& job, int64_t column, int64_t first, int64_t depth
   } else if (count == kPanel && down == 1) {
     k = depth - depth % 4;
     for (int64_t j = 0; j < kPanel; j += kFloats) {
-      for (int64_t i = 0; i < k; i += 4) transpose_four(from + i + j * across, across, panel + i * kPanel + j);
+      for (int64_t i = 0; i < k; i += 4) transpose_four(from + i + j * across, across, panel + i * kPanel + j, kPanel);
     }
   }
   for (; k < depth; ++k) {
