@@ -1,5 +1,6 @@
 """Operators that have no public function, and the dispatcher's caches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,3 +29,15 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 def forget_kernels(name: str) -> None:
     """Must follow any change to an ATen operator's kernels. Tracers remember which they chose, and crash if it goes."""
     getattr(aten, name).default._dispatch_cache.clear()
+
+
+@private("torch._C._dispatch_keyset_full_after", feature="accelerate()")
+def device_kernel(name: str) -> Callable[..., Any]:
+    """For an ATen operator's kernel at BackendSelect: `call(dispatch_keys, ...)` goes on to the device's own."""
+    operator, below = (
+        getattr(aten, name).default,
+        torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect),
+    )
+    return lambda dispatch_keys, *arguments, **options: operator.redispatch(
+        dispatch_keys & below, *arguments, **options
+    )

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 import torch.nn.functional
 
-from c2dropout.functional import standing_in
+from c2dropout.functional.adapters import standing_in
+from c2dropout.functional.attention.function import scaled_dot_product_attention as scaled_dot_product_attention
 from c2dropout.functional.forms import alpha_dropout as alpha_dropout
 from c2dropout.functional.forms import dropout as dropout
 from c2dropout.functional.forms import dropout1d as dropout1d
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
 
     # Some checkers keep the first meaning of a name, and others the last.
+    from c2dropout.functional.attention.function import scaled_dot_product_attention as scaled_dot_product_attention
     from c2dropout.functional.forms import alpha_dropout as alpha_dropout
     from c2dropout.functional.forms import dropout as dropout
     from c2dropout.functional.forms import dropout1d as dropout1d

@@ -70,18 +70,20 @@ def check_options(name: str, training: Any, generator: Any, key: AnyKey | None, 
 
 def flat_shard(name: str, x: Tensor, shard: Any) -> Shard:
     """The `shard` of a public function, as operators take it."""
-    if shard is None:
-        return ()
+    return () if shard is None else shard_for_shape(name, x.shape, shard)
+
+
+def shard_for_shape(name: str, shape: Sequence[int], shard: Any) -> Shard:
     parts = list(shard) if isinstance(shard, (tuple, list)) else []
     if len(parts) != 2 or not all(isinstance(part, (tuple, list)) for part in parts):
         raise TypeError(f"{name}: shard must be (global_shape, start), each a tuple or list of ints, got {shard!r}")
-    if len(parts[0]) != x.dim() or len(parts[1]) != x.dim():
-        raise ValueError(f"{name}: shard must have a size and a start for each of {x.dim()} axes, got {shard!r}")
+    if len(parts[0]) != len(shape) or len(parts[1]) != len(shape):
+        raise ValueError(f"{name}: shard must have a size and a start for each of {len(shape)} axes, got {shard!r}")
     flat = [
         each if type(each) is int or isinstance(each, torch.SymInt) else integer(each, f"{name}: each number in shard")
         for each in (*parts[0], *parts[1])
     ]
-    check_shard(x.shape, flat, f"{name}: shard")  # type: ignore[arg-type]
+    check_shard(shape, flat, f"{name}: shard")  # type: ignore[arg-type]
     return tuple(flat)  # type: ignore[arg-type]
 
 
@@ -97,17 +99,17 @@ def operator_saves_bits(save: Save, x: Tensor, axes: Axes = ()) -> bool:
     return (save == "auto" and torch.compiler.is_compiling()) or saves_bits(save, x, axes)
 
 
-def unsupported(x: Tensor) -> str | None:
+def unsupported(x: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> str | None:
     """What `x` is, if neither our kernels nor our operators can take it."""
     kind = type(x)
     known = kind is Tensor or kind is torch.nn.Parameter or _torch.is_fake(x)
     if not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not _torch.is_in_flight(x):
-        return f"a {kind.__name__}" if x.dtype in DTYPES else f"a {x.dtype} {kind.__name__}"
+        return f"a {kind.__name__}" if x.dtype in dtypes else f"a {x.dtype} {kind.__name__}"
     if x.is_nested:
         return "a nested tensor"
     if x.layout is not torch.strided:
         return f"a {x.layout} tensor"
-    return None if x.dtype in DTYPES else f"a {x.dtype} tensor"
+    return None if x.dtype in dtypes else f"a {x.dtype} tensor"
 
 
 def is_proxy(value: Any) -> bool:

@@ -5,20 +5,21 @@ queries. The attention mask has four axes too, and any of them may have size 1.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from c2dropout.kernels import operands
-from c2dropout.kernels.backends import backend_of
-from c2dropout.kernels.backends.jobs import AttentionGradients, AttentionJob, MaskPlace
+from c2dropout.kernels.backends import backend_for, backend_of
+from c2dropout.kernels.backends.jobs import AttentionBackend, AttentionGradients, AttentionJob, MaskPlace
 from c2dropout.kernels.mask.shards import Shard, check_shard
 from c2dropout.kernels.plans import Operand, Plan
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_HEAD = 128
 LONGEST = 2**30
+SMALLEST_SCALE, LARGEST_SCALE = 2.0**-100, 2.0**100
 
 _Shaped = Operand | Tensor
 
@@ -28,6 +29,20 @@ class Options(NamedTuple):
     causal: bool
     shard: Shard = ()
     """Of the dropout mask. It never cuts the keys."""
+    diagonal: int = 0
+    """If causal, query i of the whole sequence sees the keys up to i + diagonal."""
+
+
+def runs_on(device: torch.device) -> bool:
+    """It is true of a device that can only be traced for, too."""
+    is_absent = device.type == "meta" or (device.type == "cuda" and not torch.cuda.is_available())
+    return is_absent or backend_for(device).has_attention
+
+
+def scale_for(scale: float | None, query: _Shaped) -> float:
+    if scale is not None:
+        return scale
+    return 1 / math.sqrt(query.shape[-1]) if query.shape and query.shape[-1] else 1.0
 
 
 def mask_shape(query: _Shaped, key: _Shaped) -> tuple[int, ...]:
@@ -49,7 +64,9 @@ def dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, .
 
     So the result for a projection's transposed view is contiguous once it is transposed back.
     """
-    order = sorted(range(3), key=lambda axis: -like[axis]) if all(like[:3]) else [0, 1, 2]
+    # The stride of an axis of size 1 decides nothing: a compiler and the kernels may see different ones.
+    is_expanded = any(like[axis] == 0 and shape[axis] != 1 for axis in range(3))
+    order = [0, 1, 2] if is_expanded else sorted(range(3), key=lambda axis: -like[axis])
     return *(math.prod([shape[later] for later in order[order.index(axis) + 1 :]]) * shape[3] for axis in range(3)), 1
 
 
@@ -57,7 +74,9 @@ def _new(plan: Plan, shape: tuple[int, ...], like: Operand) -> Operand:
     return plan.new_strided(shape, dense_strides(shape, like.strides), like.dtype)
 
 
-def _check(plan: Plan, options: Options, query: Operand, key: Operand, value: Operand, mask: Operand | None) -> None:
+def check(
+    options: Options, plan: Plan, query: Operand, key: Operand, value: Operand, mask: Operand | None = None
+) -> None:
     operands.check_key(plan)
     for each in (query, key, value):
         if each.dtype not in DTYPES or (each.dtype, each.device) != (query.dtype, query.device):
@@ -81,18 +100,38 @@ def _check(plan: Plan, options: Options, query: Operand, key: Operand, value: Op
             raise TypeError(f"the mask must be bool, float32 or like the query, got {operands.describe(mask)}")
         if len(mask.shape) != 4 or any(size not in (1, full) for size, full in zip(mask.shape, whole, strict=True)):
             raise ValueError(f"the mask must broadcast to {list(whole)}, got {list(mask.shape)}")
-    if not 2**-100 < options.scale < 2**100:
+    if not SMALLEST_SCALE < options.scale < LARGEST_SCALE:
         raise ValueError(f"the scale must be between 2**-100 and 2**100, got {options.scale}")
+    if options.diagonal < 0:
+        raise ValueError(f"the diagonal must not be negative, got {options.diagonal}")
     if options.shard:
         check_shard(whole, options.shard)
         if options.shard[3] != whole[3]:
             raise ValueError(f"a shard must have all {options.shard[3]} keys, got {whole[3]}")
 
 
-def _place(shape: tuple[int, ...], shard: Shard) -> MaskPlace:
-    _, heads, queries, keys, batch_start, head_start, query_start, _ = shard or (*shape, 0, 0, 0, 0)
+def takes(options: Options, plan: Plan, *given: Operand) -> bool:
+    """Whether `plan_forward` would accept this query, key, value and mask."""
+    try:
+        check(options, plan, *given)
+    except (TypeError, ValueError):
+        return False
+    return backend_of(plan).has_attention
+
+
+def _backend_of(plan: Plan) -> AttentionBackend:
+    if not (backend := backend_of(plan)).has_attention:
+        raise RuntimeError(
+            f"there are no attention kernels for {plan.device}. Call functional.scaled_dot_product_attention, or trace "
+            "it again on this device, and it will use separate operators"
+        )
+    return cast(AttentionBackend, backend)
+
+
+def _place(shape: tuple[int, ...], options: Options) -> MaskPlace:
+    _, heads, queries, keys, batch_start, head_start, query_start, _ = options.shard or (*shape, 0, 0, 0, 0)
     start = ((batch_start * heads + head_start) * queries + query_start) * keys
-    return MaskPlace(start, heads * queries * keys, queries * keys, min(query_start, keys))
+    return MaskPlace(start, heads * queries * keys, queries * keys, min(query_start + options.diagonal, keys))
 
 
 def _plain(plan: Plan, *given: Operand | None) -> list[Any]:
@@ -110,16 +149,16 @@ def plan_forward(
     saved_key: Operand | None = None,
 ) -> tuple[Operand, Operand, Operand | None]:
     """The output, and for the backward pass the statistics and perhaps the bits. The plan must have a key."""
-    _check(plan, options, query, key, value, mask)
+    check(options, plan, query, key, value, mask)
     if not plan.draws:
         raise TypeError("attention with dropout needs a key")
     operands.check_contiguous(plan, torch.int64, (2,), saved_key)
     output = _new(plan, (*query.shape[:3], value.shape[3]), query)
     statistics = plan.new(statistics_shape(query), torch.float32)
     bits = plan.new(bits_shape(query, key), torch.uint8) if keeps_bits else None
-    inputs, place = _plain(plan, query, key, value, mask), _place(mask_shape(query, key), options.shard)
+    inputs, place = _plain(plan, query, key, value, mask), _place(mask_shape(query, key), options)
     job = AttentionJob._make([*inputs, output, statistics, bits, options.scale, options.causal, place, saved_key])
-    backend_of(plan).attention(plan, job)
+    _backend_of(plan).attention(plan, job)
     return output, statistics, bits
 
 
@@ -137,7 +176,7 @@ def plan_backward(
     packed_mask: Operand | None,
 ) -> tuple[Operand, Operand, Operand, Operand | None]:
     """The gradients of the query, the key, the value and the mask. Without the bits, the plan must have the key."""
-    _check(plan, options, query, key, value, mask)
+    check(options, plan, query, key, value, mask)
     operands.check_floats(plan, gradient, output, shape=(*query.shape[:3], value.shape[3]))
     if gradient.dtype is not query.dtype or output.dtype is not query.dtype:
         raise TypeError(f"the output and its gradient must be {query.dtype}, got {output.dtype} and {gradient.dtype}")
@@ -157,8 +196,8 @@ def plan_backward(
         mask_gradient = plan.new(mask.shape, mask.dtype, zeroed=mask.shape[3] == 1)
     targets = [_new(plan, each.shape, each) for each in (query, key, value)]
     *inputs, gradient = _plain(plan, query, key, value, mask, output, gradient)
-    place = _place(mask_shape(query, key), options.shard)
+    place = _place(mask_shape(query, key), options)
     job = AttentionJob._make([*inputs, statistics, packed_mask, options.scale, options.causal, place, None])
     wanted = mask_gradient if mask and mask.shape[3] > 1 else None
-    backend_of(plan).attention_backward(plan, job, AttentionGradients._make([gradient, *targets, wanted]))
+    _backend_of(plan).attention_backward(plan, job, AttentionGradients._make([gradient, *targets, wanted]))
     return targets[0], targets[1], targets[2], mask_gradient

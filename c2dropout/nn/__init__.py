@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from c2dropout import functional as functional
-from c2dropout.functional import standing_in
+from c2dropout.functional.adapters import standing_in
 from c2dropout.nn.fused import DropoutAddNorm as DropoutAddNorm
 from c2dropout.nn.fused import FusedDropout as FusedDropout
 from c2dropout.nn.plain import *  # noqa: F403

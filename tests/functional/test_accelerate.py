@@ -25,8 +25,8 @@ assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 @contextlib.contextmanager
 def accelerated(at_any_size=True):
     with pytest.MonkeyPatch.context() as patch:
-        for name, form in acceleration._FORMS.items() if at_any_size else ():
-            patch.setitem(acceleration._FORMS, name, form._replace(smallest_on_cpu=1, smallest_on_cuda=1))
+        for name, form in acceleration.dropout.FORMS.items() if at_any_size else ():
+            patch.setitem(acceleration.dropout.FORMS, name, form._replace(smallest_on_cpu=1, smallest_on_cuda=1))
         handle = c2dropout.accelerate()
     try:
         yield

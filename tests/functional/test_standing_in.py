@@ -25,7 +25,7 @@ def test_a_star_import_gives_all_of_torchs_names_and_our_dropouts(name):
     ours, theirs = starred(name), starred(PAIRS[name].__name__)
     assert theirs.keys() <= ours.keys() <= set(dir(importlib.import_module(name)))
     replaced = {key for key, value in theirs.items() if ours[key] is not value} - {"functional"}
-    assert replaced == {key for key in theirs if "dropout" in key.lower()}
+    assert replaced == {key for key in theirs if "dropout" in key.lower() or key == "scaled_dot_product_attention"}
     assert {ours[key].__module__ for key in replaced} == {name}
 
 

@@ -7,9 +7,9 @@ import warnings
 import torch.distributed as dist
 
 from c2dropout import PerformanceWarning, _warnings
-from tests.meshes import dtensor_checks, training_checks
+from tests.meshes import attention_checks, dtensor_checks, training_checks
 
-CHECKS = [*dtensor_checks.CHECKS, *training_checks.CHECKS]
+CHECKS = [*dtensor_checks.CHECKS, *attention_checks.CHECKS, *training_checks.CHECKS]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", PerformanceWarning)

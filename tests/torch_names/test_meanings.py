@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from c2dropout import _torch as private
 from c2dropout.functional import eager
@@ -255,6 +255,7 @@ UNDOCUMENTED = (
     *PAIRS,
     *("torch.cuda.default_generators", "Generator.get_offset", "Generator.set_offset", "ProcessGroup.group_name"),
     *("SafeKernelFunction.call_boxed", "Tensor.__dlpack_c_exchange_api__", "UntypedStorage.resizable"),
+    *("torch.is_autocast_enabled", "torch.get_autocast_dtype", "torch.utils.flop_counter.register_flop_formula"),
 )
 """Spelled as public names, but without a docstring. Any module may use these, since each is tested here."""
 PLACEMENTS = Partial(), Replicate(), Shard(0)
@@ -263,6 +264,23 @@ PLACEMENTS = Partial(), Replicate(), Shard(0)
 @pytest.mark.parametrize("name", PAIRS)
 def test_an_undocumented_name_does_what_a_documented_one_does(name):
     close(*PAIRS[name](torch.randn(2, 3, 4, 4)))
+
+
+def test_the_state_of_autocast():
+    assert not torch.is_autocast_enabled("cpu")
+    with torch.autocast("cpu", torch.float16):
+        assert (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")) == (True, False)
+        assert torch.get_autocast_dtype("cpu") is (torch.ones(1, 1) @ torch.ones(1, 1)).dtype
+
+
+def test_a_flop_formula_gets_the_shapes():
+    library = torch.library.Library("c2dropout_flops", "DEF")
+    library.define("probe(Tensor x) -> Tensor")
+    library.impl("probe", lambda x: x + 1, "CPU")
+    register_flop_formula(torch.ops.c2dropout_flops.probe)(lambda shape, **_: 10 * shape[0])
+    with FlopCounterMode(display=False) as counter:
+        torch.ops.c2dropout_flops.probe(torch.ones(7))
+    assert counter.get_total_flops() == 70
 
 
 def test_only_memory_that_torch_allocated_is_resizable():
@@ -291,6 +309,16 @@ def test_a_kernel_that_was_replaced_can_still_be_called():
     original = torch.library.get_kernel("c2dropout_boxed::probe", "CPU")
     library.impl("probe", lambda keys, x: 10 * original.call_boxed(keys, x), "CPU", with_keyset=True)
     assert torch.ops.c2dropout_boxed.probe(torch.ones(())) == 20
+
+
+def test_a_kernel_that_selects_the_back_end_can_go_on_to_the_devices():
+    library, seen = torch.library.Library("aten", "IMPL"), []
+    onward = private.device_kernel("square")
+    library.impl("square", lambda keys, x: seen.append(x) or onward(keys, x), "BackendSelect", with_keyset=True)
+    with torch.inference_mode():
+        result = torch.tensor(3.0).square()
+    del library
+    assert (result, seen) == (9, [3])
 
 
 def test_groups_have_names_of_their_own():

@@ -1,1 +1,1 @@
-"""What stands in front of the two routes: DTensor, TorchScript, and the exporters that want torch's operators."""
+"""What stands in front of the two routes: DTensor, TorchScript, exporters, and imports of torch's names."""

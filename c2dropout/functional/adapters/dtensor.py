@@ -60,7 +60,7 @@ class Split(NamedTuple):
         if operand is None:
             return None
         if not is_dtensor(operand) or operand.device_mesh != self.mesh:
-            raise _mixed(name, role)
+            raise mixed(name, role)
         wanted = self.placements(operand.shape, _replica)
         return operand if list(operand.placements) == wanted else operand.redistribute(self.mesh, wanted)
 
@@ -141,7 +141,7 @@ def watched(local: Tensor, *wholes: Tensor | None) -> Tensor:
     return _torch.bare_apply(_Watched)(local, [each.detach() for each in wholes if each is not None])  # type: ignore[no-any-return]
 
 
-def _mixed(name: str, role: str) -> TypeError:
+def mixed(name: str, role: str) -> TypeError:
     return TypeError(
         f"{name}: the tensors must all be DTensors on one mesh, or else none of them, but the {role} is not. "
         "Use torch.distributed.tensor.distribute_tensor, or distribute_module for a module's parameters"
@@ -161,7 +161,7 @@ def split_of(name: str, x: Any, shard: Sequence[int], whole_axes: int = 0) -> Sp
     if shard:
         raise ValueError(f"{name}: a DTensor knows its own place, so it takes no shard=")
     if not is_dtensor(x):
-        raise _mixed(name, "input")
+        raise mixed(name, "input")
     axes: list[int | None] = []
     for placement in x.placements:
         plain = type(placement) is torch.distributed.tensor.Shard

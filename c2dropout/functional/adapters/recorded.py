@@ -19,7 +19,7 @@ from c2dropout.kernels.operands import real_type
 def is_recording() -> bool:
     """Whether one of those three is recording this thread's operations."""
     if is_dynamo_compiling():
-        from c2dropout.functional.adapters.strict_export import is_exporting
+        from c2dropout.functional.adapters.compile_time import is_exporting
 
         return bool(is_exporting())
     return is_traced_by_jit() or (torch.compiler.is_exporting() and _torch.is_recorded())

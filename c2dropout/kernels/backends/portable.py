@@ -22,6 +22,7 @@ _WORD = 0xFFFFFFFF
 
 class PortableBackend:
     name = "portable"
+    has_attention = False  # It would build the matrix of scores, and the caller's separate operators do that already.
 
     def dropout(self, plan: Plan, job: DropoutJob) -> None:
         _add(plan, _strided if job.layout else _steps if job.step_bytes else _flat, job)

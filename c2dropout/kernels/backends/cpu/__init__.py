@@ -36,6 +36,8 @@ instruction_sets = _native.instruction_sets
 
 
 class CpuBackend:
+    has_attention = True
+
     def __init__(self, instruction_set: str, stream_from: int = _native.FEWEST_BYTES_TO_STREAM) -> None:
         """An existing output of `stream_from` bytes or more is written past the caches, which saves reading it."""
         self.name, self._stream_from = instruction_set, stream_from
