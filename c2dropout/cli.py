@@ -29,7 +29,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     from c2dropout import kernels
     from c2dropout.core import registry
     from c2dropout.kernels.backends import cpu, cudnn
-    from c2dropout.kernels.backends.cuda import cache, compiler
+    from c2dropout.kernels.backends.cuda.runtime import cache, compiler
 
     yield "c2dropout", c2dropout.__version__
     yield "Python", platform.python_version()

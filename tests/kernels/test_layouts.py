@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from c2dropout import kernels
 from c2dropout.kernels import Key
-from c2dropout.kernels.backends.cuda import strided
+from c2dropout.kernels.backends.cuda.dropout import strided
 from c2dropout.kernels.mask import layout
 from c2dropout.kernels.mask.shards import Runs
 from tests.kernels.calls import bits_for

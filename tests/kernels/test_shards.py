@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from c2dropout import kernels
 from c2dropout.kernels import Key
-from c2dropout.kernels.backends.cuda import masking, strided
+from c2dropout.kernels.backends.cuda.dropout import masking, strided
 from c2dropout.kernels.mask.shards import runs_for
 from tests.kernels.calls import Masking, bits_for, fused_backward, fused_forward, norm_backward, norm_forward
 from tests.spec import mask_stream

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from c2dropout.kernels.backends.cuda import fused, masking, strided
+from c2dropout.kernels.backends.cuda.dropout import fused, masking, strided
 from c2dropout.kernels.backends.jobs import ACTIVATIONS, CELLS, FUNCTIONS
 from tests.support import DTYPES
 

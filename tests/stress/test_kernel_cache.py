@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from c2dropout._warnings import PerformanceWarning
-from c2dropout.kernels.backends.cuda import cache, compiler
+from c2dropout.kernels.backends.cuda.runtime import cache, compiler
 from tests.stress.support import forked, in_child
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC and fork")

@@ -19,7 +19,7 @@ from c2dropout.core.runtime.blobs import Blob, allocate, share_memory
 from c2dropout.core.runtime.collector import collector_paused
 from c2dropout.core.runtime.executor import with_inner_operators
 from c2dropout.core.runtime.operator import Operator
-from c2dropout.kernels.backends.cuda.captures import restart_if_broken
+from c2dropout.kernels.backends.cuda.runtime.captures import restart_if_broken
 
 
 class RangeCheck(NamedTuple):

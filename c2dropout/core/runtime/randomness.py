@@ -16,7 +16,7 @@ from c2dropout.core.devices import HOST
 from c2dropout.core.runtime.blobs import allocate
 from c2dropout.kernels import Key
 from c2dropout.kernels.backends import cudnn
-from c2dropout.kernels.backends.cuda.stream_order import StreamOrdered
+from c2dropout.kernels.backends.cuda.runtime.stream_order import StreamOrdered
 from c2dropout.kernels.mask import stream
 from c2dropout.kernels.mask.key import AnyKey, DeviceKey
 

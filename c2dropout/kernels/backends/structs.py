@@ -3,7 +3,7 @@
 import functools
 import re
 import struct
-from importlib import resources
+from pathlib import Path
 
 from c2dropout.kernels.plans import Struct
 
@@ -20,10 +20,10 @@ _DECLARATION = re.compile(r"(?:const )?(\w+(?:<.*>)?)(\*?) (.+)")
 
 @functools.cache
 def headers(folder: str) -> dict[str, str]:
-    """The text of a back end's headers and of the shared ones, by name."""
-    files = [*resources.files(__package__).iterdir(), *resources.files(f"{__package__}.{folder}").iterdir()]
-    found = {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".h", ".cuh"))}
-    return dict(sorted(found.items()))
+    """The text of a back end's headers and of the shared ones, by the bare names that NVRTC includes them by."""
+    here = Path(__file__).parent
+    files = [*here.glob("*.h"), *(here / folder).glob("*.h"), *(here / folder).rglob("*.cuh")]
+    return dict(sorted((file.name, file.read_text("utf-8")) for file in files))
 
 
 @functools.cache

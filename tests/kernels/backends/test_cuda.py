@@ -8,7 +8,7 @@ import torch
 from c2dropout import kernels
 from c2dropout._warnings import PerformanceWarning
 from c2dropout.kernels import Key, _native
-from c2dropout.kernels.backends.cuda import compiler
+from c2dropout.kernels.backends.cuda.runtime import compiler
 from tests.support import assert_same_bits, kernel_names, reference_mask, reference_values, run_python
 
 pytestmark = pytest.mark.cuda

@@ -10,7 +10,9 @@ from typing import get_args
 import pytest
 import torch
 
-from c2dropout.kernels.backends.cuda import compiler, fused, masking, norm, strided, variants
+from c2dropout.kernels.backends.cuda import variants
+from c2dropout.kernels.backends.cuda.dropout import fused, masking, norm, strided
+from c2dropout.kernels.backends.cuda.runtime import compiler
 from c2dropout.kernels.backends.jobs import ACTIVATIONS, CELLS, FUNCTIONS, GATED
 from c2dropout.kernels.operands import real_type
 from tests.fused_reference import TYPE_PAIRS
@@ -139,7 +141,8 @@ def test_nvrtc_without_its_second_library_is_unavailable(tmp_path):
     code = f"""
 import ctypes, runpy, sys, unittest.mock
 ctypes.CDLL({alone!r})
-sys.modules["c2dropout.kernels.backends"] = sys.modules["c2dropout.kernels.backends.cuda"] = unittest.mock.Mock()
+for name in ("", ".cuda", ".cuda.runtime"):
+    sys.modules["c2dropout.kernels.backends" + name] = unittest.mock.Mock()
 compile = runpy.run_path({compiler.__file__!r})["_compile"]
 compile.__globals__["_headers"] = dict
 compile({SOURCE!r}, [], "PTX")

@@ -8,7 +8,7 @@ import torch
 from c2dropout import kernels
 from c2dropout.functional.keys import to_tensor
 from c2dropout.kernels import Key
-from c2dropout.kernels.backends.cuda import strided
+from c2dropout.kernels.backends.cuda.dropout import strided
 from c2dropout.kernels.backends.jobs import ACTIVATIONS
 from c2dropout.kernels.mask.key import DeviceKey
 from tests.fused_reference import TYPE_PAIRS

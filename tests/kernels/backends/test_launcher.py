@@ -12,7 +12,8 @@ from c2dropout import functional as F
 from c2dropout import kernels
 from c2dropout._warnings import PerformanceWarning
 from c2dropout.kernels import Key, _native, backends, plans
-from c2dropout.kernels.backends.cuda import CudaBackend, compiler, launcher
+from c2dropout.kernels.backends.cuda import CudaBackend
+from c2dropout.kernels.backends.cuda.runtime import compiler, launcher
 from c2dropout.kernels.backends.portable import PortableBackend
 from c2dropout.kernels.mask.key import DeviceKey
 from c2dropout.kernels.mask.shards import WHOLE, Runs

@@ -2,10 +2,10 @@
 
 import torch
 
-from c2dropout.kernels.backends.cuda import fused, norm, strided
-from c2dropout.kernels.backends.cuda.compiler import UnavailableError
-from c2dropout.kernels.backends.cuda.launcher import Launcher
-from c2dropout.kernels.backends.cuda.masking import are_aligned, job_for
+from c2dropout.kernels.backends.cuda.dropout import fused, norm, strided
+from c2dropout.kernels.backends.cuda.dropout.masking import are_aligned, job_for
+from c2dropout.kernels.backends.cuda.runtime.compiler import UnavailableError
+from c2dropout.kernels.backends.cuda.runtime.launcher import Launcher
 from c2dropout.kernels.backends.cuda.variants import FlatVariant, MaskVariant, SumVariant
 from c2dropout.kernels.backends.jobs import DropoutJob, FusedJob, NormJob
 from c2dropout.kernels.mask.layout import Layout

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from c2dropout._warnings import warn_once
 from c2dropout.kernels import _native, dropout, operands, plans
-from c2dropout.kernels.backends.cuda.stream_order import StreamOrdered
+from c2dropout.kernels.backends.cuda.runtime.stream_order import StreamOrdered
 from c2dropout.kernels.backends.cudnn import library
 from c2dropout.kernels.backends.cudnn.library import CudnnError
 from c2dropout.kernels.mask import packing

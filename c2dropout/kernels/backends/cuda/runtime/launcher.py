@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from c2dropout.kernels import _native
-from c2dropout.kernels.backends.cuda import compiler
+from c2dropout.kernels.backends.cuda.runtime import compiler
 from c2dropout.kernels.backends.cuda.variants import Kernel, Variant
 from c2dropout.kernels.plans import Plan
 

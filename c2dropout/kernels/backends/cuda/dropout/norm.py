@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from c2dropout.kernels.backends.cuda.launcher import Launcher
-from c2dropout.kernels.backends.cuda.masking import are_aligned, masking_for
+from c2dropout.kernels.backends.cuda.dropout.masking import are_aligned, masking_for
+from c2dropout.kernels.backends.cuda.runtime.launcher import Launcher
 from c2dropout.kernels.backends.cuda.variants import THREADS, Kernel, Mask, make_kernel, template
 from c2dropout.kernels.backends.jobs import NormJob
 from c2dropout.kernels.operands import converted

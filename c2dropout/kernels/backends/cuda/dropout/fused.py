@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from c2dropout.kernels.backends.cuda.launcher import Launcher
-from c2dropout.kernels.backends.cuda.masking import are_aligned, masking_for
+from c2dropout.kernels.backends.cuda.dropout.masking import are_aligned, masking_for
+from c2dropout.kernels.backends.cuda.runtime.launcher import Launcher
 from c2dropout.kernels.backends.cuda.variants import THREADS, Kernel, Mask, make_kernel, template
 from c2dropout.kernels.backends.jobs import ACTIVATIONS, FusedJob
 from c2dropout.kernels.operands import real_type

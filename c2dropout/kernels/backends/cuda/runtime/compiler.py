@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from c2dropout.kernels.backends import structs
-from c2dropout.kernels.backends.cuda import cache
+from c2dropout.kernels.backends.cuda.runtime import cache
 
 
 class UnavailableError(RuntimeError):
