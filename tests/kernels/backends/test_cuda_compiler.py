@@ -110,7 +110,7 @@ def test_every_generation_of_gpu_that_nvrtc_knows():
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_an_error():
-    assert compiler.target_for((9, 0)) == "sm_90"
+    assert compiler.target_for((9, 0)) == "sm_90a"
     assert b".entry nothing" in compiler.compile_cached(SOURCE, compiler.target_for((99, 0)))
     with pytest.raises(compiler.UnavailableError, match="cannot compile for sm_20"):
         compiler.target_for((2, 0))

@@ -45,6 +45,12 @@ class Driver:
     def cuDevicePrimaryCtxRetain(self, device):
         return OK, 100 + device
 
+    def cuDeviceGetAttribute(self, attribute, device):
+        return OK, 227 * 1024
+
+    def cuKernelSetAttribute(self, attribute, value, kernel, device):
+        return (OK if value <= 227 * 1024 else driver.CUresult.CUDA_ERROR_INVALID_VALUE,)
+
     def cuCtxPushCurrent(self, context):
         self.contexts.append(context)
         return (OK,)

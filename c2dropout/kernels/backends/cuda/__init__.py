@@ -2,12 +2,13 @@
 
 import torch
 
+from c2dropout.kernels.backends.cuda import attention
 from c2dropout.kernels.backends.cuda.dropout import fused, norm, strided
 from c2dropout.kernels.backends.cuda.dropout.masking import are_aligned, job_for
 from c2dropout.kernels.backends.cuda.runtime.compiler import UnavailableError
 from c2dropout.kernels.backends.cuda.runtime.launcher import Launcher
 from c2dropout.kernels.backends.cuda.variants import FlatVariant, MaskVariant, SumVariant
-from c2dropout.kernels.backends.jobs import DropoutJob, FusedJob, NormJob
+from c2dropout.kernels.backends.jobs import AttentionGradients, AttentionJob, DropoutJob, FusedJob, NormJob
 from c2dropout.kernels.mask.layout import Layout
 from c2dropout.kernels.mask.packing import packed_size
 from c2dropout.kernels.mask.shards import Runs
@@ -24,6 +25,7 @@ class CudaBackend:
 
     def __init__(self, device_index: int) -> None:
         self.launcher = Launcher(device_index)
+        self.has_attention = self.launcher.generation >= 80
 
     def dropout(self, plan: Plan, job: DropoutJob) -> None:
         if job.layout is not None:
@@ -56,6 +58,12 @@ class CudaBackend:
 
     def norm(self, plan: Plan, job: NormJob) -> None:
         self._add_up(plan, norm.launch(self.launcher, plan, job), job.sums, job.bias_sums)
+
+    def attention(self, plan: Plan, job: AttentionJob) -> None:
+        attention.forward(self.launcher, plan, job)
+
+    def attention_backward(self, plan: Plan, job: AttentionJob, gradients: AttentionGradients) -> None:
+        attention.backward(self.launcher, plan, job, gradients)
 
     def _add_up(self, plan: Plan, parts: Operand | None, first: Operand | None, second: Operand | None = None) -> None:
         if parts is None or first is None:

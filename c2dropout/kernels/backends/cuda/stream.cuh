@@ -34,7 +34,7 @@ __device__ __forceinline__ void philox(u64 seed, u64 counter, u64 block, u32 (&w
 }
 
 // The mask of one block's eight elements, from both halves of each draw.
-__device__ __noinline__ u32 draw_exactly(u64 seed, u64 counter, u64 threshold, u64 block) {
+__device__ __forceinline__ u32 draw_exactly(u64 seed, u64 counter, u64 threshold, u64 block) {
   u32 high[4], low[4], bits = 0;
   philox(seed, counter, block, high);
   philox(seed, counter + 1, block, low);
@@ -46,38 +46,75 @@ __device__ __noinline__ u32 draw_exactly(u64 seed, u64 counter, u64 threshold, u
   return bits;
 }
 
-// The same for kCount blocks in a row, a byte each. High halves decide, two to a register, unless one may tie with the
-// threshold's.
-template <int kCount = 1>
+__device__ __noinline__ u32 call_draw_exactly(u64 seed, u64 counter, u64 threshold, u64 block) {
+  return draw_exactly(seed, counter, threshold, block);
+}
+
+// Compares draws' high halves, two to a register, with `limit`, and notes whether any may have equalled it.
+struct Halves {
+  static constexpr u32 kTop = 0x80008000u, kOne = 0x00010001u;
+
+#if __CUDA_ARCH__ >= 900
+  u32 nearest = 0xFFFFFFFFu;
+
+  // The top bit of each half of the result says whether that half reaches the limit's.
+  __device__ __forceinline__ u32 reach(u32 word, u32 limit) {
+    u32 rest;
+    asm("add.u16x2 %0, %1, %2;" : "=r"(rest) : "r"(word), "r"((-limit & 0xFFFFu) * kOne));
+    join({rest});
+    return (word & ~limit) | ((word | ~limit) & ~rest);
+  }
+  __device__ __forceinline__ void join(Halves other) {
+    asm("min.u16x2 %0, %0, %1;" : "+r"(nearest) : "r"(other.nearest));
+  }
+  __device__ __forceinline__ bool may_tie() const { return (nearest - kOne) & ~nearest & kTop; }
+#else
+  u32 flips = 0;
+
+  __device__ __forceinline__ u32 reach(u32 word, u32 limit) {
+    // The top bit of each half of `rest` says whether its low 15 bits reach the limit's.
+    const u32 rest = (word | kTop) - (limit & ~kTop);
+    // Subtracting one more flips that bit just when the 15 bits are equal.
+    join({rest ^ (rest - kOne)});
+    return (word & ~limit) | ((word | ~limit) & rest);
+  }
+  __device__ __forceinline__ void join(Halves other) { flips |= other.flips; }
+  __device__ __forceinline__ bool may_tie() const { return flips & kTop; }
+#endif
+};
+
+// The masks of kCount blocks in a row, a byte each. High halves decide, unless one may tie with the threshold's.
+// kInline is for kernels that have matrix products in flight, which a call would have to wait for.
+template <int kCount = 1, bool kInline = false>
 __device__ __forceinline__ u32 draw_blocks(const Stream& stream, u64 block) {
-  constexpr u32 kTop = 0x80008000u, kOne = 0x00010001u;
-  const u32 limit = (stream.threshold >> 32 ? 0xFFFFu : u32(stream.threshold) >> 16) * kOne;
-  u32 at_least[kCount][4], near = 0, bits = 0;
+  const u32 limit = (stream.threshold >> 32 ? 0xFFFFu : u32(stream.threshold) >> 16) * Halves::kOne;
+  Halves each[kCount], all;
+  u32 bits = 0;
 #pragma unroll
   for (int n = 0; n < kCount; ++n) {
     u32 words[4];
-    philox(stream.seed, stream.counter, block + n, words);
+    // Blocks with one high word share a part of the work. The rare carry is put right below.
+    philox(stream.seed, stream.counter, block >> 32 << 32 | u32(block) + n, words);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // The top bit of each half of `rest` says whether its low 15 bits reach the limit's.
-      const u32 rest = (words[i] | kTop) - (limit & ~kTop);
-      at_least[n][i] = (words[i] & ~limit) | ((words[i] | ~limit) & rest);
-      // Subtracting one more flips that bit just when the 15 bits are equal.
-      near |= rest ^ (rest - kOne);
-    }
-  }
-  if (__builtin_expect(near & kTop, 0)) {
-#pragma unroll
-    for (int n = 0; n < kCount; ++n)
-      bits |= draw_exactly(stream.seed, stream.counter, stream.threshold, block + n) << 8 * n;
-    return bits;
-  }
-#pragma unroll
-  for (int n = 0; n < kCount; ++n) {
+    for (u32& word : words) word = each[n].reach(word, limit);
+    all.join(each[n]);
     // Gather the eight top bits into two per byte; the product then lines them up in its top byte.
-    const u32 front = __byte_perm(at_least[n][0], at_least[n][1], 0x7531);
-    const u32 back = __byte_perm(at_least[n][2], at_least[n][3], 0x7531);
-    bits |= ((front >> 4 & 0x08080808u) | (back & 0x80808080u)) * 0x00204081u >> 24 << 8 * n;
+    const u32 front = __byte_perm(words[0], words[1], 0x7531), back = __byte_perm(words[2], words[3], 0x7531);
+    const u32 lined_up = ((front >> 4 & 0x08080808u) | (back & 0x80808080u)) * 0x00204081u;
+    bits = __byte_perm(bits, lined_up, 0x3210 | 7 << 4 * n);
+  }
+  const bool carries = u32(block) > 0u - kCount;
+  if (__builtin_expect(all.may_tie() || carries, 0)) {
+    u32 unsure = 0;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) unsure |= (kCount == 1 || carries || each[n].may_tie()) << n;
+#pragma unroll 1
+    for (; unsure; unsure &= unsure - 1) {
+      const u32 n = kCount == 1 ? 0 : __ffs(unsure) - 1;
+      const u32 exact = kInline ? draw_exactly(stream.seed, stream.counter, stream.threshold, block + n)
+                                : call_draw_exactly(stream.seed, stream.counter, stream.threshold, block + n);
+      bits = (bits & ~(0xFFu << 8 * n)) | exact << 8 * n;
+    }
   }
   return bits;
 }

@@ -27,8 +27,10 @@ class Kernel(NamedTuple):
     block_elements: int
     threads: int
     macros: tuple[tuple[str, str], ...] = ()
-    alone: bool = False
-    """Whether a block may take all of a multiprocessor's registers."""
+    residents: int = 0
+    """If not 0, so many blocks share out all of a multiprocessor's registers."""
+    shared_bytes: int = 0
+    """Beyond what it declares with a size."""
 
     @property
     def layout(self) -> Struct:
@@ -38,7 +40,7 @@ class Kernel(NamedTuple):
     def source(self) -> str:
         lines = [f"#define {name} {value}" for name, value in self.macros]
         lines += [f'#include "{self.header}"', f"static_assert(sizeof({self.job}) == {self.layout.size});"]
-        bounds = f"{self.threads}, 1" if self.alone else self.threads
+        bounds = f"{self.threads}, {self.residents}" if self.residents else self.threads
         entry = f'extern "C" __global__ void __launch_bounds__({bounds}) {self.name}(const {self.job} job)'
         return "\n".join([*lines, f"{entry} {{ {self.call}(job); }}\n"])
 
@@ -49,14 +51,14 @@ class Variant(Protocol):
     def kernel(self) -> Kernel: ...
 
 
-def _spelling(parameter: object) -> str:
+def spelling(parameter: object) -> str:
     if isinstance(parameter, torch.dtype):
         return _TYPES[parameter]
     return str(parameter).lower() if isinstance(parameter, bool) else str(parameter)
 
 
 def template(name: str, *parameters: object) -> str:
-    return f"{name}<{', '.join(map(_spelling, parameters))}>"
+    return f"{name}<{', '.join(map(spelling, parameters))}>"
 
 
 def make_kernel(
@@ -64,7 +66,7 @@ def make_kernel(
 ) -> Kernel:
     """Each thread covers `per_thread` of a launch's size."""
     return Kernel(
-        "_".join(["c2dropout", *map(_spelling, name)]).lower(), header, call, job, threads * per_thread, threads
+        "_".join(["c2dropout", *map(spelling, name)]).lower(), header, call, job, threads * per_thread, threads
     )
 
 
@@ -164,7 +166,7 @@ class ProductVariant(NamedTuple):
     def kernel(self) -> Kernel:
         call, threads = template("product", *self), 32 * self.tiles * self.shares
         return make_kernel(("product", *self), "product.cuh", call, "Product", 1, threads)._replace(
-            block_elements=1, alone=True
+            block_elements=1, residents=1
         )
 
 

@@ -37,7 +37,7 @@ def target_for(capability: tuple[int, int]) -> str:
     wanted = capability[0] * 10 + capability[1]
     known = _checked(_nvrtc().nvrtcGetSupportedArchs())[0]
     if wanted in known:
-        return f"sm_{wanted}"
+        return "sm_90a" if wanted == 90 else f"sm_{wanted}"  # With the instructions that only Hopper has.
     if wanted < min(known):
         raise UnavailableError(f"NVRTC {nvrtc_version()} cannot compile for sm_{wanted}")
     return f"compute_{max(arch for arch in known if arch < wanted)}"

@@ -30,12 +30,17 @@ class Launcher:
         if torch.version.cuda is None:
             raise compiler.UnavailableError("c2dropout's GPU kernels need NVIDIA's CUDA")
         self._target = compiler.target_for(torch.cuda.get_device_capability(device_index))
+        self.generation = int(self._target.partition("_")[2].removesuffix("a"))
+        """Of the code, such as 80 for sm_80."""
+        self.has_warpgroups = self._target == "sm_90a"
         from cuda.bindings import driver
 
         self._driver = driver
         self._index = device_index
-        (device,) = self._call(driver.cuDeviceGet, device_index)
-        (self._handle,) = self._call(driver.cuDevicePrimaryCtxRetain, device)
+        (self._device,) = self._call(driver.cuDeviceGet, device_index)
+        (self._handle,) = self._call(driver.cuDevicePrimaryCtxRetain, self._device)
+        limit = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        self.most_shared_bytes: int = self._call(driver.cuDeviceGetAttribute, limit, self._device)[0]
         library = ctypes.CDLL("libcuda.so.1")
         self._launching = _native.Driver(
             lambda name: ctypes.cast(library[name], ctypes.c_void_p).value, int(self._handle), device_index
@@ -48,13 +53,13 @@ class Launcher:
         with self._loading:
             if variant not in self.loaded:
                 kernel = variant.kernel()
-                handle = self._function_for(kernel.source, kernel.name)
-                made = _native.CudaKernel(kernel.name, self._launching, handle, kernel.threads, 0, kernel.layout.size)
-                self.loaded[variant] = made, kernel
+                handle = self._function_for(kernel.source, kernel.name, kernel.shared_bytes)
+                sizes = kernel.threads, kernel.shared_bytes, kernel.layout.size
+                self.loaded[variant] = _native.CudaKernel(kernel.name, self._launching, handle, *sizes), kernel
         function, kernel = self.loaded[variant]
         plan.launch(function, -(-size // kernel.block_elements), kernel.layout, fields)
 
-    def _function_for(self, source: str, name: str) -> int:
+    def _function_for(self, source: str, name: str, shared_bytes: int = 0) -> int:
         image = compiler.compile_cached(source, self._target)
         driver = self._driver
         with self._ready_to_load():
@@ -62,6 +67,9 @@ class Launcher:
             (library,) = self._call(driver.cuLibraryLoadData, image, [], [], 0, [], [], 0)
             (kernel,) = self._call(driver.cuLibraryGetKernel, library, name.encode())
             self._call(driver.cuKernelGetFunction, kernel)  # Otherwise the driver reads the code at the first launch.
+            if shared_bytes:
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self._call(driver.cuKernelSetAttribute, limit, shared_bytes, kernel, self._device)
         return int(kernel)
 
     @contextlib.contextmanager

@@ -1,0 +1,314 @@
+// Attention's backward pass. Each gradient is summed by one block in its registers, so the order never varies. The price
+// is that each kernel makes the scores again.
+//
+// With weights w, kept weights k, and e = output_grad @ value.T, the scores' gradient is scale * (k * e - w * delta).
+// There `scale` is the dropout's, and comes last. A query's delta is output_grad . output / scale.
+#pragma once
+
+#include "forward.cuh"
+
+// The rows of `terms`, which are zero past the last query.
+constexpr int kLogTotal = 0, kDelta = 1, kTop = 2, kTerms = 3;
+
+C2D_FUNCTION float* terms_of(const AttentionJob& job, Head head, int term) {
+  return job.terms + (head.number(job) * kTerms + term) * padded_queries(job);
+}
+
+// Those of a thread's two queries.
+using Terms = float[2][kTerms];
+
+C2D_FUNCTION void make_terms(const AttentionJob& job, Head head, int first_query, Terms& terms) {
+  using Chunk = Vector<Element, kChunk / sizeof(Element)>;
+  constexpr int kCount = kChunk / sizeof(Element);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = first_query + upper_row() + 8 * half;
+    float2 statistics{};
+    float sum = 0;
+    if (query < job.queries) {
+      statistics = reinterpret_cast<const float2*>(job.statistics)[head.number(job) * job.queries + query];
+      const auto* output = reinterpret_cast<const Chunk*>(head.of(job.output) + u64(query) * job.output.row);
+      const auto* grad = reinterpret_cast<const Chunk*>(head.of(job.output_grad) + u64(query) * job.output_grad.row);
+#pragma unroll
+      for (int n = 0; n < kValueSize / kCount; n += 4) {
+        if (n + lane() % 4 >= kValueSize / kCount) break;
+        float left[kCount], right[kCount];
+        unpack(Chunk(output[n + lane() % 4]), left), unpack(Chunk(grad[n + lane() % 4]), right);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) sum = fmaf(left[i], right[i], sum);
+      }
+    }
+    sum = row_sum(sum);
+    terms[half][kLogTotal] = kAdds ? statistics.y : statistics.x + statistics.y, terms[half][kTop] = statistics.x;
+    terms[half][kDelta] = job.draw.scale32 == 0 ? 0 : sum / job.draw.scale32;
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kTerms; ++i) {
+    const int query = first_query + upper_row() + 8 * (i % 2);
+    if (left_column() == 0 && query < padded_queries(job)) terms_of(job, head, i / 2)[query] = terms[i % 2][i / 2];
+  }
+}
+
+// What stays the same along a row of queries.
+struct QueryTiles {
+  Tile<Element, kRows, kKeySize> query;
+  Tile<Element, kRows, kValueSize> grad;
+
+  static constexpr int kBytes = decltype(query)::kBytes + decltype(grad)::kBytes;
+
+  C2D_FUNCTION explicit QueryTiles(u32 start) : query{start}, grad{query.end()} {}
+
+  C2D_FUNCTION void load(const AttentionJob& job, Head head, int first_query) const {
+    query.load(head.of(job.query), job.query.row, first_query, job.queries);
+    grad.load(head.of(job.output_grad), job.output_grad.row, first_query, job.queries);
+  }
+};
+
+// The gradient of a tile of scores whose rows are queries, less the dropout's scale.
+C2D_FUNCTION void score_gradient(const AttentionJob& job, const QueryTiles& rows, const KeyStage& columns,
+                                 const HeadMask& mask, const Terms& terms, int warp_row, int first_query, int first_key,
+                                 Scores& scores) {
+  Scores effects;
+  u32 words[kMaskWords];
+  const auto fetch = [&] {
+#pragma unroll
+    for (int n = 0; n < kMaskWords; ++n) words[n] = mask.by_queries(first_query, first_key + 64 * n);
+  };
+  if (!kDraws) fetch();
+  multiply_transposed(scores, rows.query, warp_row, columns.key);
+  multiply_transposed(effects, rows.grad, warp_row, columns.value);
+  if (kDraws) fetch();
+  await<1>(scores);
+  apply_bias<false>(scores, columns.bias, warp_row, job.scale);
+  hide_keys(job, scores, first_query, first_key);
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    scores[i] = power_of_two(exponent(scores[i], job.scale, terms[half_of(i)][kTop], terms[half_of(i)][kLogTotal]));
+  }
+  const KeptByQueries kept(words);
+  await(effects);
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) scores[i] *= (kept(i) ? effects[i] : 0) - terms[half_of(i)][kDelta];
+}
+
+C2D_FUNCTION void store_bias_gradient(const AttentionJob& job, const Scores& values, Head head, int query, int key) {
+  if constexpr (kAdds) {
+    const float factors[2] = {job.draw.scale32, job.draw.scale32};
+    store<Bias>(values, factors, head.of(job.bias_grad), job.bias_grad.row, query, job.queries, key, job.keys);
+  }
+}
+
+// It runs first. With kBiasGradient it also writes the gradient of a bias that is not broadcast, where it sees keys.
+template <int kSharedBytes>
+C2D_FUNCTION void attention_query_gradient(const AttentionJob& job) {
+  constexpr int kTiles = QueryTiles::kBytes + kStages * KeyStage::kBytes;
+  static_assert(kTiles + Pipeline::kBytes == kSharedBytes);
+  const int pieces = parts(job.queries, kRows);
+  const Share share(job, pieces);
+  const Head head = share.head, of_keys = head.of_keys(job);
+  const int block_query = (pieces - 1 - share.piece) * kRows, warp_row = first_row_of_warp();
+  const int first_query = block_query + warp_row, end = keys_of_team(job, block_query, warp_row);
+  const QueryTiles rows(0);
+  rows.load(job, head, block_query);
+  const Pipeline pipeline(kTiles);
+  const HeadMask mask(job, head);
+
+  Terms terms;
+  float sums[rounded_up(kKeySize, 16) / 2] = {};
+  int loaded = 0, used = 0;
+  const auto load = [&](u32 stage) {
+    KeyStage(QueryTiles::kBytes, stage).load(job, head, of_keys, block_query, loaded);
+    loaded += kColumns;
+  };
+  const auto prepare = [&] { make_terms(job, head, first_query, terms); };
+  pipeline.run(parts(keys_seen(job, block_query + kRows), kColumns), load, prepare, [&](u32 stage) {
+    const KeyStage columns(QueryTiles::kBytes, stage);
+    const int first_key = used;
+    used += kColumns;
+    if (first_key >= end) return;
+    Scores scores;
+    score_gradient(job, rows, columns, mask, terms, warp_row, first_query, first_key, scores);
+    if (kBiasGradient) store_bias_gradient(job, scores, head, first_query, first_key);
+    Weights weights(scores);
+    add_product(sums, weights, columns.key);
+    await(sums);
+  });
+  const float factor = job.draw.scale32 * job.scale;
+  store<Element>(sums, {factor, factor}, head.of(job.query_grad), job.query_grad.row, first_query, job.queries, 0,
+                 job.key_size);
+}
+
+// For a bias that batch entries or heads share. A block takes one tile of it, and walks over those.
+template <int kSharedBytes>
+C2D_FUNCTION void attention_bias_gradient(const AttentionJob& job) {
+  using BiasTile = decltype(KeyStage::bias);
+  constexpr int kStage = QueryTiles::kBytes + KeyStage::kBytes - BiasTile::kBytes;
+  constexpr int kTiles = BiasTile::kBytes + kStages * kStage;
+  static_assert(kTiles + Pipeline::kBytes == kSharedBytes);
+  const int across = parts(job.keys, kColumns), warp_row = first_row_of_warp();
+  const Share share(job, parts(job.queries, kRows) * across);
+  const int block_query = share.piece / across * kRows, first_key = share.piece % across * kColumns;
+  const int first_query = block_query + warp_row;
+  const int count = first_key < keys_seen(job, block_query + kRows) ? job.summed_batches * job.summed_heads : 0;
+  const BiasTile bias{0};
+  if (count) load_bias(job, bias, share.head, block_query, first_key);
+  const Pipeline pipeline(kTiles);
+
+  const auto head_at = [&](int n) {
+    return Head{share.head.batch + n / job.summed_heads, share.head.index + n % job.summed_heads};
+  };
+  Scores sums = {};
+  int loaded = 0, used = 0;
+  const auto load = [&](u32 stage) {
+    const Head head = head_at(loaded++), of_keys = head.of_keys(job);
+    const QueryTiles rows(bias.end() + stage * kStage);
+    const KeyStage columns(rows.grad.end(), 0);
+    rows.load(job, head, block_query);
+    columns.key.load(of_keys.of(job.key), job.key.row, first_key, job.keys);
+    columns.value.load(of_keys.of(job.value), job.value.row, first_key, job.keys);
+  };
+  pipeline.run(count, load, [] {}, [&](u32 stage) {
+    const Head head = head_at(used++);
+    const QueryTiles rows(bias.end() + stage * kStage);
+    KeyStage columns(rows.grad.end(), 0);
+    columns.bias = bias;
+    Terms terms;
+#pragma unroll
+    for (int i = 0; i < 2 * kTerms; ++i) {
+      terms[i % 2][i / 2] = terms_of(job, head, i / 2)[min(first_query + upper_row() + 8 * (i % 2), job.queries - 1)];
+    }
+    Scores scores;
+    score_gradient(job, rows, columns, HeadMask(job, head), terms, warp_row, first_query, first_key, scores);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) sums[i] += scores[i];
+  });
+  store_bias_gradient(job, sums, share.head, first_query, first_key);
+}
+
+// What a block whose rows are keys loads for each tile. Queries past the end are zeros, and so add nothing.
+struct QueryStage {
+  Tile<Element, kColumns, kKeySize> query;
+  Tile<Element, kColumns, kValueSize> grad;
+  Tile<Bias, kColumns, kRows> bias;
+  u32 terms;  // Those of all stages come after the tiles, which must start at multiples of 1024.
+
+  static constexpr int kTiles = decltype(query)::kBytes + decltype(grad)::kBytes + decltype(bias)::kBytes;
+  static constexpr int kTermBytes = kTerms * kColumns * sizeof(float), kBytes = kTiles + kTermBytes;
+
+  C2D_FUNCTION QueryStage(u32 first, u32 stage)
+      : query{first + stage * kTiles},
+        grad{query.end()},
+        bias{grad.end()},
+        terms(first + kStages * kTiles + stage * kTermBytes) {}
+
+  C2D_FUNCTION void load(const AttentionJob& job, Head head, int first_query, int first_key) const {
+    query.load(head.of(job.query), job.query.row, first_query, job.queries);
+    grad.load(head.of(job.output_grad), job.output_grad.row, first_query, job.queries);
+    load_bias(job, bias, head, first_query, first_key);
+    static_assert(kTermBytes <= kThreads * kChunk);
+    if (threadIdx.x < (kAdds ? kTerms : kTop) * kColumns / 4) {
+      const int term = threadIdx.x / (kColumns / 4), first = first_query + threadIdx.x % (kColumns / 4) * 4;
+      start_copy(terms + threadIdx.x * kChunk, terms_of(job, head, term) + first, first < job.queries);
+    }
+  }
+
+  // Of the query in whose column a thread's value i is.
+  C2D_FUNCTION float term(int which, int i) const {
+    const auto* pairs = reinterpret_cast<const float2*>(shared_memory + terms);
+    const float2 pair = pairs[(which * kColumns + column_of(i)) / 2 + lane() % 4];
+    return i % 2 ? pair.y : pair.x;
+  }
+};
+
+// The gradients of the keys and the values, over `summed_heads` of the heads that share them. With kBiasGradient, it
+// also sums the scores' gradient for each key, into one row of floats for each head.
+template <int kSharedBytes>
+C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
+  const Tile<Element, kRows, kKeySize> key{0};
+  const Tile<Element, kRows, kValueSize> value{key.end()};
+  constexpr int kTiles = key.kBytes + value.kBytes + kStages * QueryStage::kBytes;
+  static_assert(kTiles + Pipeline::kBytes == kSharedBytes);
+  const Share share(job, parts(job.keys, kRows));
+  const int block_key = share.piece * kRows, warp_row = first_row_of_warp(), first_key = block_key + warp_row;
+  const int team_key = block_key + warp_row / kTeamRows * kTeamRows;
+  const int begin = kCausal ? max(block_key - job.first_query, 0) / kColumns * kColumns : 0;
+  const int count = begin < job.queries ? parts(job.queries - begin, kColumns) * job.summed_heads : 0;
+  if (count) {
+    key.load(share.head.of_keys(job).of(job.key), job.key.row, block_key, job.keys);
+    value.load(share.head.of_keys(job).of(job.value), job.value.row, block_key, job.keys);
+  }
+  const Pipeline pipeline(kTiles);
+
+  struct Place {
+    Head head;
+    int query;
+  } loaded{share.head, begin}, used = loaded;
+  const auto take = [&](Place& next) {
+    const Place place = next;
+    if ((next.query += kColumns) >= job.queries) next.query = begin, ++next.head.index;
+    return place;
+  };
+  float key_sums[key.kPadded / 2] = {}, value_sums[value.kPadded / 2] = {}, bias_sums[2] = {};
+  const auto load = [&](u32 stage) {
+    const Place place = take(loaded);
+    QueryStage(value.end(), stage).load(job, place.head, place.query, block_key);
+  };
+  pipeline.run(count, load, [] {}, [&](u32 stage) {
+    const QueryStage columns(value.end(), stage);
+    const Place place = take(used);
+    if (team_key >= keys_seen(job, place.query + kColumns)) return;
+    Scores scores, effects;
+    uint2 words[kMaskWords];
+    const auto fetch = [&] {
+#pragma unroll
+      for (int n = 0; n < kMaskWords; ++n) words[n] = HeadMask(job, place.head).by_keys(place.query + 64 * n, first_key);
+    };
+    if (!kDraws) fetch();
+    multiply_transposed(scores, key, warp_row, columns.query);
+    if (kDraws) fetch();
+    multiply_transposed(effects, value, warp_row, columns.grad);
+    await<1>(scores);
+    apply_bias<true>(scores, columns.bias, warp_row, job.scale);
+    // Column `diagonal` is the first query that sees the warp's first key.
+    if (const int diagonal = first_key - job.first_query - place.query; kCausal && diagonal + 15 > 0) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) {
+        if (column_of(i) - 8 * half_of(i) < diagonal + upper_row() - left_column()) scores[i] = -infinity();
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      const float top = kAdds ? columns.term(kTop, i) : 0;
+      scores[i] = power_of_two(exponent(scores[i], job.scale, top, columns.term(kLogTotal, i)));
+    }
+    await(effects);
+#pragma unroll
+    for (int n = 0; n < kColumns / 8; ++n) {
+      const u32 bits = __shfl_sync(kAllLanes, HeadMask::joined(words[n / 8], first_key), n % 8 * 4 + lane() % 4);
+#pragma unroll
+      for (int i = 4 * n; i < 4 * n + 4; ++i) {
+        const float weight = scores[i];
+        scores[i] = bits >> upper_row() & 1 << (8 * half_of(i) + i % 2 * 16) ? weight : 0;
+        effects[i] = fmaf(scores[i], effects[i], -weight * columns.term(kDelta, i));
+        if (kBiasGradient) bias_sums[half_of(i)] += effects[i];
+      }
+    }
+    Weights kept(scores), gradient(effects);
+    add_product(value_sums, kept, columns.grad);
+    add_product(key_sums, gradient, columns.query);
+    await(value_sums), await(key_sums);
+  });
+
+  const Head target{share.head.batch, share.head.index / job.summed_heads};
+  const float gain = job.draw.scale32, factor = gain * job.scale;
+  store<Element>(value_sums, {gain, gain}, target.of(job.value_grad), job.value_grad.row, first_key, job.keys, 0,
+                 job.value_size);
+  store<Element>(key_sums, {factor, factor}, target.of(job.key_grad), job.key_grad.row, first_key, job.keys, 0,
+                 job.key_size);
+#pragma unroll
+  for (int half = 0; half < 2 && kBiasGradient; ++half) {
+    const float sum = row_sum(bias_sums[half]) * gain;
+    const int row = first_key + upper_row() + 8 * half;
+    if (left_column() == 0 && row < job.keys) reinterpret_cast<float*>(target.of(job.bias_grad))[row] = sum;
+  }
+}

@@ -1,0 +1,169 @@
+// What is done to a tile of scores: the bias, the causal mask and the dropout mask.
+//
+// A warp gets the dropout mask for 16 rows and 64 columns as one word in each lane, drawn or read, and its threads then
+// fetch their bits by shuffles. Drawing needs no memory, so it runs while the tensor cores are busy.
+#pragma once
+
+#include "products.cuh"
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr int kMaskWords = parts(kColumns, 64);
+
+C2D_FUNCTION float infinity() { return __uint_as_float(0x7F800000u); }
+
+C2D_FUNCTION float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+C2D_FUNCTION int padded_queries(const AttentionJob& job) { return rounded_up(job.queries, 32); }
+
+// One head's dropout mask.
+class HeadMask {
+ public:
+  C2D_FUNCTION HeadMask(const AttentionJob& job, Head head)
+      : job_(job),
+        stream_{job.draw.seed, job.draw.counter, job.draw.threshold},
+        start_(job.start + head.batch * job.batch_step + head.index * job.head_step),
+        words_(job.bits + head.number(job) * parts(job.keys, 32) * padded_queries(job)) {
+    if (kIndirect) stream_.seed = job.draw.key[0], stream_.counter += job.draw.key[1] / 4;
+  }
+
+  C2D_FUNCTION const Stream& stream() const { return stream_; }
+
+  // For rows that are queries: a lane has one of them, and 32 keys.
+  template <bool kSaves = false>
+  C2D_FUNCTION u32 by_queries(int first_query, int first_key) const {
+    const int query = first_query + lane() % 16, key = first_key + lane() / 16 * 32;
+    const bool exists = query < padded_queries(job_) && key < job_.keys;
+    if (!kDraws) return exists ? __ldg(word(query, key)) : 0;
+    const u32 bits = draw<4>(query, key);
+    if (kSaves && job_.bits && exists) *word(query, key) = bits;
+    return bits;
+  }
+
+  // For rows that are keys: a lane has all 16 for two queries. `joined` makes a word of them, and may come much later.
+  C2D_FUNCTION uint2 by_keys(int first_query, int first_key) const {
+    const int query = first_query + 2 * lane();
+    if (kDraws) return make_uint2(draw<2>(query, first_key), draw<2>(query + 1, first_key));
+    const bool exists = query < job_.queries && first_key < job_.keys;
+    return exists ? __ldg(reinterpret_cast<const uint2*>(word(query, first_key))) : make_uint2(0, 0);
+  }
+
+  static C2D_FUNCTION u32 joined(uint2 both, int first_key) {
+    return __byte_perm(both.x, both.y, !kDraws && first_key & 16 ? 0x7632 : 0x5410);
+  }
+
+ private:
+  C2D_FUNCTION u32* word(u32 query, u32 key) const { return words_ + (u64(key / 32) * u32(padded_queries(job_)) + query); }
+
+  // The low 8 * kBlocks bits are those from this element on.
+  template <int kBlocks>
+  C2D_FUNCTION u32 draw(u32 query, u32 key) const {
+    const u64 index = start_ + u64(query) * u32(job_.keys) + key;
+    if constexpr (!kRagged) return draw_blocks<kBlocks, true>(stream_, index / 8);
+    if constexpr (kBlocks < 4) return draw_blocks<kBlocks + 1, true>(stream_, index / 8) >> index % 8;
+    const u32 front = draw_blocks<kBlocks, true>(stream_, index / 8);
+    return __funnelshift_r(front, draw_blocks<1, true>(stream_, index / 8 + kBlocks), index % 8);
+  }
+
+  const AttentionJob& job_;
+  Stream stream_;
+  u64 start_;
+  u32* words_;
+};
+
+// A thread's bits of a tile whose rows are queries.
+class KeptByQueries {
+ public:
+  C2D_FUNCTION explicit KeptByQueries(const u32 (&own)[kMaskWords]) {
+#pragma unroll
+    for (int n = 0; n < kColumns / 16; ++n) words_[n] = __shfl_sync(kAllLanes, own[n / 4], upper_row() + n % 4 * 8);
+  }
+
+  C2D_FUNCTION bool operator()(int i) const { return word_of(i) >> left_column() & 1 << column_of(i) % 32; }
+
+  C2D_FUNCTION void drop(Weights& weights) const {
+#pragma unroll
+    for (int n = 0; n < sizeof weights.words / 4; ++n) {
+      if constexpr (kIsFloat) {
+        weights.words[n] = (*this)(n) ? weights.words[n] : 0;
+      } else {
+        // With a pair's bits at the top of two bytes, one instruction spreads each over its half of the word.
+        const u32 word = word_of(2 * n), byte = column_of(2 * n) % 32 / 8;
+        u32 both;
+        asm("prmt.b32 %0, %1, %2, %3;"
+            : "=r"(both)
+            : "r"(word << 7 - left_column()), "r"(word << 6 - left_column()), "r"(0xCC88 + 0x1111 * byte));
+        weights.words[n] &= both;
+      }
+    }
+  }
+
+ private:
+  C2D_FUNCTION u32 word_of(int i) const { return words_[column_of(i) / 32 * 2 + half_of(i)]; }
+
+  u32 words_[kColumns / 16];
+};
+
+template <typename T>
+C2D_FUNCTION float biased(float score, T bias, float scale) {
+  return fmaf(score, scale, widen(bias));
+}
+
+C2D_FUNCTION float biased(float score, Allowed allowed, float) { return allowed.flag ? score : -infinity(); }
+
+// Applies the bias, which leaves the scores scaled if it is added. `tile` has queries for rows.
+template <bool kRowsAreKeys, typename BiasTile>
+C2D_FUNCTION void apply_bias(Scores& scores, BiasTile tile, int warp_row, float scale) {
+  if constexpr (kHasBias) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      Vector<typename BiasTile::Type, 2> pair;
+      const int row = warp_row + upper_row();
+      if constexpr (kRowsAreKeys) {
+        for (int e = 0; e < 2; ++e) pair.at[e] = tile.at(left_column() + e, row, column_of(i), 8 * half_of(i));
+      } else {
+        pair = tile.template at<decltype(pair)>(row, left_column(), 8 * half_of(i), column_of(i));
+      }
+#pragma unroll
+      for (int e = 0; e < 2; ++e) scores[i + e] = biased(scores[i + e], pair.at[e], scale);
+    }
+  }
+}
+
+template <typename BiasTile>
+C2D_FUNCTION void load_bias(const AttentionJob& job, BiasTile tile, Head head, int first_query, int first_key) {
+  const int first = first_key * job.bias_step;
+  if constexpr (kHasBias) {
+    tile.load(head.of(job.bias) + first * sizeof(Bias), job.bias.row, first_query, job.queries, job.bias_columns - first);
+  }
+}
+
+// How many keys, from the first, are seen by any of the queries before `end`.
+C2D_FUNCTION int keys_seen(const AttentionJob& job, int end) {
+  return kCausal ? min(job.keys, job.first_query + min(end, job.queries)) : job.keys;
+}
+
+// Hides the keys that a warp's queries do not see, and those past the end.
+C2D_FUNCTION void hide_keys(const AttentionJob& job, Scores& scores, int first_query, int first_key) {
+  if (first_key + kColumns <= keys_seen(job, first_query + 1)) return;
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    const int seen = keys_seen(job, first_query + upper_row() + 8 * half_of(i) + 1);
+    if (column_of(i) >= seen - first_key - left_column()) scores[i] = -infinity();
+  }
+}
+
+// A score's weight is 2^(its exponent). Without an added bias, the scale and the change of base are one factor, and the
+// maximum `top` has that factor in it. A bias may be the lowest float, which no factor may touch, and beside which
+// `log_total` would be lost.
+C2D_FUNCTION float exponent(float score, float scale, float top) {
+  return kAdds ? (score - top) * kLog2E : fmaf(score, scale * kLog2E, -top);
+}
+
+// The same, normalised. Without an added bias, `log_total` must have the maximum in it.
+C2D_FUNCTION float exponent(float score, float scale, float top, float log_total) {
+  return kAdds ? fmaf(score - top, kLog2E, -log_total) : fmaf(score, scale * kLog2E, -log_total);
+}

@@ -1,0 +1,150 @@
+"""The attention kernels against float64, with each kind of matrix instruction and each size of shared memory."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from c2dropout import functional as F
+from c2dropout.kernels import Key, attention, plans, rule_for
+from c2dropout.kernels.backends.cuda import CudaBackend
+from c2dropout.kernels.mask.key import DeviceKey
+
+pytestmark = pytest.mark.cuda
+HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
+KEY = Key(2**64 - 3, 2**40)
+
+
+class Case(NamedTuple):
+    dtype: torch.dtype
+    batches: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    key_size: int
+    value_size: int
+    causal: bool = False
+    bias: tuple = ()
+    """Its type, and the axes along which it varies."""
+    saves: str = "bits"
+    p: float = 0.2
+    shard: tuple = ()
+
+
+CASES = {
+    "whole tiles": Case(BFLOAT, 2, 3, 3, 256, 640, 64, 64),
+    "large heads": Case(BFLOAT, 1, 2, 2, 520, 520, 128, 128, True),
+    "one of each": Case(HALF, 1, 1, 1, 1, 1, 1, 1),
+    "odd": Case(HALF, 2, 4, 2, 197, 197, 80, 80, saves="key"),
+    "more queries": Case(BFLOAT, 2, 4, 1, 333, 71, 20, 50, True, saves="device key"),
+    "more keys": Case(HALF, 1, 2, 2, 70, 450, 96, 112, True, p=0.9),
+    "many groups": Case(BFLOAT, 64, 8, 4, 40, 130, 32, 32, True),
+    "padding": Case(BFLOAT, 3, 2, 2, 150, 272, 64, 64, bias=(torch.bool, "bk")),
+    "any pattern": Case(HALF, 2, 2, 1, 200, 203, 128, 128, True, (torch.bool, "bhqk"), "key"),
+    "whole rows": Case(BFLOAT, 2, 2, 2, 90, 600, 64, 64, bias=(BFLOAT, "bq")),
+    "shared bias": Case(BFLOAT, 5, 2, 2, 200, 200, 64, 64, bias=(BFLOAT, "hqk")),
+    "one bias": Case(HALF, 2, 4, 2, 260, 261, 128, 128, True, (FLOAT, "qk"), "key"),
+    "bias by entry": Case(BFLOAT, 2, 3, 3, 70, 90, 40, 40, bias=(FLOAT, "bqk")),
+    "whole bias": Case(HALF, 2, 2, 2, 260, 300, 64, 64, True, (HALF, "bhqk")),
+    "bias by key": Case(BFLOAT, 2, 4, 2, 100, 170, 64, 64, bias=(BFLOAT, "hk")),
+    "float": Case(FLOAT, 2, 2, 2, 300, 300, 64, 64, True),
+    "float, odd": Case(FLOAT, 2, 4, 2, 77, 131, 7, 22, False, (torch.bool, "bk"), "key"),
+    "float, large": Case(FLOAT, 2, 2, 2, 150, 161, 128, 128, True, (FLOAT, "hqk")),
+    "shard": Case(BFLOAT, 1, 2, 2, 100, 520, 64, 64, True, shard=(9, 5, 2**30, 520, 8, 2, 300, 0)),
+    # A row's Philox blocks pass 2**32 in the middle of a word.
+    "carry": Case(BFLOAT, 1, 1, 1, 9, 520, 64, 64, saves="key", shard=(1, 1, 2**30, 520, 0, 0, 2**35 // 520 - 4, 0)),
+    "all dropped": Case(BFLOAT, 1, 2, 2, 130, 130, 64, 64, p=1.0),
+}
+
+
+def inputs_for(case):
+    torch.manual_seed(0)
+    sizes = [
+        (case.queries, case.heads, case.key_size),
+        (case.keys, case.key_heads, case.key_size),
+        (case.keys, case.key_heads, case.value_size),
+        (case.queries, case.heads, case.value_size),
+    ]
+    query, key, value, grad = (torch.randn(case.batches, *each, device="cuda").transpose(1, 2) for each in sizes)
+    bias = None
+    if case.bias:
+        full = dict(b=case.batches, h=case.heads, q=case.queries, k=case.keys)
+        bias = torch.randn([size if axis in case.bias[1] else 1 for axis, size in full.items()], device="cuda")
+        bias = bias > -0.5 if case.bias[0] is torch.bool else bias.to(case.bias[0])
+        if "qk" in case.bias[1]:
+            bias[..., 3, :] = False if case.bias[0] is torch.bool else -math.inf
+            bias[..., 5, :] = True if case.bias[0] is not FLOAT else torch.finfo(FLOAT).min
+    return *(each.to(case.dtype) for each in (query, key.contiguous(), value, grad)), bias
+
+
+def run(case, backend, query, key, value, grad, bias):
+    options = attention.Options(case.key_size**-0.5, case.causal, case.shard)
+    rule, stored = rule_for(case.p), torch.empty(2, dtype=torch.int64, device="cuda")
+    source = DeviceKey(torch.tensor([-3, KEY.offset - 8], device="cuda"), 8) if case.saves == "device key" else KEY
+    forward = options, case.saves == "bits"
+    kept = plans.run(attention.plan_forward, forward, (query, key, value, bias, stored), rule, source, backend)
+    assert stored.tolist() == [-3, KEY.offset]
+    backward = options, bias is not None and bias.is_floating_point()
+    gradients = plans.run(
+        attention.plan_backward, backward, (grad, query, key, value, bias, *kept), rule, source, backend
+    )
+    return [each for each in (kept[0], *gradients) if each is not None]
+
+
+def expected(case, query, key, value, grad, bias):
+    leaves = [
+        each.double().requires_grad_() for each in (query, key, value, bias) if each is not None and each.itemsize > 1
+    ]
+    key, value = (each.repeat_interleave(case.heads // case.key_heads, 1) for each in leaves[1:3])
+    scores = leaves[0] @ key.mT * case.key_size**-0.5
+    if bias is not None:
+        scores = scores + leaves[3] if bias.is_floating_point() else scores.masked_fill(~bias, -math.inf)
+    if case.causal:
+        later = torch.ones_like(scores, dtype=torch.bool).triu(1 + (case.shard[6] if case.shard else 0))
+        scores = scores.masked_fill(later, -math.inf)
+    blind = scores.isneginf().all(-1, keepdim=True)
+    shard = (case.shard[:4], case.shard[4:]) if case.shard else None
+    kept = F.dropout(torch.ones(scores.shape), case.p, key=KEY, shard=shard).bool().cuda()
+    output = (scores.masked_fill(blind, 0).softmax(-1) * (kept & ~blind) * rule_for(case.p).scale) @ value
+    return output, *torch.autograd.grad(output, leaves, grad.double())
+
+
+@pytest.fixture(params=["this GPU", "smallest GPU"])
+def backend(request):
+    made = CudaBackend(0)
+    if not made.has_attention:
+        pytest.skip("the kernels need sm_80")
+    if request.param == "smallest GPU":
+        made.launcher.has_warpgroups, made.launcher.most_shared_bytes = False, 99 * 1024
+    return made
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", CASES)
+def test_attention_and_its_gradients(backend, name):
+    case = CASES[name]
+    inputs = inputs_for(case)
+    found = run(case, backend, *inputs)
+    precision = torch.finfo(case.dtype).eps * (8 if case.dtype is FLOAT else 1)
+    for which, ours, right in zip(itertools.count(), found, expected(case, *inputs)):
+        error = (ours - right).abs()
+        # A single wrong bit of the mask would move one row by far more than this.
+        assert error.max() <= 4 * precision * max(right.abs().max(), 1), which
+        assert error.norm() <= precision * max(right.norm(), 2), which
+    assert len(found) == 4 + bool(case.bias and case.bias[0].is_floating_point)
+    assert all(map(torch.equal, found, run(case, backend, *inputs)))
+
+
+@pytest.mark.parametrize("keys", [128, 125])
+def test_every_bit_of_the_mask_is_the_streams(backend, keys):
+    """With equal scores and the identity for values, the output shows the mask. It is large enough to have ties."""
+    case = Case(BFLOAT, 4, 8, 8, 512, keys, 128, 128, p=0.3)
+    query, key, _, grad, _ = inputs_for(case)
+    value = torch.eye(keys, 128, dtype=BFLOAT, device="cuda").expand(4, 8, -1, -1)
+    found = run(case, backend, torch.zeros_like(query), key, value, grad, None)
+    assert torch.equal(found[0][..., :keys].cpu() != 0, F.keep_mask((4, 8, 512, keys), 0.3, KEY))
+    drawn_again = run(case._replace(saves="key"), backend, torch.zeros_like(query), key, value, grad, None)
+    assert all(map(torch.equal, found, drawn_again))
