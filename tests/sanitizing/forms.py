@@ -7,6 +7,10 @@ import sys
 from pathlib import Path
 from typing import get_args
 
+import torch
+
+from c2dropout.kernels import attention
+from c2dropout.kernels.backends.cuda.attention.kernels import Pass
 from c2dropout.kernels.backends.cuda.dropout import fused, masking, strided
 from c2dropout.kernels.backends.jobs import ACTIVATIONS, CELLS, FUNCTIONS
 from tests.support import DTYPES
@@ -29,6 +33,13 @@ OPTIONS = {
         "keeps": BOTH,
     },
     "NormVariant": {**_FUSED, "mask": ("kAll", "kDraw"), "centred": BOTH, "team": (1, 4, 64, 512), "octets": (0, 1, 2)},
+    "AttentionVariant": {
+        "name": get_args(Pass),
+        "dtype": attention.DTYPES,
+        "bias": (None, torch.bool, *attention.DTYPES),
+        **dict.fromkeys(("causal", "draws", "indirect", "ragged", "bias_gradient", "sums_heads"), BOTH),
+    },
+    "Tiling": {"rows": (32, 64, 128), "columns": (32, 64), "stages": (1, 2, 3)},
     "SumVariant": {"dtype": DTYPES},
     "CellVariant": {"kind": CELLS, "backward": BOTH},
     "ProductVariant": {"tiles": (1, 5), "shares": (1, 16), "rounds": (4, 6)},

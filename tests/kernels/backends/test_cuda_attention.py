@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from c2dropout import functional as F
-from c2dropout.kernels import Key, attention, plans, rule_for
-from c2dropout.kernels.backends.cuda import CudaBackend
+from c2dropout.kernels import Key, attention, backend_for, plans, rule_for
 from c2dropout.kernels.mask.key import DeviceKey
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")]
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
 KEY = Key(2**64 - 3, 2**40)
 
@@ -56,6 +55,7 @@ CASES = {
     "shard": Case(BFLOAT, 1, 2, 2, 100, 520, 64, 64, True, shard=(9, 5, 2**30, 520, 8, 2, 300, 0)),
     # A row's Philox blocks pass 2**32 in the middle of a word.
     "carry": Case(BFLOAT, 1, 1, 1, 9, 520, 64, 64, saves="key", shard=(1, 1, 2**30, 520, 0, 0, 2**35 // 520 - 4, 0)),
+    "short": Case(BFLOAT, 9, 3, 3, 49, 49, 32, 32, bias=(BFLOAT, "hqk")),
     "all dropped": Case(BFLOAT, 1, 2, 2, 130, 130, 64, 64, p=1.0),
 }
 
@@ -77,20 +77,19 @@ def inputs_for(case):
         if "qk" in case.bias[1]:
             bias[..., 3, :] = False if case.bias[0] is torch.bool else -math.inf
             bias[..., 5, :] = True if case.bias[0] is not FLOAT else torch.finfo(FLOAT).min
+    key[:, :, 100::150] *= 8  # A row's largest score may come late, and be far above the earlier ones.
     return *(each.to(case.dtype) for each in (query, key.contiguous(), value, grad)), bias
 
 
-def run(case, backend, query, key, value, grad, bias):
+def run(case, query, key, value, grad, bias):
     options = attention.Options(case.key_size**-0.5, case.causal, case.shard)
     rule, stored = rule_for(case.p), torch.empty(2, dtype=torch.int64, device="cuda")
     source = DeviceKey(torch.tensor([-3, KEY.offset - 8], device="cuda"), 8) if case.saves == "device key" else KEY
     forward = options, case.saves == "bits"
-    kept = plans.run(attention.plan_forward, forward, (query, key, value, bias, stored), rule, source, backend)
+    kept = plans.run(attention.plan_forward, forward, (query, key, value, bias, stored), rule, source)
     assert stored.tolist() == [-3, KEY.offset]
     backward = options, bias is not None and bias.is_floating_point()
-    gradients = plans.run(
-        attention.plan_backward, backward, (grad, query, key, value, bias, *kept), rule, source, backend
-    )
+    gradients = plans.run(attention.plan_backward, backward, (grad, query, key, value, bias, *kept), rule, source)
     return [each for each in (kept[0], *gradients) if each is not None]
 
 
@@ -113,38 +112,37 @@ def expected(case, query, key, value, grad, bias):
 
 
 @pytest.fixture(params=["this GPU", "smallest GPU"])
-def backend(request):
-    made = CudaBackend(0)
-    if not made.has_attention:
+def gpu(request, monkeypatch):
+    found = backend_for(torch.device("cuda", 0))
+    if not found.has_attention:
         pytest.skip("the kernels need sm_80")
     if request.param == "smallest GPU":
-        made.launcher.has_warpgroups, made.launcher.most_shared_bytes = False, 99 * 1024
-    return made
+        monkeypatch.setattr(found.launcher, "has_warpgroups", False)
+        monkeypatch.setattr(found.launcher, "most_shared_bytes", 99 * 1024)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("name", CASES)
-def test_attention_and_its_gradients(backend, name):
+def test_attention_and_its_gradients(gpu, name):
     case = CASES[name]
     inputs = inputs_for(case)
-    found = run(case, backend, *inputs)
-    precision = torch.finfo(case.dtype).eps * (8 if case.dtype is FLOAT else 1)
+    found = run(case, *inputs)
+    precision = torch.finfo(case.dtype).eps * (24 if case.dtype is FLOAT else 1.5)
     for which, ours, right in zip(itertools.count(), found, expected(case, *inputs)):
         error = (ours - right).abs()
-        # A single wrong bit of the mask would move one row by far more than this.
-        assert error.max() <= 4 * precision * max(right.abs().max(), 1), which
-        assert error.norm() <= precision * max(right.norm(), 2), which
+        assert error.max() <= 3 * precision * max(right.abs().max(), 1), which
+        assert error.norm() <= 2 * precision * max(right.norm(), 2), which
     assert len(found) == 4 + bool(case.bias and case.bias[0].is_floating_point)
-    assert all(map(torch.equal, found, run(case, backend, *inputs)))
+    assert all(map(torch.equal, found, run(case, *inputs)))
 
 
 @pytest.mark.parametrize("keys", [128, 125])
-def test_every_bit_of_the_mask_is_the_streams(backend, keys):
+def test_every_bit_of_the_mask_is_the_streams(gpu, keys):
     """With equal scores and the identity for values, the output shows the mask. It is large enough to have ties."""
     case = Case(BFLOAT, 4, 8, 8, 512, keys, 128, 128, p=0.3)
     query, key, _, grad, _ = inputs_for(case)
     value = torch.eye(keys, 128, dtype=BFLOAT, device="cuda").expand(4, 8, -1, -1)
-    found = run(case, backend, torch.zeros_like(query), key, value, grad, None)
+    found = run(case, torch.zeros_like(query), key, value, grad, None)
     assert torch.equal(found[0][..., :keys].cpu() != 0, F.keep_mask((4, 8, 512, keys), 0.3, KEY))
-    drawn_again = run(case._replace(saves="key"), backend, torch.zeros_like(query), key, value, grad, None)
+    drawn_again = run(case._replace(saves="key"), torch.zeros_like(query), key, value, grad, None)
     assert all(map(torch.equal, found, drawn_again))

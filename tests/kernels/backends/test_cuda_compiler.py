@@ -1,6 +1,7 @@
 """Compilation and its cache. None of this needs a GPU."""
 
 import itertools
+import random
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,9 @@ from typing import get_args
 import pytest
 import torch
 
+from c2dropout.kernels import attention
 from c2dropout.kernels.backends.cuda import variants
+from c2dropout.kernels.backends.cuda.attention.kernels import AttentionVariant, Pass
 from c2dropout.kernels.backends.cuda.dropout import fused, masking, norm, strided
 from c2dropout.kernels.backends.cuda.runtime import compiler
 from c2dropout.kernels.backends.jobs import ACTIVATIONS, CELLS, FUNCTIONS, GATED
@@ -96,6 +99,40 @@ def test_the_variants_compile(target):
     for variant, image in zip(every, images, strict=True):
         assert image.startswith(b"\x7fELF")
         assert variant.name.encode() in image
+
+
+def attention_variant(target, room, length, name, dtype, sizes, bias, causal, source, ragged, bias_gradient, sums):
+    bias = dtype if bias == "like the query" else bias
+    draws, indirect = source != "bits" or name == "forward", source == "device key"
+    options = causal, draws, indirect, ragged and draws, bias_gradient and bias in (dtype, torch.float32), sums
+    warpgroups = target == "sm_90a" and dtype is not torch.float32
+    return AttentionVariant(name, dtype, *sizes, bias, *options, warpgroups).fitted(room * 1024, length)
+
+
+ATTENTION = get_args(Pass), attention.DTYPES, [(8, 24), (64, 64), (80, 112), (128, 128)]
+BIASES = None, torch.bool, "like the query", torch.float32
+
+
+@pytest.mark.parametrize(("target", "room"), [("sm_80", 163), ("sm_86", 99), ("sm_90a", 227)])
+def test_attention_compiles(target, room):
+    others = ATTENTION[2], BIASES, BOTH, ("bits", "key", "device key"), BOTH, BOTH, BOTH
+    choose = random.Random(target).choice
+    for name, dtype in itertools.product(*ATTENTION[:2]):
+        kernel = attention_variant(target, room, choose([40, 999]), name, dtype, *map(choose, others)).kernel()
+        assert kernel.name.encode() in compiler.compile_cached(kernel.source, target)
+
+
+@pytest.mark.parametrize("target", ["sm_100", "sm_120", "compute_90"])
+def test_attention_compiles_for_gpus_after_hopper(target):
+    for name in get_args(Pass)[:3]:
+        kernel = attention_variant(target, 99, 999, name, torch.bfloat16, (64, 64), None, 1, "bits", 0, 0, 0).kernel()
+        assert kernel.name.encode() in compiler.compile_cached(kernel.source, target)
+
+
+def test_attention_has_tiles_for_the_smallest_gpu():
+    for length, *options in itertools.product([1, 999], *ATTENTION, BIASES):
+        variant = attention_variant("sm_86", 99, length, *options, False, "bits", False, False, False)
+        assert 0 < variant.shared_bytes <= 99 * 1024
 
 
 def test_every_generation_of_gpu_that_nvrtc_knows():

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from c2dropout.kernels.backends.cuda.attention.kernels import AttentionVariant, Pass
 from c2dropout.kernels.backends.cuda.runtime.launcher import Launcher
-from c2dropout.kernels.backends.cuda.variants import VECTOR_BYTES
+from c2dropout.kernels.backends.cuda.variants import VECTOR_BYTES, divisor
 from c2dropout.kernels.backends.jobs import AttentionGradients, AttentionJob
 from c2dropout.kernels.mask.key import DeviceKey
 from c2dropout.kernels.plans import Operand, Plan
 
-_WIDEST_TILE = 256
-# Neither depends on the GPU, so neither does the order of any sum.
-_CACHED_BYTES = 16 * 2**20
-_FEWEST_KEY_ROWS = 256 * 128
+_WIDEST_TILE = 128
+_CACHED_BYTES = 16 * 2**20  # What a GPU's cache can be expected to hold.
+_FEWEST_KEY_ROWS = 256 * 128  # Enough for two blocks on each multiprocessor of a large GPU.
 
 
 def forward(launcher: Launcher, plan: Plan, job: AttentionJob) -> None:
@@ -65,10 +64,10 @@ class _Launches:
 
     def __init__(self, launcher: Launcher, plan: Plan, job: AttentionJob) -> None:
         self._launcher, self._plan, self._job = launcher, plan, job
-        (batches, heads, queries, key_size), (_, key_heads, keys, value_size) = job.query.shape, job.value.shape
+        (_, heads, queries, key_size), (_, key_heads, keys, value_size) = job.query.shape, job.value.shape
         query, key, value = (_in_chunks(plan, each) for each in (job.query, job.key, job.value))
         self._sizes = key.shape[3], value.shape[3]
-        head_bytes = max(queries, keys) * sum(self._sizes) * key.dtype.itemsize
+        self._heads_in_cache = _CACHED_BYTES // (max(queries, keys) * sum(self._sizes) * key.dtype.itemsize)
         self.fields: dict[str, Any] = dict(
             query=_matrices(query),
             key=_matrices(key),
@@ -79,16 +78,14 @@ class _Launches:
             batch_step=job.place.batch,
             head_step=job.place.head,
             first_query=job.place.first_query,
-            batches=batches,
             heads=heads,
             queries=queries,
             keys=keys,
             key_size=key_size,
             value_size=value_size,
-            group=heads // key_heads,
+            group=_divisor(heads // key_heads),
             summed_batches=1,
             summed_heads=1,
-            together=min(max(_CACHED_BYTES // head_bytes, 1), 256) if job.causal else 1,
             scale=job.scale,
         )
         if job.mask is not None:
@@ -99,6 +96,7 @@ class _Launches:
     def add(self, name: Pass, bias_writer: Pass | None = None, **own_fields: Any) -> None:
         plan, job, fields = self._plan, self._job, self.fields | own_fields
         dtype, queries, keys = job.query.dtype, fields["queries"], fields["keys"]
+        length = keys if name == "key_gradient" else queries
         variant = AttentionVariant(
             name,
             dtype,
@@ -109,14 +107,20 @@ class _Launches:
             indirect=plan.key_type is DeviceKey,
             ragged=plan.draws and keys % 8 != 0,
             bias_gradient=name == bias_writer,
+            sums_heads=fields["summed_heads"] > 1,
             warpgroups=self._launcher.has_warpgroups and dtype is not torch.float32,
-        ).fitted(self._launcher.most_shared_bytes)
+        ).fitted(self._launcher.most_shared_bytes, length)
         rows, columns = variant.tiling[:2]
-        pieces = -(-(keys if name == "key_gradient" else queries) // rows)
-        pieces *= -(-keys // columns) if name == "bias_gradient" else 1
-        heads = fields["batches"] // fields["summed_batches"] * (fields["heads"] // fields["summed_heads"])
-        fields["together"] = max(min(fields["together"], 2**30 // pieces), 1)
-        self._launcher.launch(plan, variant, heads * pieces, fields)
+        pieces = -(-length // rows) * (-(-keys // columns) if name == "bias_gradient" else 1)
+        heads = fields["heads"] // fields["summed_heads"]
+        results = job.query.shape[0] // fields["summed_batches"] * heads
+        together = next((n for n in range(min(self._heads_in_cache, 128), 1, -1) if results % n == 0), 1)
+        fields.update(together=_divisor(together), pieces=_divisor(pieces), result_heads=_divisor(heads))
+        self._launcher.launch(plan, variant, results * pieces, fields)
+
+
+def _divisor(number: int) -> dict[str, int]:
+    return dict(number=number, **divisor(number, huge=False))
 
 
 def _matrices(operand: Operand) -> dict[str, Any]:

@@ -1,5 +1,5 @@
-// Attention's backward pass. Each gradient is summed by one block in its registers, so the order never varies. The price
-// is that each kernel makes the scores again.
+// Attention's backward pass. Each gradient is summed by one block in its registers, so the order never varies. The
+// price is that each kernel makes the scores again.
 //
 // With weights w, kept weights k, and e = output_grad @ value.T, the scores' gradient is scale * (k * e - w * delta).
 // There `scale` is the dropout's, and comes last. A query's delta is output_grad . output / scale.
@@ -18,34 +18,39 @@ C2D_FUNCTION float* terms_of(const AttentionJob& job, Head head, int term) {
 using Terms = float[2][kTerms];
 
 C2D_FUNCTION void make_terms(const AttentionJob& job, Head head, int first_query, Terms& terms) {
-  using Chunk = Vector<Element, kChunk / sizeof(Element)>;
-  constexpr int kCount = kChunk / sizeof(Element);
+  constexpr int kCount = kChunk / sizeof(Element), kChunks = kValueSize / kCount;
+  using Chunk = Vector<Element, kCount>;
+  float2 statistics[2];
+  float sums[2] = {};
+  // With no branch between them, all the loads are in flight together.
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int query = first_query + upper_row() + 8 * half;
-    float2 statistics{};
-    float sum = 0;
-    if (query < job.queries) {
-      statistics = reinterpret_cast<const float2*>(job.statistics)[head.number(job) * job.queries + query];
-      const auto* output = reinterpret_cast<const Chunk*>(head.of(job.output) + u64(query) * job.output.row);
-      const auto* grad = reinterpret_cast<const Chunk*>(head.of(job.output_grad) + u64(query) * job.output_grad.row);
+    const u32 query = min(first_query + upper_row() + 8 * half, job.queries - 1);
+    statistics[half] = reinterpret_cast<const float2*>(job.statistics)[head.number(job) * job.queries + query];
+    const auto* output = reinterpret_cast<const Chunk*>(head.of(job.output) + u64(query) * job.output.row);
+    const auto* grad = reinterpret_cast<const Chunk*>(head.of(job.output_grad) + u64(query) * job.output_grad.row);
 #pragma unroll
-      for (int n = 0; n < kValueSize / kCount; n += 4) {
-        if (n + lane() % 4 >= kValueSize / kCount) break;
-        float left[kCount], right[kCount];
-        unpack(Chunk(output[n + lane() % 4]), left), unpack(Chunk(grad[n + lane() % 4]), right);
+    for (int first = 0; first < kChunks; first += 4) {
+      const int chunk = first + lane() % 4;
+      float left[kCount], right[kCount], sum = 0;
+      unpack(Chunk(output[min(chunk, kChunks - 1)]), left), unpack(Chunk(grad[min(chunk, kChunks - 1)]), right);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) sum = fmaf(left[i], right[i], sum);
-      }
+      for (int i = 0; i < kCount; ++i) sum = fmaf(left[i], right[i], sum);
+      sums[half] += chunk < kChunks ? sum : 0;
     }
-    sum = row_sum(sum);
-    terms[half][kLogTotal] = kAdds ? statistics.y : statistics.x + statistics.y, terms[half][kTop] = statistics.x;
-    terms[half][kDelta] = job.draw.scale32 == 0 ? 0 : sum / job.draw.scale32;
+  }
+  const float unscale = job.draw.scale32 == 0 ? 0 : 1 / job.draw.scale32;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    terms[half][kLogTotal] = statistics[half].y + (kAdds ? 0 : statistics[half].x);
+    terms[half][kDelta] = row_sum(sums[half]) * unscale, terms[half][kTop] = statistics[half].x;
   }
 #pragma unroll
   for (int i = 0; i < 2 * kTerms; ++i) {
     const int query = first_query + upper_row() + 8 * (i % 2);
-    if (left_column() == 0 && query < padded_queries(job)) terms_of(job, head, i / 2)[query] = terms[i % 2][i / 2];
+    if (left_column() == 0 && query < padded_queries(job) && (kAdds || i / 2 != kTop)) {
+      terms_of(job, head, i / 2)[query] = query < job.queries ? terms[i % 2][i / 2] : 0;
+    }
   }
 }
 
@@ -64,20 +69,16 @@ struct QueryTiles {
   }
 };
 
+using QueryBits = SavedBits<kRows, kColumns>;
+
 // The gradient of a tile of scores whose rows are queries, less the dropout's scale.
 C2D_FUNCTION void score_gradient(const AttentionJob& job, const QueryTiles& rows, const KeyStage& columns,
-                                 const HeadMask& mask, const Terms& terms, int warp_row, int first_query, int first_key,
-                                 Scores& scores) {
+                                 const HeadMask& mask, QueryBits bits, const Terms& terms, int warp_row,
+                                 int first_query, int first_key, Scores& scores) {
   Scores effects;
-  u32 words[kMaskWords];
-  const auto fetch = [&] {
-#pragma unroll
-    for (int n = 0; n < kMaskWords; ++n) words[n] = mask.by_queries(first_query, first_key + 64 * n);
-  };
-  if (!kDraws) fetch();
   multiply_transposed(scores, rows.query, warp_row, columns.key);
   multiply_transposed(effects, rows.grad, warp_row, columns.value);
-  if (kDraws) fetch();
+  const KeptByQueries kept(mask, bits, warp_row, first_query, first_key);
   await<1>(scores);
   apply_bias<false>(scores, columns.bias, warp_row, job.scale);
   hide_keys(job, scores, first_query, first_key);
@@ -85,7 +86,7 @@ C2D_FUNCTION void score_gradient(const AttentionJob& job, const QueryTiles& rows
   for (int i = 0; i < kColumns / 2; ++i) {
     scores[i] = power_of_two(exponent(scores[i], job.scale, terms[half_of(i)][kTop], terms[half_of(i)][kLogTotal]));
   }
-  const KeptByQueries kept(words);
+  pin(scores);
   await(effects);
 #pragma unroll
   for (int i = 0; i < kColumns / 2; ++i) scores[i] *= (kept(i) ? effects[i] : 0) - terms[half_of(i)][kDelta];
@@ -101,16 +102,16 @@ C2D_FUNCTION void store_bias_gradient(const AttentionJob& job, const Scores& val
 // It runs first. With kBiasGradient it also writes the gradient of a bias that is not broadcast, where it sees keys.
 template <int kSharedBytes>
 C2D_FUNCTION void attention_query_gradient(const AttentionJob& job) {
-  constexpr int kTiles = QueryTiles::kBytes + kStages * KeyStage::kBytes;
-  static_assert(kTiles + Pipeline::kBytes == kSharedBytes);
-  const int pieces = parts(job.queries, kRows);
-  const Share share(job, pieces);
+  constexpr int kTiles = QueryTiles::kBytes + kStages * KeyStage::kBytes, kEnd = kTiles + kStages * QueryBits::kBytes;
+  static_assert(kEnd + Pipeline::kBytes == kSharedBytes);
+
+  const Share share(job);
   const Head head = share.head, of_keys = head.of_keys(job);
-  const int block_query = (pieces - 1 - share.piece) * kRows, warp_row = first_row_of_warp();
+  const int block_query = (job.pieces.number - 1 - share.piece) * kRows, warp_row = first_row_of_warp();
   const int first_query = block_query + warp_row, end = keys_of_team(job, block_query, warp_row);
+  const Pipeline pipeline(kEnd);
   const QueryTiles rows(0);
   rows.load(job, head, block_query);
-  const Pipeline pipeline(kTiles);
   const HeadMask mask(job, head);
 
   Terms terms;
@@ -118,21 +119,26 @@ C2D_FUNCTION void attention_query_gradient(const AttentionJob& job) {
   int loaded = 0, used = 0;
   const auto load = [&](u32 stage) {
     KeyStage(QueryTiles::kBytes, stage).load(job, head, of_keys, block_query, loaded);
+    mask.load(QueryBits{kTiles + stage * QueryBits::kBytes}, block_query, loaded);
     loaded += kColumns;
   };
   const auto prepare = [&] { make_terms(job, head, first_query, terms); };
-  pipeline.run(parts(keys_seen(job, block_query + kRows), kColumns), load, prepare, [&](u32 stage) {
+  const auto use = [&](u32 stage, auto meanwhile) {
     const KeyStage columns(QueryTiles::kBytes, stage);
     const int first_key = used;
     used += kColumns;
-    if (first_key >= end) return;
+    if (first_key >= end) return meanwhile();
     Scores scores;
-    score_gradient(job, rows, columns, mask, terms, warp_row, first_query, first_key, scores);
+    const QueryBits bits{kTiles + stage * QueryBits::kBytes};
+    score_gradient(job, rows, columns, mask, bits, terms, warp_row, first_query, first_key, scores);
     if (kBiasGradient) store_bias_gradient(job, scores, head, first_query, first_key);
-    Weights weights(scores);
+    Weights weights;
+    weights.set(scores);
     add_product(sums, weights, columns.key);
+    meanwhile();
     await(sums);
-  });
+  };
+  pipeline.run(parts(keys_seen(job, block_query + kRows), kColumns), load, prepare, use);
   const float factor = job.draw.scale32 * job.scale;
   store<Element>(sums, {factor, factor}, head.of(job.query_grad), job.query_grad.row, first_query, job.queries, 0,
                  job.key_size);
@@ -143,16 +149,17 @@ template <int kSharedBytes>
 C2D_FUNCTION void attention_bias_gradient(const AttentionJob& job) {
   using BiasTile = decltype(KeyStage::bias);
   constexpr int kStage = QueryTiles::kBytes + KeyStage::kBytes - BiasTile::kBytes;
-  constexpr int kTiles = BiasTile::kBytes + kStages * kStage;
-  static_assert(kTiles + Pipeline::kBytes == kSharedBytes);
+  constexpr int kTiles = BiasTile::kBytes + kStages * kStage, kEnd = kTiles + kStages * QueryBits::kBytes;
+  static_assert(kEnd + Pipeline::kBytes == kSharedBytes);
+
   const int across = parts(job.keys, kColumns), warp_row = first_row_of_warp();
-  const Share share(job, parts(job.queries, kRows) * across);
+  const Share share(job);
   const int block_query = share.piece / across * kRows, first_key = share.piece % across * kColumns;
   const int first_query = block_query + warp_row;
   const int count = first_key < keys_seen(job, block_query + kRows) ? job.summed_batches * job.summed_heads : 0;
   const BiasTile bias{0};
+  const Pipeline pipeline(kEnd);
   if (count) load_bias(job, bias, share.head, block_query, first_key);
-  const Pipeline pipeline(kTiles);
 
   const auto head_at = [&](int n) {
     return Head{share.head.batch + n / job.summed_heads, share.head.index + n % job.summed_heads};
@@ -166,8 +173,9 @@ C2D_FUNCTION void attention_bias_gradient(const AttentionJob& job) {
     rows.load(job, head, block_query);
     columns.key.load(of_keys.of(job.key), job.key.row, first_key, job.keys);
     columns.value.load(of_keys.of(job.value), job.value.row, first_key, job.keys);
+    HeadMask(job, head).load(QueryBits{kTiles + stage * QueryBits::kBytes}, block_query, first_key);
   };
-  pipeline.run(count, load, [] {}, [&](u32 stage) {
+  const auto use = [&](u32 stage, auto meanwhile) {
     const Head head = head_at(used++);
     const QueryTiles rows(bias.end() + stage * kStage);
     KeyStage columns(rows.grad.end(), 0);
@@ -178,10 +186,13 @@ C2D_FUNCTION void attention_bias_gradient(const AttentionJob& job) {
       terms[i % 2][i / 2] = terms_of(job, head, i / 2)[min(first_query + upper_row() + 8 * (i % 2), job.queries - 1)];
     }
     Scores scores;
-    score_gradient(job, rows, columns, HeadMask(job, head), terms, warp_row, first_query, first_key, scores);
+    const QueryBits bits{kTiles + stage * QueryBits::kBytes};
+    score_gradient(job, rows, columns, HeadMask(job, head), bits, terms, warp_row, first_query, first_key, scores);
+    meanwhile();
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) sums[i] += scores[i];
-  });
+  };
+  pipeline.run(count, load, [] {}, use);
   store_bias_gradient(job, sums, share.head, first_query, first_key);
 }
 
@@ -190,34 +201,48 @@ struct QueryStage {
   Tile<Element, kColumns, kKeySize> query;
   Tile<Element, kColumns, kValueSize> grad;
   Tile<Bias, kColumns, kRows> bias;
-  u32 terms;  // Those of all stages come after the tiles, which must start at multiples of 1024.
+  // These come after the tiles of all stages, which must start at multiples of 1024.
+  u32 terms;
+  SavedBits<kColumns, kRows> bits;
 
   static constexpr int kTiles = decltype(query)::kBytes + decltype(grad)::kBytes + decltype(bias)::kBytes;
-  static constexpr int kTermBytes = kTerms * kColumns * sizeof(float), kBytes = kTiles + kTermBytes;
+  static constexpr int kTermBytes = kTerms * kColumns * sizeof(float),
+                       kBytes = kTiles + kTermBytes + decltype(bits)::kBytes;
 
   C2D_FUNCTION QueryStage(u32 first, u32 stage)
       : query{first + stage * kTiles},
         grad{query.end()},
         bias{grad.end()},
-        terms(first + kStages * kTiles + stage * kTermBytes) {}
+        terms(first + kStages * kTiles + stage * (kBytes - kTiles)),
+        bits{terms + kTermBytes} {}
 
   C2D_FUNCTION void load(const AttentionJob& job, Head head, int first_query, int first_key) const {
     query.load(head.of(job.query), job.query.row, first_query, job.queries);
     grad.load(head.of(job.output_grad), job.output_grad.row, first_query, job.queries);
     load_bias(job, bias, head, first_query, first_key);
+    HeadMask(job, head).load(bits, first_query, first_key);
     static_assert(kTermBytes <= kThreads * kChunk);
-    if (threadIdx.x < (kAdds ? kTerms : kTop) * kColumns / 4) {
-      const int term = threadIdx.x / (kColumns / 4), first = first_query + threadIdx.x % (kColumns / 4) * 4;
-      start_copy(terms + threadIdx.x * kChunk, terms_of(job, head, term) + first, first < job.queries);
+    // The first warps have loaded the bits.
+    if (const u32 own = kThreads - 1 - threadIdx.x; own < (kAdds ? kTerms : kTop) * kColumns / 4) {
+      const int first = first_query + own % (kColumns / 4) * 4;
+      start_copy(terms + own * kChunk, terms_of(job, head, own / (kColumns / 4)) + first, first < job.queries);
     }
   }
+};
 
-  // Of the query in whose column a thread's value i is.
-  C2D_FUNCTION float term(int which, int i) const {
-    const auto* pairs = reinterpret_cast<const float2*>(shared_memory + terms);
-    const float2 pair = pairs[(which * kColumns + column_of(i)) / 2 + lane() % 4];
-    return i % 2 ? pair.y : pair.x;
+// One term for each of a thread's columns.
+class ColumnTerms {
+ public:
+  C2D_FUNCTION ColumnTerms(const QueryStage& stage, int term) {
+    const auto* own = reinterpret_cast<const float2*>(shared_memory + stage.terms) + term * kColumns / 2 + lane() % 4;
+#pragma unroll
+    for (int n = 0; n < kColumns / 8; ++n) pairs_[n] = own[4 * n];
   }
+
+  C2D_FUNCTION float operator()(int i) const { return i % 2 ? pairs_[i / 4].y : pairs_[i / 4].x; }
+
+ private:
+  float2 pairs_[kColumns / 8];
 };
 
 // The gradients of the keys and the values, over `summed_heads` of the heads that share them. With kBiasGradient, it
@@ -228,16 +253,16 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
   const Tile<Element, kRows, kValueSize> value{key.end()};
   constexpr int kTiles = key.kBytes + value.kBytes + kStages * QueryStage::kBytes;
   static_assert(kTiles + Pipeline::kBytes == kSharedBytes);
-  const Share share(job, parts(job.keys, kRows));
+  const Share share(job);
   const int block_key = share.piece * kRows, warp_row = first_row_of_warp(), first_key = block_key + warp_row;
   const int team_key = block_key + warp_row / kTeamRows * kTeamRows;
   const int begin = kCausal ? max(block_key - job.first_query, 0) / kColumns * kColumns : 0;
   const int count = begin < job.queries ? parts(job.queries - begin, kColumns) * job.summed_heads : 0;
+  const Pipeline pipeline(kTiles);
   if (count) {
     key.load(share.head.of_keys(job).of(job.key), job.key.row, block_key, job.keys);
     value.load(share.head.of_keys(job).of(job.value), job.value.row, block_key, job.keys);
   }
-  const Pipeline pipeline(kTiles);
 
   struct Place {
     Head head;
@@ -245,7 +270,8 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
   } loaded{share.head, begin}, used = loaded;
   const auto take = [&](Place& next) {
     const Place place = next;
-    if ((next.query += kColumns) >= job.queries) next.query = begin, ++next.head.index;
+    next.query += kColumns;
+    if (kSumsHeads && next.query >= job.queries) next.query = begin, ++next.head.index;
     return place;
   };
   float key_sums[key.kPadded / 2] = {}, value_sums[value.kPadded / 2] = {}, bias_sums[2] = {};
@@ -253,20 +279,17 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
     const Place place = take(loaded);
     QueryStage(value.end(), stage).load(job, place.head, place.query, block_key);
   };
-  pipeline.run(count, load, [] {}, [&](u32 stage) {
+  const auto use = [&](u32 stage, auto meanwhile) {
     const QueryStage columns(value.end(), stage);
     const Place place = take(used);
-    if (team_key >= keys_seen(job, place.query + kColumns)) return;
+    if (team_key >= keys_seen(job, place.query + kColumns)) return meanwhile();
     Scores scores, effects;
-    uint2 words[kMaskWords];
-    const auto fetch = [&] {
-#pragma unroll
-      for (int n = 0; n < kMaskWords; ++n) words[n] = HeadMask(job, place.head).by_keys(place.query + 64 * n, first_key);
-    };
-    if (!kDraws) fetch();
     multiply_transposed(scores, key, warp_row, columns.query);
-    if (kDraws) fetch();
+    // Drawing is best begun early, and reading late, when the bits take up no registers meanwhile.
+    KeptByKeys kept;
+    if (kDraws) kept.draw(HeadMask(job, place.head), place.query, first_key);
     multiply_transposed(effects, value, warp_row, columns.grad);
+    const ColumnTerms log_totals(columns, kLogTotal);
     await<1>(scores);
     apply_bias<true>(scores, columns.bias, warp_row, job.scale);
     // Column `diagonal` is the first query that sees the warp's first key.
@@ -276,30 +299,30 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
         if (column_of(i) - 8 * half_of(i) < diagonal + upper_row() - left_column()) scores[i] = -infinity();
       }
     }
+    const ColumnTerms tops(columns, kAdds ? kTop : kLogTotal);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i)
+      scores[i] = power_of_two(exponent(scores[i], job.scale, tops(i), log_totals(i)));
+    await(effects);
+    const ColumnTerms deltas(columns, kDelta);
+    if (!kDraws) kept.read(columns.bits, warp_row);
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
-      const float top = kAdds ? columns.term(kTop, i) : 0;
-      scores[i] = power_of_two(exponent(scores[i], job.scale, top, columns.term(kLogTotal, i)));
+      const float weight = scores[i];
+      scores[i] = kept(i) ? weight : 0;
+      effects[i] = fmaf(scores[i], effects[i], -weight * deltas(i));
+      if (kBiasGradient) bias_sums[half_of(i)] += effects[i];
     }
-    await(effects);
-#pragma unroll
-    for (int n = 0; n < kColumns / 8; ++n) {
-      const u32 bits = __shfl_sync(kAllLanes, HeadMask::joined(words[n / 8], first_key), n % 8 * 4 + lane() % 4);
-#pragma unroll
-      for (int i = 4 * n; i < 4 * n + 4; ++i) {
-        const float weight = scores[i];
-        scores[i] = bits >> upper_row() & 1 << (8 * half_of(i) + i % 2 * 16) ? weight : 0;
-        effects[i] = fmaf(scores[i], effects[i], -weight * columns.term(kDelta, i));
-        if (kBiasGradient) bias_sums[half_of(i)] += effects[i];
-      }
-    }
-    Weights kept(scores), gradient(effects);
-    add_product(value_sums, kept, columns.grad);
+    Weights weights, gradient;
+    weights.set(scores), gradient.set(effects);
+    add_product(value_sums, weights, columns.grad);
     add_product(key_sums, gradient, columns.query);
+    meanwhile();
     await(value_sums), await(key_sums);
-  });
+  };
+  pipeline.run(count, load, [] {}, use);
 
-  const Head target{share.head.batch, share.head.index / job.summed_heads};
+  const Head target{share.head.batch, kSumsHeads ? share.head.of_keys(job).index : share.head.index};
   const float gain = job.draw.scale32, factor = gain * job.scale;
   store<Element>(value_sums, {gain, gain}, target.of(job.value_grad), job.value_grad.row, first_key, job.keys, 0,
                  job.value_size);

@@ -1,13 +1,12 @@
 // What is done to a tile of scores: the bias, the causal mask and the dropout mask.
 //
-// A warp gets the dropout mask for 16 rows and 64 columns as one word in each lane, drawn or read, and its threads then
-// fetch their bits by shuffles. Drawing needs no memory, so it runs while the tensor cores are busy.
+// A warp draws the dropout mask for 16 rows and 64 columns as one word in each lane, and its threads then fetch their
+// bits by shuffles. That needs no memory, so it runs while the tensor cores are busy.
 #pragma once
 
 #include "products.cuh"
 
 constexpr float kLog2E = 1.4426950408889634f;
-constexpr int kMaskWords = parts(kColumns, 64);
 
 C2D_FUNCTION float infinity() { return __uint_as_float(0x7F800000u); }
 
@@ -18,6 +17,19 @@ C2D_FUNCTION float power_of_two(float exponent) {
 }
 
 C2D_FUNCTION int padded_queries(const AttentionJob& job) { return rounded_up(job.queries, 32); }
+
+// The saved bits of a tile, in shared memory: for each 32 keys, a word for each query.
+template <int kQueries, int kKeys>
+struct SavedBits {
+  static constexpr int kBytes = kDraws ? 0 : kQueries * kKeys / 8;
+
+  u32 start;
+
+  template <typename T>
+  C2D_FUNCTION T at(u32 query, u32 key) const {
+    return *reinterpret_cast<const T*>(shared_memory + start + 4 * (key / 32 * kQueries + query));
+  }
+};
 
 // One head's dropout mask.
 class HeadMask {
@@ -32,40 +44,46 @@ class HeadMask {
 
   C2D_FUNCTION const Stream& stream() const { return stream_; }
 
+  template <int kQueries, int kKeys>
+  C2D_FUNCTION void load(SavedBits<kQueries, kKeys> tile, int first_query, int first_key) const {
+    static_assert(tile.kBytes <= kThreads * kChunk);
+    const int query = first_query + threadIdx.x % (kQueries / 4) * 4,
+              key = first_key + threadIdx.x / (kQueries / 4) * 32;
+    if (kDraws || threadIdx.x * kChunk >= tile.kBytes) return;
+    start_copy(tile.start + threadIdx.x * kChunk, word(query, key), query < job_.queries && key < job_.keys);
+  }
+
   // For rows that are queries: a lane has one of them, and 32 keys.
-  template <bool kSaves = false>
-  C2D_FUNCTION u32 by_queries(int first_query, int first_key) const {
+  C2D_FUNCTION u32 draw_by_queries(int first_query, int first_key, bool saves) const {
     const int query = first_query + lane() % 16, key = first_key + lane() / 16 * 32;
-    const bool exists = query < padded_queries(job_) && key < job_.keys;
-    if (!kDraws) return exists ? __ldg(word(query, key)) : 0;
     const u32 bits = draw<4>(query, key);
-    if (kSaves && job_.bits && exists) *word(query, key) = bits;
+    if (saves && query < padded_queries(job_) && key < job_.keys) *word(query, key) = bits;
     return bits;
   }
 
-  // For rows that are keys: a lane has all 16 for two queries. `joined` makes a word of them, and may come much later.
-  C2D_FUNCTION uint2 by_keys(int first_query, int first_key) const {
+  // For rows that are keys: a lane has all 16, for two queries.
+  C2D_FUNCTION u32 draw_by_keys(int first_query, int first_key) const {
     const int query = first_query + 2 * lane();
-    if (kDraws) return make_uint2(draw<2>(query, first_key), draw<2>(query + 1, first_key));
-    const bool exists = query < job_.queries && first_key < job_.keys;
-    return exists ? __ldg(reinterpret_cast<const uint2*>(word(query, first_key))) : make_uint2(0, 0);
-  }
-
-  static C2D_FUNCTION u32 joined(uint2 both, int first_key) {
-    return __byte_perm(both.x, both.y, !kDraws && first_key & 16 ? 0x7632 : 0x5410);
+    return __byte_perm(draw<2>(query, first_key), draw<2>(query + 1, first_key), 0x5410);
   }
 
  private:
-  C2D_FUNCTION u32* word(u32 query, u32 key) const { return words_ + (u64(key / 32) * u32(padded_queries(job_)) + query); }
+  C2D_FUNCTION u32* word(u32 query, u32 key) const {
+    return words_ + query + u64(key / 32) * u32(padded_queries(job_));
+  }
 
   // The low 8 * kBlocks bits are those from this element on.
   template <int kBlocks>
   C2D_FUNCTION u32 draw(u32 query, u32 key) const {
-    const u64 index = start_ + u64(query) * u32(job_.keys) + key;
-    if constexpr (!kRagged) return draw_blocks<kBlocks, true>(stream_, index / 8);
-    if constexpr (kBlocks < 4) return draw_blocks<kBlocks + 1, true>(stream_, index / 8) >> index % 8;
-    const u32 front = draw_blocks<kBlocks, true>(stream_, index / 8);
-    return __funnelshift_r(front, draw_blocks<1, true>(stream_, index / 8 + kBlocks), index % 8);
+    const u64 row = start_ + u64(query) * u32(job_.keys), block = row / 8 + key / 8;
+    if constexpr (!kRagged) {
+      return draw_blocks<kBlocks, true>(stream_, block);
+    } else if constexpr (kBlocks < 4) {
+      return draw_blocks<kBlocks + 1, true>(stream_, block) >> row % 8;
+    } else {
+      const u32 front = draw_blocks<kBlocks, true>(stream_, block);
+      return __funnelshift_r(front, draw_blocks<1, true>(stream_, block + kBlocks), row % 8);
+    }
   }
 
   const AttentionJob& job_;
@@ -77,9 +95,14 @@ class HeadMask {
 // A thread's bits of a tile whose rows are queries.
 class KeptByQueries {
  public:
-  C2D_FUNCTION explicit KeptByQueries(const u32 (&own)[kMaskWords]) {
+  C2D_FUNCTION KeptByQueries(const HeadMask& mask, SavedBits<kRows, kColumns> saved, int warp_row, int first_query,
+                             int first_key, bool saves = false) {
+    const u32 own = kDraws ? mask.draw_by_queries(first_query, first_key, saves) : 0;
 #pragma unroll
-    for (int n = 0; n < kColumns / 16; ++n) words_[n] = __shfl_sync(kAllLanes, own[n / 4], upper_row() + n % 4 * 8);
+    for (int n = 0; n < kColumns / 16; ++n) {
+      words_[n] = kDraws ? __shfl_sync(kAllLanes, own, upper_row() + 8 * n)
+                         : saved.at<u32>(warp_row + upper_row() + n % 2 * 8, n / 2 * 32);
+    }
   }
 
   C2D_FUNCTION bool operator()(int i) const { return word_of(i) >> left_column() & 1 << column_of(i) % 32; }
@@ -105,6 +128,31 @@ class KeptByQueries {
   C2D_FUNCTION u32 word_of(int i) const { return words_[column_of(i) / 32 * 2 + half_of(i)]; }
 
   u32 words_[kColumns / 16];
+};
+
+// The same where the rows are keys.
+class KeptByKeys {
+ public:
+  C2D_FUNCTION void draw(const HeadMask& mask, int first_query, int first_key) {
+    const u32 own = mask.draw_by_keys(first_query, first_key);
+#pragma unroll
+    for (int n = 0; n < kColumns / 8; ++n) words_[n] = __shfl_sync(kAllLanes, own, 4 * n + lane() % 4);
+  }
+
+  C2D_FUNCTION void read(SavedBits<kColumns, kRows> saved, int warp_row) {
+#pragma unroll
+    for (int n = 0; n < kColumns / 8; ++n) {
+      const uint2 both = saved.at<uint2>(8 * n + left_column(), warp_row);
+      words_[n] = __byte_perm(both.x, both.y, warp_row % 32 ? 0x7632 : 0x5410);
+    }
+  }
+
+  C2D_FUNCTION bool operator()(int i) const {
+    return words_[i / 4] & 1 << upper_row() << (8 * half_of(i) + i % 2 * 16);
+  }
+
+ private:
+  u32 words_[kColumns / 8];
 };
 
 template <typename T>
@@ -135,9 +183,10 @@ C2D_FUNCTION void apply_bias(Scores& scores, BiasTile tile, int warp_row, float 
 
 template <typename BiasTile>
 C2D_FUNCTION void load_bias(const AttentionJob& job, BiasTile tile, Head head, int first_query, int first_key) {
-  const int first = first_key * job.bias_step;
   if constexpr (kHasBias) {
-    tile.load(head.of(job.bias) + first * sizeof(Bias), job.bias.row, first_query, job.queries, job.bias_columns - first);
+    const int first = first_key * job.bias_step;
+    tile.load(head.of(job.bias) + first * sizeof(Bias), job.bias.row, first_query, job.queries,
+              job.bias_columns - first);
   }
 }
 

@@ -16,12 +16,14 @@ using Bias = C2D_BIAS;  // NoBias, Allowed, Element or float.
 // The head sizes, rounded up to whole chunks.
 constexpr int kKeySize = C2D_KEY_SIZE, kValueSize = C2D_VALUE_SIZE;
 constexpr int kRows = C2D_ROWS, kColumns = C2D_COLUMNS, kThreads = 2 * kRows;
-constexpr int kStages = C2D_STAGES, kAhead = C2D_AHEAD;
+static_assert(kColumns == 32 || kColumns == 64);
+constexpr int kStages = C2D_STAGES;
 constexpr bool kCausal = C2D_CAUSAL;
 constexpr bool kDraws = C2D_DRAWS;        // If not, the mask is read from `bits`.
 constexpr bool kIndirect = C2D_INDIRECT;  // Whether the key is in the GPU's memory.
 constexpr bool kRagged = C2D_RAGGED;      // Whether a row of the mask may start inside a Philox block.
 constexpr bool kBiasGradient = C2D_BIAS_GRADIENT;
+constexpr bool kSumsHeads = C2D_SUMS_HEADS;  // Whether summed_heads is above 1.
 
 template <typename A, typename B>
 constexpr bool kSame = false;
@@ -37,6 +39,18 @@ struct Matrices {
   u32 row;
 };
 
+// As `divisor` in variants.py makes it.
+struct Divisor {
+  u32 number, magic, shift;
+
+  // Returns the remainder of `n`, which becomes the quotient.
+  __device__ __forceinline__ int take(u32& n) const {
+    const u32 whole = n;
+    n = quotient(n, magic, shift);
+    return whole - n * number;
+  }
+};
+
 struct AttentionJob {
   Draw draw;
   // Each row of an input starts at a multiple of 16 bytes, and is padded to one. Those of the results need not.
@@ -47,19 +61,19 @@ struct AttentionJob {
   u64* saved_key;
   u64 start, batch_step, head_step;  // As in MaskPlace.
   int first_query;
-  int batches, heads, queries, keys, key_size, value_size;
-  int group;         // The queries' heads for each of the keys'.
+  int heads, queries, keys, key_size, value_size;
+  Divisor group;     // The queries' heads for each of the keys'.
   int bias_columns;  // How many there are in memory.
   int bias_step;     // 0 if they are all alike, and otherwise 1.
   // So many batch entries and heads add to one block's result.
   int summed_batches, summed_heads;
-  int together;  // The heads whose blocks start in turn.
+  Divisor together, pieces, result_heads;  // As in Share.
   float scale;
 };
 
 #define C2D_FUNCTION __device__ __forceinline__
 
-C2D_FUNCTION constexpr int parts(int whole, int part) { return (whole + part - 1) / part; }
+C2D_FUNCTION constexpr int parts(u32 whole, u32 part) { return (whole + part - 1) / part; }
 C2D_FUNCTION constexpr int rounded_up(int number, int unit) { return parts(number, unit) * unit; }
 
 struct Head {
@@ -67,21 +81,24 @@ struct Head {
 
   C2D_FUNCTION char* of(const Matrices& all) const { return all.start + batch * all.batch + index * all.head; }
   C2D_FUNCTION i64 number(const AttentionJob& job) const { return i64(batch) * job.heads + index; }
-  C2D_FUNCTION Head of_keys(const AttentionJob& job) const { return {batch, int(u32(index) / job.group)}; }
+  C2D_FUNCTION Head of_keys(const AttentionJob& job) const {
+    return {batch, int(quotient(index, job.group.magic, job.group.shift))};
+  }
 };
 
-// Which of `count` pieces of which head a block takes. Neighbouring blocks share a head, and so find its tiles in the
-// cache. Causal blocks differ in length, and the pieces with low numbers must be the long ones: those of several heads
-// then start first, which leaves short ones to fill the end.
+// Which of the pieces of which head a block takes. Neighbouring blocks share a head, and so find its tiles in the
+// cache. Causal pieces differ in length, and those with low numbers must be the long ones. Several heads then start
+// `together`, which leaves short pieces to fill the end.
 struct Share {
   Head head;
   int piece;
 
-  C2D_FUNCTION Share(const AttentionJob& job, u32 count) {
-    const u32 heads = u32(job.heads) / job.summed_heads, first = blockIdx.x / (job.together * count) * job.together;
-    const u32 together = min(u32(job.together), gridDim.x / count - first), within = blockIdx.x - first * count;
-    const u32 own = first + within % together;
-    head = {int(own / heads), int(own % heads) * job.summed_heads}, piece = within / together;
+  C2D_FUNCTION explicit Share(const AttentionJob& job) {
+    u32 rest = blockIdx.x;
+    const int turn = kCausal ? job.together.take(rest) : 0;
+    piece = job.pieces.take(rest);
+    if (kCausal) rest = rest * job.together.number + turn;
+    head.index = job.result_heads.take(rest) * (kSumsHeads ? job.summed_heads : 1), head.batch = rest;
   }
 };
 

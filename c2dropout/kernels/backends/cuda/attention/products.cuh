@@ -15,21 +15,28 @@ using Scores = float[kColumns / 2];
 struct Weights {
   u32 words[kColumns / 2 * sizeof(Element) / 4];
 
-  C2D_FUNCTION explicit Weights(const Scores& values) {
-#pragma unroll
-    for (int i = 0; i < sizeof words / 4; ++i) {
-      words[i] = kIsFloat ? __float_as_uint(values[i]) : rounded_pair<Element>(values[2 * i], values[2 * i + 1]);
+  // Values i and i + 1, where i is even.
+  C2D_FUNCTION void set(int i, float left, float right) {
+    if constexpr (kIsFloat) {
+      words[i] = __float_as_uint(left), words[i + 1] = __float_as_uint(right);
+    } else {
+      words[i / 2] = rounded_pair<Element>(left, right);
     }
+  }
+
+  C2D_FUNCTION void set(const Scores& values) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 2) set(i, values[i], values[i + 1]);
   }
 };
 
 // Four squares of eight chunks. Each lane names one chunk.
 template <bool kTransposed = false>
 C2D_FUNCTION void load_squares(u32 (&words)[4], u32 chunk) {
-#define C2D_LOAD(form)                                                                \
+#define C2D_LOAD(form)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])       \
-               : "r"(shared_address(chunk))                                           \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(shared_address(chunk))                                               \
                : "memory")
   if constexpr (kTransposed) {
     C2D_LOAD(".trans");
@@ -62,17 +69,17 @@ C2D_FUNCTION void load_squares(u32 (&words)[4], u32 chunk) {
 #define C2D_START(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." C2D_PTX_TYPES " {" C2D_NAMES_##n "}, "
 
 // One step of 16 along the depth: from two tiles, and from registers and a tile whose rows are the depth.
-#define C2D_STEPS(n, a, b, c, d, e)                                                                            \
-  template <bool kAccumulates>                                                                                 \
-  C2D_FUNCTION void product_step(float (&sums)[n / 2], u64 left, u64 right) {                                  \
-    asm volatile(C2D_START(n) "%" #a ", %" #b ", %" #c ", 1, 1, 0, 0;"                                         \
-                 : C2D_SUMS_##n                                                                                \
-                 : "l"(left), "l"(right), "n"(int(kAccumulates)));                                             \
-  }                                                                                                            \
-  C2D_FUNCTION void product_step(float (&sums)[n / 2], const u32* left, u64 right) {                           \
-    asm volatile(C2D_START(n) "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e ", 1, 1, 1, 1;"                     \
-                 : C2D_SUMS_##n                                                                                \
-                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));                        \
+#define C2D_STEPS(n, a, b, c, d, e)                                                        \
+  template <bool kAccumulates>                                                             \
+  C2D_FUNCTION void product_step(float (&sums)[n / 2], u64 left, u64 right) {              \
+    asm volatile(C2D_START(n) "%" #a ", %" #b ", %" #c ", 1, 1, 0, 0;"                     \
+                 : C2D_SUMS_##n                                                            \
+                 : "l"(left), "l"(right), "n"(int(kAccumulates)));                         \
+  }                                                                                        \
+  C2D_FUNCTION void product_step(float (&sums)[n / 2], const u32* left, u64 right) {       \
+    asm volatile(C2D_START(n) "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e ", 1, 1, 1, 1;" \
+                 : C2D_SUMS_##n                                                            \
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));    \
   }
 C2D_STEPS(16, 8, 9, 10, 11, 12)
 C2D_STEPS(32, 16, 17, 18, 19, 20)
@@ -140,10 +147,11 @@ C2D_FUNCTION void await(float (&result)[kCount]) {
 
 // Adds the product of 16 rows, two chunks deep, and eight columns.
 C2D_FUNCTION void product_step(float* sums, const u32* left, u32 upper, u32 lower) {
-#define C2D_STEP(shape, types)                                                                                       \
-  asm("mma.sync.aligned." shape ".row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "          \
-      "{%0, %1, %2, %3};"                                                                                            \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                   \
+#define C2D_STEP(shape, types)                                     \
+  asm("mma.sync.aligned." shape ".row.col.f32." types              \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
+      "{%0, %1, %2, %3};"                                          \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(upper), "r"(lower))
   if constexpr (kIsFloat) {
     C2D_STEP("m16n8k8", C2D_PTX_TYPES);
@@ -237,5 +245,8 @@ C2D_FUNCTION void add_product(float (&sums)[Right::kPadded / 2], Weights& left, 
 
 template <int kLater = 0, int kCount>
 C2D_FUNCTION void await(float (&)[kCount]) {}
+
+template <int kCount>
+C2D_FUNCTION void pin(float (&)[kCount]) {}
 
 #endif

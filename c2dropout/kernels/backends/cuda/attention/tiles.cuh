@@ -12,9 +12,9 @@ C2D_FUNCTION u32 shared_address(u32 offset) { return u32(__cvta_generic_to_share
 
 // Copies a chunk without waiting, or writes zeros and reads nothing.
 C2D_FUNCTION void start_copy(u32 to, const void* from, bool exists) {
-  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
-                   shared_address(to)),
-               "l"(from), "r"(u32(exists)));
+  asm volatile(
+      "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(shared_address(to)),
+      "l"(from), "r"(u32(exists)));
 }
 
 // A matrix in shared memory, in the layout that Hopper's products read: panels one line wide, with each row's chunks
@@ -33,8 +33,8 @@ struct Tile {
     return start + index / 8 * kPanel + row * kLine + (index % 8 ^ row % 8) * kChunk;
   }
 
-  // What lies at (row + step, column + column_step). Constant steps cost little arithmetic. The first must be a multiple
-  // of 8, and the second must have no bit in common with `column`.
+  // What lies at (row + step, column + column_step). Constant steps cost little arithmetic. The first must be a
+  // multiple of 8, and the second must have no bit in common with `column`.
   template <typename Result = T>
   C2D_FUNCTION Result at(u32 row, u32 column, u32 step = 0, u32 column_step = 0) const {
     const u32 bytes = column * sizeof(T), more = column_step * sizeof(T);
@@ -47,83 +47,73 @@ struct Tile {
   C2D_FUNCTION void load(const char* matrix, u32 stride, int first_row, int rows, int columns = kWidth) const {
     constexpr int kAtOnce = kThreads / 8;
     const int own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;
+    const char* own = matrix + u64(u32(own_row)) * stride + own_chunk * kChunk;
 #pragma unroll
     for (int step = 0; step < kHeight; step += kAtOnce) {
       if (step + kAtOnce > kHeight && own_row + step >= kHeight) break;
-      const int row = first_row + own_row + step;
-      const char* from = matrix + own_chunk * kChunk + u64(u32(row)) * stride;
+      const char* from;  // Written in C++, the sum is taken apart, and its constant part is made again for each tile.
+      asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(first_row + step), "r"(stride), "l"(own));
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const int column = (8 * panel + own_chunk) * kPerChunk;
         const u32 to = chunk(own_row, own_chunk) + step * kLine + panel * kPanel;
-        if (column < kPadded) start_copy(to, from + panel * kLine, row < rows && column < columns);
+        if (column < kPadded)
+          start_copy(to, from + panel * kLine, own_row < rows - first_row - step && column < columns);
       }
     }
   }
 };
 
-// Hands kStages buffers round between loading and use. Every warp loads its part, kAhead tiles before it needs them.
-// With barriers in memory no warp waits for the others' arithmetic unless it is kStages - kAhead tiles in front. So they
-// drift apart, and one's products run during another's exponentials.
+// Hands kStages buffers round between loading and use. Every warp loads its part, kStages - 1 tiles before it needs
+// them. The barriers are in memory, so that a warp can pass one that the others have yet to reach. The warps thus drift
+// apart, and one's products run during another's exponentials.
 class Pipeline {
  public:
   static constexpr int kBytes = 16 * kStages;
 
   C2D_FUNCTION explicit Pipeline(u32 place) : barriers_(shared_address(place)) {
-#if !C2D_SYNC
-    if (threadIdx.x < 2 * kStages) {
-      const u32 arrivals = threadIdx.x < kStages ? kThreads : kThreads / kWarp;
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers_ + 8 * threadIdx.x), "r"(arrivals) : "memory");
+    if (threadIdx.x == 0) {
+#pragma unroll
+      for (int i = 0; i < 2 * kStages; ++i) {
+        const u32 arrivals = i < kStages ? kThreads : kThreads / kWarp;
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers_ + 8 * i), "r"(arrivals) : "memory");
+      }
     }
     __syncthreads();
-#endif
   }
 
-  // Calls load(stage) and use(stage) `count` times each. Copies that were started earlier arrive with the first.
-  // prepare() runs while that one is on its way.
+  // Calls load(stage) and use(stage, meanwhile) `count` times each. Copies that were started earlier arrive with the
+  // first tile, and prepare() runs while that is on its way. `use` must call meanwhile() once, when it has started its
+  // last product.
   template <typename Load, typename Prepare, typename Use>
   C2D_FUNCTION void run(int count, Load load, Prepare prepare, Use use) const {
-#if C2D_SYNC
-    u32 in = 0, out = 0;
-#pragma unroll 1
-    for (int i = 0; i < kStages - 1; ++i) {
-      if (i < count) load(in++);
-      asm volatile("cp.async.commit_group;");
-    }
-    prepare();
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-      __syncthreads();
-      if (i + kStages - 1 < count) load(in);
-      asm volatile("cp.async.commit_group;");
-      use(out);
-      in = in + 1 == kStages ? 0 : in + 1, out = out + 1 == kStages ? 0 : out + 1;
-    }
-#else
-    Turn loading{0, 1}, using_{0, 0};
+    constexpr bool kLoadsLate = kStages > 2;  // With fewer, the tile would be needed at once.
+    Turn loading{0, 1}, current{0, 0};
     const auto fill = [&] {
-      wait(barriers_ + 8 * (kStages + loading.stage), loading.phase);
       load(loading.stage);
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barriers_ + 8 * loading.stage) : "memory");
       loading.advance();
     };
-#pragma unroll 1
-    for (int i = 0; i < min(kAhead, count); ++i) fill();
+#pragma unroll
+    for (int i = 0; i < kStages - 1; ++i) {
+      if (i < count) fill();
+    }
     prepare();
 #pragma unroll 1
-    for (int left = count; left > 0; --left, using_.advance()) {
-      if (left > kAhead) fill();
-      wait(barriers_ + 8 * using_.stage, using_.phase);
-#if C2D_WARPGROUPS && C2D_FENCE
+    for (int left = count; left > 0; --left, current.advance()) {
+      const auto refill = [&](bool now) {
+        if (now && left >= kStages) wait(barriers_ + 8 * (kStages + loading.stage), loading.phase), fill();
+      };
+      refill(!kLoadsLate);
+      wait(barriers_ + 8 * current.stage, current.phase);
+#if C2D_WARPGROUPS
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
-      use(using_.stage);
+      use(current.stage, [&] { refill(kLoadsLate); });
       __syncwarp();
-      const u32 emptied = barriers_ + 8 * (kStages + using_.stage);
+      const u32 emptied = barriers_ + 8 * (kStages + current.stage);
       if (lane() == 0) asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(emptied) : "memory");
     }
-#endif
   }
 
  private:

@@ -50,7 +50,7 @@ def _headers() -> dict[bytes, bytes]:
 
 def compile_cached(source: str, target: str) -> bytes:
     """The image that the driver loads. A damaged cache entry is compiled again."""
-    options = [f"--gpu-architecture={target}".encode(), b"--std=c++17", b"--fmad=false"]
+    options = [f"--gpu-architecture={target}".encode(), b"--std=c++17", b"--fmad=false", b"-default-device"]
     identity = repr((source, _headers(), options, nvrtc_version())).encode()
     if (image := cache.read(identity)) is None:
         image = _compile(source, options, "CUBIN" if target.startswith("sm_") else "PTX")
