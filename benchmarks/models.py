@@ -1,6 +1,5 @@
 """Training steps of whole PyTorch models, forward and backward, with our dropout and with torch's."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 
@@ -8,16 +7,7 @@ import torch
 from torch import Tensor
 
 import c2dropout
-from benchmarks.timing import OURS, Comparison, Options, Within, Work, race, setting_of
-
-
-@contextlib.contextmanager
-def _accelerated() -> Iterator[None]:
-    handle = c2dropout.accelerate()
-    try:
-        yield
-    finally:
-        handle.remove()
+from benchmarks.timing import OURS, Comparison, Options, Within, Work, accelerated, race, setting_of
 
 
 def _step(model: torch.nn.Module, x: Tensor) -> None:
@@ -28,7 +18,7 @@ def _step(model: torch.nn.Module, x: Tensor) -> None:
 
 def _with_and_without(model: torch.nn.Module, x: Tensor) -> dict[str, Work]:
     step = functools.partial(_step, model, x)
-    return {OURS: Within(_accelerated, step), "torch": step}
+    return {OURS: Within(accelerated, step), "torch": step}
 
 
 def _peak_gibibytes(work: Work) -> float:

@@ -14,6 +14,7 @@ TABLES = {
     "large": ("functional", r".*: (2\^2[07] (bfloat16|float32), forward.*|dropout2d, 256 .*) / .*", *_BY_PEER),
     "small": ("sizes", _SMALL, "{form}", "{device}, {case}"),
     "fused": ("fused", r"(GPU: .*, with backward|CPU: .*) / .*", "{form}", "{device}, {peer}"),
+    "attention": ("attention", r"(?!.*, peak /).* / torch.*", *_BY_PEER),
     "models": ("models", r".*: (BERT|nn\.|Compiled.*fused attention /).*", *_BY_PEER),
     "nets": ("training convnets", r".* / (torch|Caffe2.*)", *_BY_PEER),
     "steps": ("nets", _STEPS, *_BY_PEER),

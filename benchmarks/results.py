@@ -17,6 +17,7 @@ SUITES = (
     "functional",
     "sizes",
     "fused",
+    "attention",
     "shards",
     "operators",
     "models",

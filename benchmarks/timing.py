@@ -3,11 +3,13 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+import c2dropout
 
 OURS = "c2dropout"
 P = 0.1
@@ -43,6 +45,15 @@ class Within:
 
 def setting_of(work: Work) -> contextlib.AbstractContextManager[object]:
     return work.setting() if isinstance(work, Within) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def accelerated() -> Iterator[None]:
+    handle = c2dropout.accelerate()
+    try:
+        yield
+    finally:
+        handle.remove()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from benchmarks import forms, report, results, sizes
+from benchmarks import attention, forms, report, results, sizes
 from benchmarks.timing import OURS, Comparison, Options, race
 from c2dropout.kernels import plans
 from tests.support import ROOT, run_python
@@ -47,6 +47,12 @@ def test_both_sides_of_a_form_compute_the_same_gradients(name, monkeypatch):
     x = torch.randn(2, 3, 4, 8, dtype=torch.float64)
     ours, theirs = forms.steps(dict(zip((OURS, "torch"), FORMS[name], strict=True)), x).values()
     torch.testing.assert_close(ours(), theirs())
+
+
+@pytest.mark.parametrize("case", attention.CASES["cpu"][4:7], ids=str)
+def test_attentions_entrants_compute_the_same_gradients(case):
+    step = attention.step(case, torch.device("cpu"))
+    torch.testing.assert_close(step(attention.ours, 1e-12), step(attention.theirs, 0.0), rtol=1e-4, atol=1e-4)
 
 
 def test_every_call_with_a_new_shape_is_planned(monkeypatch):

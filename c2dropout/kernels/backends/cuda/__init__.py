@@ -21,7 +21,6 @@ _MOST_SUMMED_ROWS = 1024  # A block would take too long over more, so they are f
 
 class CudaBackend:
     name = "nvrtc"
-    has_attention = False
 
     def __init__(self, device_index: int) -> None:
         self.launcher = Launcher(device_index)
