@@ -13,6 +13,7 @@ from c2dropout.kernels.backends.jobs import ACTIVATIONS
 from c2dropout.kernels.layers import elementwise
 from tests.fused_reference import TYPE_PAIRS
 from tests.kernels import test_layouts, test_shards
+from tests.kernels.backends import test_cpu_attention
 from tests.kernels.backends.emulated import EmulatedBackend
 from tests.kernels.conftest import Subject
 from tests.kernels.layers import test_elementwise, test_momentum, test_products, test_recurrent
@@ -88,6 +89,11 @@ def test_the_norm(subject, kind):
     for types, (rows, width) in itertools.product(TYPE_PAIRS, [(5, 3), (7, 64), (40, 1003)]):
         check_norm(subject, rows, width, types, kind, 0.3, Key(4))
         check_norm(subject, rows, width, types, kind, None, Key(4), (False, False, False))
+
+
+def test_attention(subject):
+    for case in test_cpu_attention.SAMPLES:
+        test_cpu_attention.check(subject.backend, case)
 
 
 @pytest.fixture

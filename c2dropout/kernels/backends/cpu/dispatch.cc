@@ -149,7 +149,7 @@ template <typename Work>
 void take_tasks(int64_t tasks, int64_t unit, bool in_runs, int threads, const Work& work) {
   const int64_t step = in_runs ? std::max<int64_t>(1, tasks / unit / (32 * threads)) * unit : 1;
   std::atomic<int64_t> next{0};
-  in_shares(threads, 1, tasks > 1 ? threads : 1, threads, [&](int64_t, int64_t) {
+  in_shares(threads, 1, tasks, threads, [&](int64_t, int64_t) {
     // No exception may leave a thread. One that has no memory leaves the tasks to the others.
     const std::unique_ptr<AttentionScratch> scratch(new (std::nothrow) AttentionScratch);
     for (int64_t at; scratch && (at = next.fetch_add(step)) < tasks;) work(at, std::min(at + step, tasks), *scratch);
@@ -157,7 +157,12 @@ void take_tasks(int64_t tasks, int64_t unit, bool in_runs, int threads, const Wo
   if (next < tasks) throw std::bad_alloc();
 }
 
-void run(const InstructionSet& isa, const AttentionJob& job, int threads) {
+// Each query's result is its own, so here the tiles may depend on the threads. Tall ones copy the keys less often.
+void run(const InstructionSet& isa, AttentionJob& job, int threads) {
+  for (job.tile_queries = kMostQueries;; job.tile_queries /= 2) {
+    job.tasks = job.batch * job.key_heads * job.group * ((job.queries + job.tile_queries - 1) / job.tile_queries);
+    if (threads == 1 || job.tasks >= 8 * threads || job.tile_queries == kStrip) break;
+  }
   take_tasks(job.tasks, 1, true, threads,
              [&](int64_t begin, int64_t end, AttentionScratch& scratch) { isa.attention(job, begin, end, scratch); });
 }

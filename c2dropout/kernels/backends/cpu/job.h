@@ -179,8 +179,8 @@ struct AttentionJob {
   int64_t first_query;
   int64_t batch, key_heads, group;  // Each head of the keys serves a group of the queries' heads.
   int64_t queries, keys, key_size, value_size;
-  int64_t tile_queries, tile_keys;  // Both passes must have the same `tile_keys`, which decides the order of the bits.
-  int64_t tasks;
+  int64_t tile_keys;            // Both passes must have the same, since it decides the order of the bits.
+  int64_t tile_queries, tasks;  // The forward pass chooses its own.
 };
 
 // Does tasks [begin, end).

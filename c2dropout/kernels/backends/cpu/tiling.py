@@ -1,6 +1,7 @@
 """Cuts attention into tasks, and fills in its jobs.
 
-The tiles decide the order of every sum. They depend only on the shapes, so any number of threads gives the same bits.
+The tiles chosen here decide the order of every sum. They depend only on the shapes, so any number of threads gives the
+same bits.
 """
 
 import math
@@ -25,9 +26,16 @@ def cost(job: AttentionJob) -> int:
 
 
 def forward_fields(plan: Plan, job: AttentionJob) -> dict[str, Any]:
-    heads = math.prod(job.query.shape[:2])
-    tile_queries = _tile_queries(job, heads)
-    return _fields(plan, job, tile_queries, heads * _count(job.query.shape[2], tile_queries))
+    batch, heads, queries, key_size = job.query.shape
+    _, key_heads, keys, value_size = job.value.shape
+    tensors = dict(query=job.query, key=job.key, value=job.value, mask=job.mask, output=job.output)
+    return {
+        **{name: _matrices(each) for name, each in tensors.items() if each},
+        **dict(statistics=job.statistics, bits=job.bits, draws=plan.draws, causal=job.causal, scale=job.scale),
+        **dict(zip(("start", "batch_step", "head_step", "first_query"), job.place, strict=True)),
+        **dict(batch=batch, key_heads=key_heads, group=heads // key_heads, queries=queries, keys=keys),
+        **dict(key_size=key_size, value_size=value_size, tile_keys=_tile_keys(job)),
+    }
 
 
 def backward_fields(plan: Plan, job: AttentionJob, gradients: AttentionGradients) -> dict[str, Any]:
@@ -36,7 +44,7 @@ def backward_fields(plan: Plan, job: AttentionJob, gradients: AttentionGradients
     tile_queries = _tile_queries(job, batch * heads * key_tiles)
     grid = batch, key_heads, _count(queries, tile_queries), key_tiles, heads // key_heads
     fields = dict(
-        forward=_fields(plan, job, tile_queries, math.prod(grid)),
+        forward=forward_fields(plan, job) | dict(tile_queries=tile_queries, tasks=math.prod(grid)),
         output=_matrices(gradients.output),
         query=_ordered_sum(plan, gradients.query, grid, [_KEYS]),
         key=_ordered_sum(plan, gradients.key, grid, [_QUERIES, _GROUP]),
@@ -59,10 +67,11 @@ def _tile_keys(job: AttentionJob) -> int:
 
 
 def _tile_queries(job: AttentionJob, other_tasks: int) -> int:
-    """Tall tiles copy the keys and values less often, but many cores need many tasks."""
+    """For the backward pass. Tall tiles copy the keys and values less often, but many cores need many tasks."""
     queries, strip = job.query.shape[2], structs.constant("cpu", "kStrip")
     fewest = _count(queries, structs.constant("cpu", "kMostQueries"))
-    tiles = max(fewest, min(_count(_ENOUGH_TASKS, other_tasks), queries // (2 * strip)))
+    wanted = 2 * _ENOUGH_TASKS if job.causal else _ENOUGH_TASKS  # Up to half of the causal tiles are empty.
+    tiles = max(fewest, min(_count(wanted, other_tasks), queries // (2 * strip)))
     return _count(queries, tiles * strip) * strip
 
 
@@ -70,20 +79,6 @@ def _matrices(operand: Operand) -> dict[str, Any]:
     strides = [step if size > 1 else 0 for size, step in zip(operand.shape, operand.strides, strict=True)]
     kind = dict(boolean=True) if operand.dtype is torch.bool else dict(dtype=DTYPES.index(operand.dtype))
     return dict(zip(("batch", "head", "row", "column"), strides, strict=True), data=operand, **kind)
-
-
-def _fields(plan: Plan, job: AttentionJob, tile_queries: int, tasks: int) -> dict[str, Any]:
-    batch, heads, queries, key_size = job.query.shape
-    _, key_heads, keys, value_size = job.value.shape
-    tensors = dict(query=job.query, key=job.key, value=job.value, mask=job.mask, output=job.output)
-    return {
-        **{name: _matrices(each) for name, each in tensors.items() if each},
-        **dict(statistics=job.statistics, bits=job.bits, draws=plan.draws, causal=job.causal, scale=job.scale),
-        **dict(zip(("start", "batch_step", "head_step", "first_query"), job.place, strict=True)),
-        **dict(batch=batch, key_heads=key_heads, group=heads // key_heads, queries=queries, keys=keys),
-        **dict(key_size=key_size, value_size=value_size, tile_queries=tile_queries, tile_keys=_tile_keys(job)),
-        "tasks": tasks,
-    }
 
 
 def _ordered_sum(plan: Plan, target: Operand, grid: tuple[int, ...], axes: list[int]) -> dict[str, Any]:

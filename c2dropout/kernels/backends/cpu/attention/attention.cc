@@ -45,10 +45,22 @@ C2D_INLINE float total(Floats values) {
 // It passes over a NaN in `a`, which reaches the result through the softmax's sum.
 C2D_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// exp(x) for x <= 0. Below 2^-64 it is zero: that is lost in any sum, and its products could be slow subnormals.
-C2D_INLINE Floats weight_of(Floats x) {
-  x *= 1.44269504f;
-  return bounded_power_of_two(x < -64.f ? spread(-127.f) : x);
+// Calls use(column, exp(score - maximum)) for each vector of a row. Below 2^-64 a weight is zero: it would be lost in
+// any sum, and its products could be subnormal, which is slow.
+template <int kCount = 4, typename Use>
+C2D_INLINE void for_weights(const float* scores, int64_t columns, float maximum, const Use& use, int64_t c = 0) {
+  for (; c + (kCount - 1) * kFloats < columns; c += kCount * kFloats) {
+    Floats weights[kCount];
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) {
+      const Floats exponent = (load(scores + c + i * kFloats) - maximum) * 1.44269504f;
+      weights[i] = exponent < -64.f ? spread(-127.f) : exponent;
+    }
+    raise_two_to(weights);
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) use(c + i * kFloats, weights[i]);
+  }
+  if constexpr (kCount > 1) for_weights<1>(scores, columns, maximum, use, c);
 }
 
 C2D_INLINE void scale_row(float* row, int64_t columns, float factor) {
@@ -105,11 +117,23 @@ class Head {
     return {keys.first, count};
   }
 
+  // A product over the head size. With few queries or keys, memory decides the time, so it is summed in pieces, which
+  // halves its error.
+  void dot(Product product) const {
+    constexpr int64_t kPiece = 32;
+    if (job_.queries >= 8 && job_.keys >= 16) return multiply(product);
+    for (int64_t rest = product.depth; rest > 0; rest -= kPiece) {
+      product.depth = at_most(rest, kPiece);
+      multiply(product);
+      product.left.data += kPiece, product.right = product.right.from(kPiece), product.adds = true;
+    }
+  }
+
   // The scores of a strip, with minus infinity as padding.
   void score(Range queries, Range keys, Block scaled_queries, Block key_columns, Block scores) const {
     const bool masked = job_.mask.data;
     if (masked) read(by_score(job_.mask, queries, keys), scores);
-    multiply({plain(scaled_queries), key_columns, scores, queries.count, job_.key_size, keys.count, masked});
+    dot({plain(scaled_queries), key_columns, scores, queries.count, job_.key_size, keys.count, masked});
     const int64_t padded = round_up(keys.count, kFloats);
     for (int64_t r = 0; r < queries.count; ++r) {
       const int64_t count = not_ahead(queries.first + r, keys);
@@ -136,11 +160,15 @@ class Head {
     if (saved) std::memcpy(saved, mask_, bytes);
   }
 
-  // A condition for a vector of the strip, from its element `position` on.
-  C2D_INLINE auto kept(uint64_t position) const {
+  // A condition for the vector at `column`, in the row of the strip that starts at bit `start` of its mask.
+  C2D_INLINE auto kept(uint64_t start, uint64_t column) const {
     uint32_t word;
-    std::memcpy(&word, mask_ + position / 8, sizeof word);
-    return lanes_of<float>(word >> position % 8);
+    std::memcpy(&word, mask_ + start / 8 + column / 8, sizeof word);
+    // Shifting the lanes' bits, and not the word, takes the shift out of a row's loop.
+    Bits lanes;
+    for (int i = 0; i < kFloats; ++i) lanes[i] = 1 << i;
+    lanes <<= start % 8 + (kFloats < 8 ? column % 8 : 0);
+    return (lanes & word) == lanes;
   }
 
  private:
@@ -187,15 +215,13 @@ void weigh(const Head& head, const Block scores, int64_t rows, int64_t columns, 
     decays[r] = maxima[r] - maximum, maxima[r] = maximum;
   }
   for (int64_t r = rows; r % kFloats; ++r) decays[r] = 0;
-  for (int64_t r = 0; r < rows; r += kFloats) store(decays + r, weight_of(load(decays + r)));
+  for_weights<1>(decays, rows, 0, [&](int64_t r, Floats weights) { store(decays + r, weights); });
   for (int64_t r = 0; r < rows; ++r) {
-    const float maximum = maxima[r];
     Floats sum{};
-    for (int64_t c = 0; c < columns; c += kFloats) {
-      const Floats weights = weight_of(load(scores[r] + c) - maximum);
+    for_weights(scores[r], columns, maxima[r], [&](int64_t c, Floats weights) {
       sum += weights;
-      store(scores[r] + c, head.kept(r * columns + c) ? weights : Floats{});
-    }
+      store(scores[r] + c, head.kept(r * columns, c) ? weights : Floats{});
+    });
     sums[r] = multiply_add(sums[r], spread(decays[r]), sum);
     scale_row(outputs[r], value_size, decays[r]);
   }
@@ -298,13 +324,13 @@ void normalise(const AttentionJob& job, const float* statistics, int64_t rows, c
 void differentiate(const Head& head, const Block scores, const Block gradients, int64_t rows, int64_t columns,
                    const float* statistics, const float* means) {
   for (int64_t r = 0; r < rows; ++r) {
-    const float maximum = statistics[2 * r], mean = means[r];
-    for (int64_t c = 0; c < columns; c += kFloats) {
-      const auto kept = head.kept(r * columns + c);
-      const Floats weights = weight_of(load(scores[r] + c) - maximum), gradient = load(gradients[r] + c);
+    const float mean = means[r];
+    for_weights(scores[r], columns, statistics[2 * r], [&](int64_t c, Floats weights) {
+      const auto kept = head.kept(r * columns, c);
+      const Floats gradient = load(gradients[r] + c);
       store(scores[r] + c, kept ? weights : Floats{});
       store(gradients[r] + c, weights * ((kept ? gradient : Floats{}) - mean));
-    }
+    });
   }
 }
 
@@ -345,7 +371,7 @@ void backward(const AttentionBackwardJob& all, const Task& task, const Blocks& b
     normalise(job, statistics, rows, outputs, gradients, means);
     head.take_mask(strip, seen);
     head.score(strip, seen, blocks.queries, blocks.key_columns, blocks.scores);
-    multiply({plain(gradients), blocks.value_columns, score_gradients, rows, value_size, columns, false});
+    head.dot({plain(gradients), blocks.value_columns, score_gradients, rows, value_size, columns, false});
     differentiate(head, blocks.scores, score_gradients, rows, columns, statistics, means);
     multiply({transposed(blocks.scores), gradients, value_gradients, columns, rows, value_size, true});
     multiply({transposed(score_gradients), blocks.queries, blocks.key_gradients, columns, rows, key_size, true});

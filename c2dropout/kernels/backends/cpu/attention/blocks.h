@@ -102,11 +102,12 @@ void transpose(const Block from, int64_t rows, int64_t columns, const Block to) 
 }
 
 // The sums of a product that stay in registers: so many rows of so many vectors.
-constexpr int kRows = 6;
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kVectors = 4;  // These have 32 registers.
+#if defined(__AVX512F__)
+constexpr int kRows = 6, kVectors = 4;
+#elif defined(__aarch64__)
+constexpr int kRows = 5, kVectors = 4;  // Each row's factor takes a register too, so a sixth would spill.
 #else
-constexpr int kVectors = 2;
+constexpr int kRows = 6, kVectors = 2;
 #endif
 
 // A product's left factor is read one float at a time, so it may have any strides.
@@ -162,8 +163,8 @@ C2D_INLINE void multiply_columns(const Product& product, int64_t column) {
   if constexpr (kWidth > 1) {
     if (product.columns - column <= (kWidth - 1) * kFloats) return multiply_columns<kWidth - 1>(product, column);
   }
-  // Fewer than four rows have too few sums to keep the multipliers busy, so eight are done as two fours.
-  const int64_t rows = product.rows, rest = rows % kRows == 2 && rows > 2 ? 8 : rows % kRows;
+  // Two rows have too few sums to keep the multipliers busy, so six and two are done as two fours.
+  const int64_t rows = product.rows, rest = kRows == 6 && rows % 6 == 2 && rows > 2 ? 8 : rows % kRows;
   if (rows > rest) multiply_rows<kRows, kWidth>(product, 0, rows - rest, column);
   if (rest & 12) multiply_rows<4, kWidth>(product, rows - rest, rows, column);
   if (rest & 2) multiply_rows<2, kWidth>(product, rows - rest % 4, rows, column);

@@ -26,21 +26,32 @@ using Bits = Register<uint32_t>::Type;
 C2D_INLINE Pack<float> magnitude(Pack<float> x) { return reinterpret<Pack<float>>(reinterpret<Bits>(x) & 0x7FFFFFFF); }
 
 // To two units in the last place, for x from -127, which gives zero, to 128, which gives infinity. A NaN stays one.
-C2D_INLINE Pack<float> bounded_power_of_two(Pack<float> x) {
+// Several packs go through the series together, to hide its latency.
+template <int kCount>
+C2D_INLINE void raise_two_to(Pack<float> (&x)[kCount]) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits. The 127 is the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127;
-  const Pack<float> rounded = x + kRounder, rest = x - (rounded - kRounder);
   // Taylor's series, whose terms are (ln 2)^n / n!.
   constexpr float kTerms[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f};
-  Pack<float> series = spread(1.5403530e-4f);
+  Pack<float> rounded[kCount], series[kCount];
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    rounded[i] = x[i] + kRounder, x[i] -= rounded[i] - kRounder, series[i] = spread(1.5403530e-4f);
+  }
 #pragma GCC unroll 6
-  for (const float term : kTerms) series = multiply_add(series, rest, spread(term));
-  return series * reinterpret<Pack<float>>(reinterpret<Bits>(rounded) << 23);
+  for (const float term : kTerms) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) series[i] = multiply_add(series[i], x[i], spread(term));
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) x[i] = series[i] * reinterpret<Pack<float>>(reinterpret<Bits>(rounded[i]) << 23);
 }
 
 C2D_INLINE Pack<float> power_of_two(Pack<float> x) {
   x = x < -127.f ? spread(-127.f) : x;
-  return bounded_power_of_two(x > 128.f ? spread(128.f) : x);
+  Pack<float> power[] = {x > 128.f ? spread(128.f) : x};
+  raise_two_to(power);
+  return power[0];
 }
 
 // In the same way, to a few units in the last place.
