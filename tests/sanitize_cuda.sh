@@ -43,7 +43,7 @@ eighth=$((($(nproc) + 7) / 8))
 run_tests memcheck $((5 * eighth)) cuda
 # Attention, the norm, the recurrent product and the loss have shared memory. They, the flat kernel and ragged shards
 # have shuffles.
-shared='test_attention_and_its_gradients or test_the_norm or test_wide_rows or test_products_by_steps or test_the_loss'
+shared='test_cuda_attention or test_the_norm or test_wide_rows or test_products_by_steps or test_the_loss'
 run_tests racecheck $eighth "$shared or test_the_fused_kernels_draw"
 run_tests synccheck $eighth "$shared or test_each_kind_of_run or test_any_alignment"
 

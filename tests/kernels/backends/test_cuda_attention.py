@@ -3,15 +3,17 @@
 import itertools
 import math
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 from c2dropout import functional as F
 from c2dropout.kernels import Key, attention, backend_for, plans, rule_for
+from c2dropout.kernels.backends.cuda import attention as launches
 from c2dropout.kernels.mask.key import DeviceKey
 
-pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")]
+pytestmark = pytest.mark.cuda
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
 KEY = Key(2**64 - 3, 2**40)
 
@@ -134,6 +136,19 @@ def test_attention_and_its_gradients(gpu, name):
         assert error.norm() <= 2 * precision * max(right.norm(), 2), which
     assert len(found) == 4 + bool(case.bias and case.bias[0].is_floating_point)
     assert all(map(torch.equal, found, run(case, *inputs)))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("fewest_rows", "turns"), [(1, 3), (2**30, 1)])
+@pytest.mark.parametrize("key_heads", [6, 3])
+def test_long_heads_take_turns_with_the_bits_or_draw_twice(gpu, monkeypatch, key_heads, fewest_rows, turns):
+    case = Case(BFLOAT, 2, 6, key_heads, 900 if key_heads == 6 else 610, 803, 8, 8, True)
+    inputs = inputs_for(case)
+    monkeypatch.setattr(launches, "_FEWEST_ROWS", fewest_rows)
+    kept = run(case, *inputs)
+    with mock.patch.object(launches._Launches, "add", autospec=True, side_effect=launches._Launches.add) as add:
+        assert all(map(torch.equal, kept, run(case._replace(saves="key"), *inputs)))
+    assert add.call_count == 1 + 2 * turns
 
 
 @pytest.mark.parametrize("keys", [128, 125])

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import types
 import unittest.mock
 
@@ -11,7 +12,7 @@ import torch
 from c2dropout import functional as F
 from c2dropout import kernels
 from c2dropout._warnings import PerformanceWarning
-from c2dropout.kernels import Key, _native, backends, plans
+from c2dropout.kernels import Key, _native, attention, backends, plans
 from c2dropout.kernels.backends.cuda import CudaBackend
 from c2dropout.kernels.backends.cuda.runtime import compiler, launcher
 from c2dropout.kernels.backends.portable import PortableBackend
@@ -139,6 +140,27 @@ def test_every_form_is_planned_for_a_gpu_and_its_kernels_compile(mock, monkeypat
     kinds = {type(getattr(each, "whole", each)).__name__ for each in kernels.backend_for(GPU).launcher.loaded}
     assert kinds == {f"{name}Variant" for name in ("Flat", "Mask", "Strided", "Fused", "Norm", "Sum")}
     assert all(0 < step.blocks < 2**31 for step in launches)
+
+
+@pytest.mark.parametrize(
+    ("shape", "key_heads", "turns"),
+    [((2, 12, 512, 64), 12, 1), ((4, 16, 8192, 64), 16, 3), ((8, 32, 8192, 128), 8, 3), ((1, 2, 2**17, 64), 2, 1)],
+)
+def test_attentions_backward_pass_is_planned_in_linear_memory(mock, monkeypatch, shape, key_heads, turns):
+    def described(slot, shape, dtype=torch.bfloat16):
+        strides = torch.empty(shape, device="meta").stride()
+        return dict(
+            slot=slot, dtype=dtype, device=GPU, shape=shape, strides=strides, size=math.prod(shape), contiguous=True
+        )
+
+    monkeypatch.setattr(compiler, "compile_cached", lambda source, target: source.encode())
+    of_keys = shape[0], key_heads, *shape[2:]
+    given = [described(*each) for each in [(2, shape), (3, shape), (4, of_keys), (5, of_keys)]]
+    given += [None, described(7, shape), described(8, (*shape[:3], 2), torch.float32), None]
+    made = plans._make_plan(attention.plan_backward, (attention.Options(0.1, True), False), given, Key, None)
+    inputs = 2 * (math.prod(shape) + 2 * math.prod(of_keys))
+    assert sum(isinstance(step, plans.Launch) for step in made.steps) == 2 * turns
+    assert inputs < sum(getattr(step, "result_bytes", 0) for step in made.steps) < 2.1 * inputs
 
 
 def expected(x):

@@ -12,11 +12,11 @@ from c2dropout.kernels.backends.cuda.runtime.launcher import Launcher
 from c2dropout.kernels.backends.cuda.variants import VECTOR_BYTES, divisor
 from c2dropout.kernels.backends.jobs import AttentionGradients, AttentionJob
 from c2dropout.kernels.mask.key import DeviceKey
-from c2dropout.kernels.plans import Operand, Plan
+from c2dropout.kernels.plans import Address, Operand, Plan
 
 _WIDEST_TILE = 128
 _CACHED_BYTES = 16 * 2**20  # What a GPU's cache can be expected to hold.
-_FEWEST_KEY_ROWS = 256 * 128  # Enough for two blocks on each multiprocessor of a large GPU.
+_FEWEST_ROWS = 256 * 128  # Enough for two blocks on each multiprocessor of a large GPU.
 
 
 def forward(launcher: Launcher, plan: Plan, job: AttentionJob) -> None:
@@ -24,14 +24,7 @@ def forward(launcher: Launcher, plan: Plan, job: AttentionJob) -> None:
 
 
 def backward(launcher: Launcher, plan: Plan, job: AttentionJob, gradients: AttentionGradients) -> None:
-    launches, bias = _Launches(launcher, plan, job), gradients.mask
-    (batches, heads, queries, _), (_, key_heads, keys, _) = job.query.shape, job.key.shape
-    launches.fields.update(
-        output=_matrices(_in_chunks(plan, job.output)),
-        output_grad=_matrices(_in_chunks(plan, gradients.output)),
-        terms=plan.new([batches, heads, 3, queries + -queries % 32], torch.float32),
-        bias_grad=bias and _matrices(bias),
-    )
+    bias, (batches, heads, queries, _), (_, key_heads, keys, _) = gradients.mask, job.query.shape, job.key.shape
     # Whichever kernel can add up the bias's gradient in its registers writes it.
     writer: Pass | None = None
     if bias is not None:
@@ -39,31 +32,57 @@ def backward(launcher: Launcher, plan: Plan, job: AttentionJob, gradients: Atten
         writer = "key_gradient" if bias.shape[2] == 1 else "bias_gradient" if is_shared else "query_gradient"
     if writer == "query_gradient" and job.causal:
         plan.call(Tensor.zero_, bias)
-    launches.add("query_gradient", writer, query_grad=_matrices(gradients.query))
-    if bias is not None and writer == "bias_gradient":
-        launches.add(writer, writer, summed_batches=batches // bias.shape[0], summed_heads=heads // bias.shape[1])
 
     # With few keys, one block for a whole group of heads would leave most of the GPU idle.
-    apart = heads > key_heads and (writer == "key_gradient" or batches * key_heads * keys < _FEWEST_KEY_ROWS)
-    wholes = dict(key_grad=gradients.key, value_grad=gradients.value)
-    parts = {
-        name: plan.new([batches, heads, *each.shape[2:]], each.dtype) if apart else each
-        for name, each in wholes.items()
-    }
-    if bias is not None and writer == "key_gradient":
-        wholes["bias_grad"], parts["bias_grad"] = bias, plan.new([batches, heads, 1, keys], torch.float32)
-    targets = {name: _matrices(each) for name, each in parts.items()}
-    launches.add("key_gradient", writer, summed_heads=1 if apart else heads // key_heads, **targets)
+    apart = heads > key_heads and (writer == "key_gradient" or batches * key_heads * keys < _FEWEST_ROWS)
+    wholes = dict(query_grad=gradients.query, key_grad=gradients.key, value_grad=gradients.value, bias_grad=bias)
+    parts, summed = dict(wholes), 1 if apart else heads // key_heads
+    if apart:
+        parts["key_grad"] = plan.new([batches, heads, *job.key.shape[2:]], job.key.dtype)
+        parts["value_grad"] = plan.new([batches, heads, *job.value.shape[2:]], job.key.dtype)
+    if writer == "key_gradient":
+        parts["bias_grad"] = plan.new([batches, heads, 1, keys], torch.float32)
+
+    launches = _Launches(launcher, plan, job, writer)
+    launches.fields.update(
+        {name: each and _matrices(each) for name, each in parts.items()},
+        output=_matrices(_in_chunks(plan, job.output)),
+        output_grad=_matrices(_in_chunks(plan, gradients.output)),
+        terms=plan.new([batches, heads, 3, queries + -queries % 32], torch.float32),
+    )
+    for turn, bits in _turns(plan, job, summed):
+        launches.add("query_gradient", turn, bits=bits)
+        launches.add("key_gradient", turn, bits=bits, summed_heads=summed)
+    if bias is not None and writer == "bias_gradient":
+        launches.add(writer, summed_batches=batches // bias.shape[0], summed_heads=heads // bias.shape[1])
     for name, whole in wholes.items():
         if parts[name] is not whole:
             plan.call(_add_up, parts[name], whole)
 
 
+def _turns(plan: Plan, job: AttentionJob, unit: int) -> list[tuple[range, Operand | Address | None]]:
+    """Runs of heads, counted through the batch in multiples of `unit`, and for each where the bits of head 0 would be.
+
+    If the bits were not kept, the first kernel draws them and leaves them for the second. The heads then take turns
+    with one buffer, which is no larger than the inputs. With too few heads for that, both kernels draw.
+    """
+    heads, queries, keys = job.query.shape[0] * job.query.shape[1], job.query.shape[2], job.key.shape[2]
+    head_bytes = -(-queries // 32) * -(-keys // 32) * 128
+    room = sum(each.size * each.dtype.itemsize for each in (job.query, job.key, job.value))
+    most = room // (head_bytes * unit) * unit
+    if not plan.draws or (most < heads and min(most * queries, most // unit * keys) < _FEWEST_ROWS):
+        return [(range(heads), job.bits)]
+    turns = -(-heads // most)
+    step = -(-heads // (turns * unit)) * unit
+    bits = plan.new([step * head_bytes], torch.uint8)
+    return [(range(n, min(n + step, heads)), Address(bits.slot, -n * head_bytes)) for n in range(0, heads, step)]
+
+
 class _Launches:
     """The kernels of one call, which share most of a job."""
 
-    def __init__(self, launcher: Launcher, plan: Plan, job: AttentionJob) -> None:
-        self._launcher, self._plan, self._job = launcher, plan, job
+    def __init__(self, launcher: Launcher, plan: Plan, job: AttentionJob, bias_writer: Pass | None = None) -> None:
+        self._launcher, self._plan, self._job, self._bias_writer = launcher, plan, job, bias_writer
         (_, heads, queries, key_size), (_, key_heads, keys, value_size) = job.query.shape, job.value.shape
         query, key, value = (_in_chunks(plan, each) for each in (job.query, job.key, job.value))
         self._sizes = key.shape[3], value.shape[3]
@@ -93,29 +112,32 @@ class _Launches:
             bias = _in_chunks(plan, job.mask, None if varies else min(keys, _WIDEST_TILE))
             self.fields.update(bias=_matrices(bias), bias_columns=bias.shape[3], bias_step=varies)
 
-    def add(self, name: Pass, bias_writer: Pass | None = None, **own_fields: Any) -> None:
+    def add(self, name: Pass, turn: range | None = None, **own_fields: Any) -> None:
+        """Launches a kernel for the heads in `turn`, or else for all."""
         plan, job, fields = self._plan, self._job, self.fields | own_fields
         dtype, queries, keys = job.query.dtype, fields["queries"], fields["keys"]
         length = keys if name == "key_gradient" else queries
+        draws = plan.draws and (name != "key_gradient" or fields["bits"] is None)
         variant = AttentionVariant(
             name,
             dtype,
             *self._sizes,
             bias=job.mask and job.mask.dtype,
             causal=job.causal,
-            draws=plan.draws,
-            indirect=plan.key_type is DeviceKey,
-            ragged=plan.draws and keys % 8 != 0,
-            bias_gradient=name == bias_writer,
+            draws=draws,
+            indirect=draws and plan.key_type is DeviceKey,
+            ragged=draws and keys % 8 != 0,
+            bias_gradient=name == self._bias_writer,
             sums_heads=fields["summed_heads"] > 1,
             warpgroups=self._launcher.has_warpgroups and dtype is not torch.float32,
         ).fitted(self._launcher.most_shared_bytes, length)
         rows, columns = variant.tiling[:2]
         pieces = -(-length // rows) * (-(-keys // columns) if name == "bias_gradient" else 1)
-        heads = fields["heads"] // fields["summed_heads"]
-        results = job.query.shape[0] // fields["summed_batches"] * heads
+        turn, summed = turn or range(math.prod(job.query.shape[:2])), fields["summed_batches"] * fields["summed_heads"]
+        results = len(turn) // summed
         together = next((n for n in range(min(self._heads_in_cache, 128), 1, -1) if results % n == 0), 1)
-        fields.update(together=_divisor(together), pieces=_divisor(pieces), result_heads=_divisor(heads))
+        divisors = dict(together=together, pieces=pieces, result_heads=fields["heads"] // fields["summed_heads"])
+        fields.update({field: _divisor(each) for field, each in divisors.items()}, first_result=turn.start // summed)
         self._launcher.launch(plan, variant, results * pieces, fields)
 
 

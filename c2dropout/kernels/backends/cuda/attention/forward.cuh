@@ -110,7 +110,7 @@ C2D_FUNCTION void attention_forward(const AttentionJob& job) {
     if (first_key >= end) return meanwhile();
     Scores scores;
     multiply_transposed(scores, query, warp_row, tiles.key);
-    const KeptByQueries kept(mask, {}, warp_row, first_query, first_key, job.bits);
+    const KeptByQueries kept(mask, {}, warp_row, first_query, first_key);
     await(scores);
     apply_bias<false>(scores, tiles.bias, warp_row, job.scale);
     hide_keys(job, scores, first_query, first_key);

@@ -53,11 +53,11 @@ class HeadMask {
     start_copy(tile.start + threadIdx.x * kChunk, word(query, key), query < job_.queries && key < job_.keys);
   }
 
-  // For rows that are queries: a lane has one of them, and 32 keys.
-  C2D_FUNCTION u32 draw_by_queries(int first_query, int first_key, bool saves) const {
+  // For rows that are queries: a lane has one of them, and 32 keys. It saves them if the job has bits.
+  C2D_FUNCTION u32 draw_by_queries(int first_query, int first_key) const {
     const int query = first_query + lane() % 16, key = first_key + lane() / 16 * 32;
     const u32 bits = draw<4>(query, key);
-    if (saves && query < padded_queries(job_) && key < job_.keys) *word(query, key) = bits;
+    if (job_.bits && query < padded_queries(job_) && key < job_.keys) *word(query, key) = bits;
     return bits;
   }
 
@@ -96,8 +96,8 @@ class HeadMask {
 class KeptByQueries {
  public:
   C2D_FUNCTION KeptByQueries(const HeadMask& mask, SavedBits<kRows, kColumns> saved, int warp_row, int first_query,
-                             int first_key, bool saves = false) {
-    const u32 own = kDraws ? mask.draw_by_queries(first_query, first_key, saves) : 0;
+                             int first_key) {
+    const u32 own = kDraws ? mask.draw_by_queries(first_query, first_key) : 0;
 #pragma unroll
     for (int n = 0; n < kColumns / 16; ++n) {
       words_[n] = kDraws ? __shfl_sync(kAllLanes, own, upper_row() + 8 * n)

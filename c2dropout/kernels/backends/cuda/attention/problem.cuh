@@ -57,7 +57,7 @@ struct AttentionJob {
   Matrices query, key, value, bias, output, output_grad, query_grad, key_grad, value_grad, bias_grad;
   float* statistics;  // For each query, the largest score and the log of the sum of the weights.
   float* terms;       // For each head, kTerms rows of padded length, which the first backward kernel leaves.
-  u32* bits;          // For each head and 32 keys, a word for each query. Forward, it may be null.
+  u32* bits;          // For each head and 32 keys, a word for each query. A kernel that draws may have none.
   u64* saved_key;
   u64 start, batch_step, head_step;  // As in MaskPlace.
   int first_query;
@@ -68,6 +68,7 @@ struct AttentionJob {
   // So many batch entries and heads add to one block's result.
   int summed_batches, summed_heads;
   Divisor together, pieces, result_heads;  // As in Share.
+  u32 first_result;
   float scale;
 };
 
@@ -98,6 +99,7 @@ struct Share {
     const int turn = kCausal ? job.together.take(rest) : 0;
     piece = job.pieces.take(rest);
     if (kCausal) rest = rest * job.together.number + turn;
+    rest += job.first_result;
     head.index = job.result_heads.take(rest) * (kSumsHeads ? job.summed_heads : 1), head.batch = rest;
   }
 };
