@@ -57,7 +57,7 @@ CASES = {
     "shard": Case(BFLOAT, 1, 2, 2, 100, 520, 64, 64, True, shard=(9, 5, 2**30, 520, 8, 2, 300, 0)),
     # A row's Philox blocks pass 2**32 in the middle of a word.
     "carry": Case(BFLOAT, 1, 1, 1, 9, 520, 64, 64, saves="key", shard=(1, 1, 2**30, 520, 0, 0, 2**35 // 520 - 4, 0)),
-    "short": Case(BFLOAT, 9, 3, 3, 49, 49, 32, 32, bias=(BFLOAT, "hqk")),
+    "short": Case(BFLOAT, 701, 3, 3, 49, 49, 32, 32, bias=(BFLOAT, "hqk")),
     "all dropped": Case(BFLOAT, 1, 2, 2, 130, 130, 64, 64, p=1.0),
 }
 

@@ -17,6 +17,7 @@ from c2dropout.kernels.plans import Address, Operand, Plan
 _WIDEST_TILE = 128
 _CACHED_BYTES = 16 * 2**20  # What a GPU's cache can be expected to hold.
 _FEWEST_ROWS = 256 * 128  # Enough for two blocks on each multiprocessor of a large GPU.
+_ENOUGH_BIAS_TILES = 1024
 
 
 def forward(launcher: Launcher, plan: Plan, job: AttentionJob) -> None:
@@ -42,6 +43,9 @@ def backward(launcher: Launcher, plan: Plan, job: AttentionJob, gradients: Atten
         parts["value_grad"] = plan.new([batches, heads, *job.value.shape[2:]], job.key.dtype)
     if writer == "key_gradient":
         parts["bias_grad"] = plan.new([batches, heads, 1, keys], torch.float32)
+    if bias is not None and writer == "bias_gradient":
+        summed_batches = _batches_for_a_block(bias, batches)
+        parts["bias_grad"] = plan.new([-(-batches // summed_batches), *bias.shape[1:]], torch.float32)
 
     launches = _Launches(launcher, plan, job, writer)
     launches.fields.update(
@@ -54,10 +58,16 @@ def backward(launcher: Launcher, plan: Plan, job: AttentionJob, gradients: Atten
         launches.add("query_gradient", turn, bits=bits)
         launches.add("key_gradient", turn, bits=bits, summed_heads=summed)
     if bias is not None and writer == "bias_gradient":
-        launches.add(writer, summed_batches=batches // bias.shape[0], summed_heads=heads // bias.shape[1])
+        launches.add(writer, summed_batches=summed_batches, summed_heads=heads // bias.shape[1])
     for name, whole in wholes.items():
         if parts[name] is not whole:
             plan.call(_add_up, parts[name], whole)
+
+
+def _batches_for_a_block(bias: Operand, batches: int) -> int:
+    """A small bias has too few tiles to fill a GPU, so its batch is summed in parts."""
+    tiles = bias.shape[1] * -(-bias.shape[2] // 64) * -(-bias.shape[3] // 64)
+    return -(-batches // max(_ENOUGH_BIAS_TILES // tiles, bias.shape[0]))
 
 
 def _turns(plan: Plan, job: AttentionJob, unit: int) -> list[tuple[range, Operand | Address | None]]:
@@ -83,7 +93,7 @@ class _Launches:
 
     def __init__(self, launcher: Launcher, plan: Plan, job: AttentionJob, bias_writer: Pass | None = None) -> None:
         self._launcher, self._plan, self._job, self._bias_writer = launcher, plan, job, bias_writer
-        (_, heads, queries, key_size), (_, key_heads, keys, value_size) = job.query.shape, job.value.shape
+        (batches, heads, queries, key_size), (_, key_heads, keys, value_size) = job.query.shape, job.value.shape
         query, key, value = (_in_chunks(plan, each) for each in (job.query, job.key, job.value))
         self._sizes = key.shape[3], value.shape[3]
         self._heads_in_cache = _CACHED_BYTES // (max(queries, keys) * sum(self._sizes) * key.dtype.itemsize)
@@ -97,6 +107,7 @@ class _Launches:
             batch_step=job.place.batch,
             head_step=job.place.head,
             first_query=job.place.first_query,
+            batches=batches,
             heads=heads,
             queries=queries,
             keys=keys,
@@ -133,10 +144,11 @@ class _Launches:
         ).fitted(self._launcher.most_shared_bytes, length)
         rows, columns = variant.tiling[:2]
         pieces = -(-length // rows) * (-(-keys // columns) if name == "bias_gradient" else 1)
-        turn, summed = turn or range(math.prod(job.query.shape[:2])), fields["summed_batches"] * fields["summed_heads"]
+        summed = fields["summed_heads"]
+        turn = turn or range(-(-fields["batches"] // fields["summed_batches"]) * fields["heads"])
         results = len(turn) // summed
         together = next((n for n in range(min(self._heads_in_cache, 128), 1, -1) if results % n == 0), 1)
-        divisors = dict(together=together, pieces=pieces, result_heads=fields["heads"] // fields["summed_heads"])
+        divisors = dict(together=together, pieces=pieces, result_heads=fields["heads"] // summed)
         fields.update({field: _divisor(each) for field, each in divisors.items()}, first_result=turn.start // summed)
         self._launcher.launch(plan, variant, results * pieces, fields)
 

@@ -92,10 +92,11 @@ C2D_FUNCTION void score_gradient(const AttentionJob& job, const QueryTiles& rows
   for (int i = 0; i < kColumns / 2; ++i) scores[i] *= (kept(i) ? effects[i] : 0) - terms[half_of(i)][kDelta];
 }
 
+template <typename T>
 C2D_FUNCTION void store_bias_gradient(const AttentionJob& job, const Scores& values, Head head, int query, int key) {
   if constexpr (kAdds) {
     const float factors[2] = {job.draw.scale32, job.draw.scale32};
-    store<Bias>(values, factors, head.of(job.bias_grad), job.bias_grad.row, query, job.queries, key, job.keys);
+    store<T>(values, factors, head.of(job.bias_grad), job.bias_grad.row, query, job.queries, key, job.keys);
   }
 }
 
@@ -131,7 +132,7 @@ C2D_FUNCTION void attention_query_gradient(const AttentionJob& job) {
     Scores scores;
     const QueryBits bits{kTiles + stage * QueryBits::kBytes};
     score_gradient(job, rows, columns, mask, bits, terms, warp_row, first_query, first_key, scores);
-    if (kBiasGradient) store_bias_gradient(job, scores, head, first_query, first_key);
+    if (kBiasGradient) store_bias_gradient<Bias>(job, scores, head, first_query, first_key);
     Weights weights;
     weights.set(scores);
     add_product(sums, weights, columns.key);
@@ -144,7 +145,8 @@ C2D_FUNCTION void attention_query_gradient(const AttentionJob& job) {
                  job.key_size);
 }
 
-// For a bias that batch entries or heads share. A block takes one tile of it, and walks over those.
+// For a bias that batch entries or heads share. A block takes one tile of it, walks over some of those, and writes its
+// sum as floats.
 template <int kSharedBytes>
 C2D_FUNCTION void attention_bias_gradient(const AttentionJob& job) {
   using BiasTile = decltype(KeyStage::bias);
@@ -156,13 +158,15 @@ C2D_FUNCTION void attention_bias_gradient(const AttentionJob& job) {
   const Share share(job);
   const int block_query = share.piece / across * kRows, first_key = share.piece % across * kColumns;
   const int first_query = block_query + warp_row;
-  const int count = first_key < keys_seen(job, block_query + kRows) ? job.summed_batches * job.summed_heads : 0;
+  const int first_batch = share.head.batch * job.summed_batches,
+            batches = min(job.summed_batches, job.batches - first_batch);
+  const int count = first_key < keys_seen(job, block_query + kRows) ? batches * job.summed_heads : 0;
   const BiasTile bias{0};
   const Pipeline pipeline(kEnd);
   if (count) load_bias(job, bias, share.head, block_query, first_key);
 
   const auto head_at = [&](int n) {
-    return Head{share.head.batch + n / job.summed_heads, share.head.index + n % job.summed_heads};
+    return Head{first_batch + n / job.summed_heads, share.head.index + n % job.summed_heads};
   };
   Scores sums = {};
   int loaded = 0, used = 0;
@@ -193,7 +197,7 @@ C2D_FUNCTION void attention_bias_gradient(const AttentionJob& job) {
     for (int i = 0; i < kColumns / 2; ++i) sums[i] += scores[i];
   };
   pipeline.run(count, load, [] {}, use);
-  store_bias_gradient(job, sums, share.head, first_query, first_key);
+  store_bias_gradient<float>(job, sums, share.head, first_query, first_key);
 }
 
 // What a block whose rows are keys loads for each tile. Queries past the end are zeros, and so add nothing.
@@ -206,8 +210,8 @@ struct QueryStage {
   SavedBits<kColumns, kRows> bits;
 
   static constexpr int kTiles = decltype(query)::kBytes + decltype(grad)::kBytes + decltype(bias)::kBytes;
-  static constexpr int kTermBytes = kTerms * kColumns * sizeof(float),
-                       kBytes = kTiles + kTermBytes + decltype(bits)::kBytes;
+  static constexpr int kTermBytes = kTerms * kColumns * sizeof(float);
+  static constexpr int kBytes = kTiles + kTermBytes + decltype(bits)::kBytes;
 
   C2D_FUNCTION QueryStage(u32 first, u32 stage)
       : query{first + stage * kTiles},
@@ -301,8 +305,9 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
     }
     const ColumnTerms tops(columns, kAdds ? kTop : kLogTotal);
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i)
+    for (int i = 0; i < kColumns / 2; ++i) {
       scores[i] = power_of_two(exponent(scores[i], job.scale, tops(i), log_totals(i)));
+    }
     await(effects);
     const ColumnTerms deltas(columns, kDelta);
     if (!kDraws) kept.read(columns.bits, warp_row);

@@ -47,8 +47,8 @@ class HeadMask {
   template <int kQueries, int kKeys>
   C2D_FUNCTION void load(SavedBits<kQueries, kKeys> tile, int first_query, int first_key) const {
     static_assert(tile.kBytes <= kThreads * kChunk);
-    const int query = first_query + threadIdx.x % (kQueries / 4) * 4,
-              key = first_key + threadIdx.x / (kQueries / 4) * 32;
+    const int query = first_query + threadIdx.x % (kQueries / 4) * 4;
+    const int key = first_key + threadIdx.x / (kQueries / 4) * 32;
     if (kDraws || threadIdx.x * kChunk >= tile.kBytes) return;
     start_copy(tile.start + threadIdx.x * kChunk, word(query, key), query < job_.queries && key < job_.keys);
   }
@@ -205,14 +205,14 @@ C2D_FUNCTION void hide_keys(const AttentionJob& job, Scores& scores, int first_q
   }
 }
 
-// A score's weight is 2^(its exponent). Without an added bias, the scale and the change of base are one factor, and the
-// maximum `top` has that factor in it. A bias may be the lowest float, which no factor may touch, and beside which
+// A score's weight is 2^(its exponent). Without an added bias, the scale and the change of base are one factor, and
+// `top` has that factor in it. A bias may be the lowest float, which no factor may touch, and beside which
 // `log_total` would be lost.
 C2D_FUNCTION float exponent(float score, float scale, float top) {
   return kAdds ? (score - top) * kLog2E : fmaf(score, scale * kLog2E, -top);
 }
 
-// The same, normalised. Without an added bias, `log_total` must have the maximum in it.
+// The same, normalised. Without an added bias, `log_total` must have the top in it.
 C2D_FUNCTION float exponent(float score, float scale, float top, float log_total) {
   return kAdds ? fmaf(score - top, kLog2E, -log_total) : fmaf(score, scale * kLog2E, -log_total);
 }

@@ -55,13 +55,13 @@ struct AttentionJob {
   Draw draw;
   // Each row of an input starts at a multiple of 16 bytes, and is padded to one. Those of the results need not.
   Matrices query, key, value, bias, output, output_grad, query_grad, key_grad, value_grad, bias_grad;
-  float* statistics;  // For each query, the largest score and the log of the sum of the weights.
+  float* statistics;  // For each query, the top score and the log of the sum of the weights.
   float* terms;       // For each head, kTerms rows of padded length, which the first backward kernel leaves.
   u32* bits;          // For each head and 32 keys, a word for each query. A kernel that draws may have none.
   u64* saved_key;
   u64 start, batch_step, head_step;  // As in MaskPlace.
   int first_query;
-  int heads, queries, keys, key_size, value_size;
+  int batches, heads, queries, keys, key_size, value_size;
   Divisor group;     // The queries' heads for each of the keys'.
   int bias_columns;  // How many there are in memory.
   int bias_step;     // 0 if they are all alike, and otherwise 1.
