@@ -4,7 +4,9 @@ The operands are (batch, heads, length, head size), with any strides. The keys a
 queries. The attention mask has four axes too, and any of them may have size 1.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -20,6 +22,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_HEAD = 128
 LONGEST = 2**30
 SMALLEST_SCALE, LARGEST_SCALE = 2.0**-100, 2.0**100
+_MOST_SCORES = 2**53  # Expanded operands could ask for results whose bytes overflow an int64.
 
 _Shaped = Operand | Tensor
 
@@ -59,14 +62,27 @@ def statistics_shape(query: _Shaped) -> tuple[int, ...]:
     return *query.shape[:3], 2
 
 
-def dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, ...]:
+def dense_strides(
+    shape: tuple[int, ...], like: tuple[int, ...], holds: Callable[[Any], bool] = bool
+) -> tuple[int, ...]:
     """The last axis is fastest, and the others are in the order of the strides `like`.
 
-    So the result for a projection's transposed view is contiguous once it is transposed back.
+    So the result for a projection's transposed view is contiguous once it is transposed back. `holds` decides a
+    comparison, and for symbolic sizes that depend on data it may say no where it cannot tell.
     """
+
+    def is_slower(first: int, second: int) -> bool:
+        larger, smaller = like[first], like[second]
+        if holds(larger == smaller) or holds(larger < smaller):
+            return False
+        return holds(larger > smaller) or holds(smaller == 0) or holds(larger % smaller == 0)
+
+    def compare(first: int, second: int) -> int:
+        return is_slower(second, first) - is_slower(first, second)
+
     # The stride of an axis of size 1 decides nothing: a compiler and the kernels may see different ones.
-    is_expanded = any(like[axis] == 0 and shape[axis] != 1 for axis in range(3))
-    order = [0, 1, 2] if is_expanded else sorted(range(3), key=lambda axis: -like[axis])
+    is_expanded = any(holds(like[axis] == 0) and not holds(shape[axis] == 1) for axis in range(3))
+    order = [0, 1, 2] if is_expanded else sorted(range(3), key=functools.cmp_to_key(compare))
     return *(math.prod([shape[later] for later in order[order.index(axis) + 1 :]]) * shape[3] for axis in range(3)), 1
 
 
@@ -95,6 +111,8 @@ def check(
             f"{list(value.shape)}"
         )
     whole = mask_shape(query, key)
+    if math.prod(whole) >= _MOST_SCORES:
+        raise ValueError(f"there must be fewer than 2**53 scores, got {list(whole)}")
     if mask is not None:
         if mask.dtype not in (torch.bool, torch.float32, query.dtype) or mask.device != query.device:
             raise TypeError(f"the mask must be bool, float32 or like the query, got {operands.describe(mask)}")

@@ -49,7 +49,7 @@ CALLS = {
     "causal": lambda f, q, k, v: f(q, k, v, None, P, True, scale=0.3),
     "causal bias": lambda f, q, k, v: f(q, k, v, CAUSAL, P),
     "grouped": lambda f, q, k, v: f(q, k[:, :2], v[:, :2], dropout_p=P, enable_gqa=True),
-    "short mask": lambda f, q, k, v: f(q, k, v, k[0, 0, :, 0] > 0, P),
+    "short mask": lambda f, q, k, v: f(q, k, v, k[0, :1, :, 0] > 0, P),
     "three axes": lambda f, q, k, v: f(q[0], k[0], v[0], dropout_p=P),
 }
 

@@ -263,6 +263,12 @@ def test_meta_tensors():
     assert torch.autograd.grad(output.sum(), key)[0].shape == key.shape
 
 
+def test_more_scores_than_any_memory_holds():
+    one = torch.ones(1, 1, 1, 1)
+    with pytest.raises(ValueError, match=r"fewer than 2\*\*53 scores"):
+        attend(one.expand(2**20, 2**20, 2**20, 1), one, one, dropout_p=P)
+
+
 def freed(*shape):
     tensor = torch.ones(shape)
     tensor.untyped_storage().resize_(0)

@@ -247,6 +247,18 @@ class TestCompiled:
             actual = outcome(traced(function, dynamic=dynamic), tensors, causal_bias)
         assert_near(actual, outcome(function, tensors, causal_bias))
 
+    @pytest.mark.parametrize("axis", [0, 1], ids=["batch", "length"])
+    def test_a_size_that_depends_on_data(self, axis):
+        def function(x, chosen):
+            rows = x.index_select(axis, chosen.nonzero()[:, 0]).transpose(1, 2)
+            output = attend(rows, rows, rows, None, P, dropout_key=KEY)
+            return output.transpose(1, 2).view(rows.shape[0], rows.shape[2], 64)
+
+        tensors = torch.randn(5, 5, 4, 16, requires_grad=True), torch.tensor([True, False, True, True, False])
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), fusing():
+            actual = outcome(traced(function), tensors)
+        assert_near(actual, outcome(function, tensors))
+
     def test_separate_operators_warn_here_too(self):
         with pytest.warns(PerformanceWarning, match="float64"):
             check(operands("cpu", torch.float64), function=traced(attend), is_causal=True)

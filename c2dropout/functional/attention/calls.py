@@ -76,7 +76,7 @@ def checked_call(query: Any, key: Any, value: Any, mask: Any, is_causal: Any, sc
     """Also applies autocast."""
     for role, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa)):
         if type(flag) is not bool:
-            raise TypeError(f"{NAME}: {role} must be a bool, got {type(flag).__name__}")
+            raise TypeError(f"{NAME}: {role} must be a bool, got {flag!r}")
     diagonal = 0 if is_causal else None
     if is_causal_bias(mask):
         if is_causal:
@@ -144,14 +144,15 @@ def padded(shape: Sequence[int], rank: int, filler: int = 1) -> tuple[int, ...]:
 
 
 def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    """Equality comes first, here and below: a compiler knows that even of a size that depends on data."""
     fits = len(shape) <= len(whole)
-    return fits and all(size == 1 or size == full for size, full in zip(padded(shape, len(whole)), whole, strict=True))
+    return fits and all(size == full or size == 1 for size, full in zip(padded(shape, len(whole)), whole, strict=True))
 
 
 def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
     """Their common shape, if they have one."""
     rank = max(len(first), len(second))
-    return tuple([b if a == 1 else a for a, b in zip(padded(first, rank), padded(second, rank), strict=True)])
+    return tuple([a if a == b or a != 1 else b for a, b in zip(padded(first, rank), padded(second, rank), strict=True)])
 
 
 def _shape_of_scores(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:

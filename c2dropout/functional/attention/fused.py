@@ -48,7 +48,13 @@ def plan_eagerly(
 
 
 def is_empty(call: Call) -> bool:
-    return any(each.numel() == 0 for each in (call.query, call.key, call.value))
+    """A size that depends on data counts as positive in compiled code, and the operator raises if it is not."""
+    answers = [each.numel() == 0 for each in (call.query, call.key, call.value)]
+    if is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_or_false  # It is slow to import.
+
+        answers = [guard_or_false(each) for each in answers]
+    return any(answers)
 
 
 def has_larger_value(call: Call) -> bool:

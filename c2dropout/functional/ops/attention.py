@@ -116,7 +116,9 @@ def _forward(
 
 
 def _fake_like(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return like.new_empty_strided(shape, attention.dense_strides(shape, like.stride()))
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It is slow to import.
+
+    return like.new_empty_strided(shape, attention.dense_strides(shape, like.stride(), guard_or_false))
 
 
 def _fake_forward(query: Tensor, key: Tensor, value: Tensor, _: Any, __: Any, ___: Any, save: str, *____: Any) -> Any:
