@@ -1,6 +1,5 @@
 """The override for torch's attention. It takes only the calls with dropout that our kernels fuse."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,12 +12,11 @@ from c2dropout.functional import eager
 from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.functional.attention import calls, fused
 from c2dropout.functional.attention.function import attend
+from c2dropout.functional.ops.attention import bits_to_keep
 from c2dropout.functional.source import Source
 from c2dropout.kernels.plans import Plan
 
 OPERATOR = "scaled_dot_product_attention"
-FEWEST_SCORES = {"cpu": 1, "cuda": 1}
-"""With a smaller batch * heads * queries * keys, torch is faster. An override reads this as it is installed."""
 
 
 def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
@@ -29,8 +27,6 @@ def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
 
 
 def _override(original: Callable[..., Any], only_dtensors: bool) -> Callable[..., Tensor]:
-    fewest = FEWEST_SCORES["cpu"], FEWEST_SCORES["cuda"]
-
     @_torch.never_compiled_alone
     def kernel(
         dispatch_keys: Any,
@@ -46,45 +42,51 @@ def _override(original: Callable[..., Any], only_dtensors: bool) -> Callable[...
     ) -> Any:
         tensors = query, key, value, attn_mask
         if 0 < dropout_p < 1 and (not only_dtensors or is_dtensor(query)):
-            options = fewest, scale, 0 if is_causal else None, enable_gqa
+            options = scale, 0 if is_causal else None, enable_gqa
             if (output := eager.run(_plan, options, tensors, dropout_p, None, None)) is not None:
                 return output
-            if (call := _call_to_take(fewest, tensors, is_causal, scale, enable_gqa)) is not None:
+            if (call := _call_to_take(tensors, is_causal, scale, enable_gqa)) is not None:
                 return attend(call, Source(calls.NAME, dropout_p, None, None, "auto", ()))
         return original(dispatch_keys, *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     return kernel
 
 
-def _is_large(fewest: tuple[int, int], device: torch.device, shape: tuple[int, ...]) -> bool:
-    return device.type in FEWEST_SCORES and math.prod(shape) >= fewest[device.type == "cuda"]
+def is_faster(query: Any, key: Any, value: Any, mask: Any) -> bool:
+    """For tensors or operands. On a GPU, torch's best kernels are for four axes, half precision and no mask.
+
+    They take fewer products than ours. We make up for that only on Hopper, and only while we keep the bits.
+    """
+    is_torchs_best = (
+        mask is None and query.dtype.itemsize == 2 and {len(each.shape) for each in (query, key, value)} == {4}
+    )
+    if query.device.type != "cuda" or not is_torchs_best or 0 in (*query.shape, *key.shape):
+        return True
+    return torch.cuda.get_device_capability(query.device) == (9, 0) and bits_to_keep("auto", query, key, value) > 0
 
 
-def _plan(
-    fewest: tuple[int, int], scale: float | None, diagonal: int | None, enable_gqa: bool, plan: Plan, *given: Any
-) -> Any:
+def _plan(scale: float | None, diagonal: int | None, enable_gqa: bool, plan: Plan, *given: Any) -> Any:
     """For the usual call. It accepts nothing that `_call_to_take` would not. Torch has applied autocast by now."""
-    query, key = given[:2]
-    if any(each and each.negated for each in given):
-        return None
-    if not _is_large(fewest, plan.device, (*query.shape[:3], *key.shape[2:3])):
+    if any(each and each.negated for each in given) or not is_faster(*given):
         return None
     return fused.plan_eagerly(scale, diagonal, enable_gqa, None, "auto", (), plan, *given)
 
 
 def _call_to_take(
-    fewest: tuple[int, int], tensors: tuple[Any, ...], is_causal: bool, scale: float | None, enable_gqa: bool
+    tensors: tuple[Any, ...], is_causal: bool, scale: float | None, enable_gqa: bool
 ) -> calls.Call | None:
     given, is_spread = [each for each in tensors if each is not None], is_dtensor(tensors[0])
     if not all(is_dtensor(each) == is_spread and takes(each.to_local() if is_spread else each) for each in given):
+        return None
+    # DTensors are taken even where we are slower, since torch's own masks depend on how they are split.
+    if not (is_spread or is_faster(*tensors)):
         return None
     try:
         call = calls.checked_call(tensors[0], tensors[1], tensors[2], tensors[3], is_causal, scale, enable_gqa)
     except (TypeError, ValueError):
         return None  # Torch has its own words for it.
-    # DTensors are taken at any size, since torch's own masks depend on how they are split.
-    is_worthwhile = _has_usual_splits(call) if is_spread else _is_large(fewest, call.query.device, call.shape)
-    return call if is_worthwhile and not fused.is_empty(call) and fused.obstacle(call, ()) is None else None
+    is_possible = (not is_spread or _has_usual_splits(call)) and not fused.is_empty(call)
+    return call if is_possible and fused.obstacle(call, ()) is None else None
 
 
 def _has_usual_splits(call: calls.Call) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import c2dropout
-from c2dropout.acceleration.attention import FEWEST_SCORES
+from c2dropout.acceleration import attention as override
 from tests.functional.attention_reference import (
     P,
     assert_equal,
@@ -32,11 +33,8 @@ watching = functools.partial(FlopCounterMode, display=False)
 
 
 @contextlib.contextmanager
-def accelerated(fewest=1):
-    with pytest.MonkeyPatch.context() as patch:
-        for kind in FEWEST_SCORES:
-            patch.setitem(FEWEST_SCORES, kind, fewest)
-        handle = c2dropout.accelerate()
+def accelerated():
+    handle = c2dropout.accelerate()
     try:
         yield
     finally:
@@ -70,7 +68,8 @@ def test_it_is_ours_until_it_is_undone(device, call, mode):
         result(torchs)
 
 
-def test_autocast(device):
+def test_autocast(device, monkeypatch):
+    monkeypatch.setattr(override, "is_faster", lambda *tensors: True)
     tensors = operands(device)
     with torch.autocast(device, torch.bfloat16):
         with accelerated(), fusing():
@@ -80,11 +79,27 @@ def test_autocast(device):
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, watching])
-def test_small_calls_stay_with_torch(device, mode):
-    tensors, scores = operands(device), 2 * 4 * 24 * 40
-    for fewest in (scores, scores + 1):
-        with accelerated(fewest), fusing(fewest == scores), mode():
-            torchs(*tensors, dropout_p=P)
+def test_calls_that_torch_does_faster_stay_with_it(device, mode, monkeypatch):
+    monkeypatch.setattr(override, "is_faster", lambda *tensors: False)
+    with accelerated(), fusing(False), mode():
+        torchs(*operands(device), dropout_p=P)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "length", "has_mask", "expected"),
+    [
+        ((9, 0), torch.bfloat16, 3072, False, True),
+        ((9, 0), torch.bfloat16, 3104, False, False),
+        ((9, 0), torch.bfloat16, 3104, True, True),
+        ((8, 0), torch.float16, 512, False, False),
+        ((8, 0), torch.float16, 512, True, True),
+        ((12, 0), torch.float32, 9000, False, True),
+    ],
+)
+def test_where_a_gpu_is_faster_with_our_kernels(monkeypatch, capability, dtype, length, has_mask, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    x = types.SimpleNamespace(shape=(2, 4, length, 64), dtype=dtype, device=torch.device("cuda", 0))
+    assert override.is_faster(x, x, x, x if has_mask else None) == expected
 
 
 def drop(query, key, value):
