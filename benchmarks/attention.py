@@ -60,10 +60,10 @@ CASES = {
     ],
 }
 SMALL = [Case((1, 4, 16, 64), HALF), Case((32, 12, 128, 64), HALF), Case((32, 12, 128, 64), HALF, mask="padded")]
-"""On a GPU, the host's time decides these."""
+"""On a GPU, the host's time decides these. They have 12 calls in a row, since starting a backward pass takes longer."""
 
 
-def step(case: Case, device: torch.device) -> Callable[..., tuple[Tensor, ...]]:
+def step(case: Case, device: torch.device, layers: int = 1) -> Callable[..., tuple[Tensor, ...]]:
     """It takes the function and the ratio, and gives the gradients."""
     batch, heads, length, size = case.shape
     *leaves, gradient = (
@@ -80,14 +80,16 @@ def step(case: Case, device: torch.device) -> Callable[..., tuple[Tensor, ...]]:
         each.requires_grad_()
 
     def run(function: Callable[..., Tensor], p: float) -> tuple[Tensor, ...]:
-        output = function(*leaves[:3], mask, p, case.causal, enable_gqa=bool(case.key_heads))
+        output = leaves[0]
+        for _ in range(layers):
+            output = function(output, *leaves[1:3], mask, p, case.causal, enable_gqa=bool(case.key_heads))
         return torch.autograd.grad(output, leaves, gradient)
 
     return run
 
 
-def _entrants(case: Case, device: torch.device) -> dict[str, Work]:
-    run = step(case, device)
+def _entrants(case: Case, device: torch.device, layers: int = 1) -> dict[str, Work]:
+    run = step(case, device, layers)
     return {
         OURS: functools.partial(run, ours, P),
         "torch": functools.partial(run, theirs, P),
@@ -110,6 +112,6 @@ def run(options: Options) -> Iterator[Comparison]:
         if on_gpu:
             yield Comparison(f"{case}, peak", {who: _added_mebibytes(work) for who, work in entrants.items()}, "MiB")
     for case in SMALL if on_gpu else ():
-        entrants = _entrants(case, options.device)
+        entrants = _entrants(case, options.device, 12)
         entrants["ours, by accelerate()"] = Within(accelerated, entrants["torch"])
-        yield Comparison(f"{case}, by the clock", race(entrants))
+        yield Comparison(f"{case}, 12 calls by the clock", race(entrants))

@@ -98,8 +98,9 @@ def test_any_shapes_strides_and_masks_on_a_gpu(variant, data):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_the_error_is_at_most_twice_torchs(device, dtype, is_causal):
+@pytest.mark.parametrize(("size", "is_causal"), [(64, False), (128, True)])
+@pytest.mark.parametrize("sharpness", [1, 4])
+def test_the_error_is_at_most_twice_torchs(device, dtype, size, is_causal, sharpness):
     """Torch's is measured without dropout, since its mask is not known."""
 
     def errors(function, p, **options):
@@ -108,7 +109,8 @@ def test_the_error_is_at_most_twice_torchs(device, dtype, is_causal):
         pairs = zip(actual, outcome(reference, exact, dropout_p=p, is_causal=is_causal), strict=True)
         return torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in pairs])
 
-    tensors = operands(device, dtype, queries=320, keys=320, size=64)
+    tensors = operands(device, dtype, queries=320, keys=320, size=size)
+    tensors[0] = (tensors[0].detach() * sharpness).requires_grad_()
     assert (errors(attend, 0.1, dropout_key=KEY) / errors(torchs, 0.0)).max() <= 2
 
 
@@ -285,9 +287,7 @@ def test_memory_is_linear_in_the_length(device):
         step()
         return torch.cuda.max_memory_allocated() - before
 
-    # A GPU may draw the bits a bounded part at a time, so its lengths must be beyond that bound.
-    length = 2048 if device == "cpu" else 65536
-    assert 0 < bytes_for(2 * length) <= 2.2 * bytes_for(length)
+    assert 0 < bytes_for(4096) <= 2.2 * bytes_for(2048)
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")

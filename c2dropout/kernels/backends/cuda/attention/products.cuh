@@ -174,18 +174,20 @@ struct Split {
   }
 };
 
-C2D_FUNCTION void product_step(float* sums, const Split<4>& left, u32 upper, u32 lower) {
+// Each addition rounds towards zero. Over a long depth, the small products therefore need sums of their own.
+C2D_FUNCTION void product_step(float* sums, float* small_sums, const Split<4>& left, u32 upper, u32 lower) {
   Split<2> right;
   right.set(0, upper), right.set(1, lower);
-  product_step(sums, left.small, right.large[0], right.large[1]);
-  product_step(sums, left.large, right.small[0], right.small[1]);
+  product_step(small_sums, left.small, right.large[0], right.large[1]);
   product_step(sums, left.large, right.large[0], right.large[1]);
+  product_step(small_sums, left.large, right.small[0], right.small[1]);
 }
 
 template <typename Left, typename Right>
 C2D_FUNCTION void multiply_transposed(Scores& scores, Left left, int warp_row, Right right) {
 #pragma unroll
   for (float& score : scores) score = 0;
+  Scores small = {};
 #pragma unroll
   for (int chunk = 0; chunk < Left::kPadded / Left::kPerChunk; chunk += 2) {
     u32 rows[4];
@@ -201,13 +203,15 @@ C2D_FUNCTION void multiply_transposed(Scores& scores, Left left, int warp_row, R
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         if constexpr (kIsFloat) {
-          product_step(scores + column / 2 + 2 * i, split, columns[i], columns[i + 1]);
+          product_step(scores + column / 2 + 2 * i, small + column / 2 + 2 * i, split, columns[i], columns[i + 1]);
         } else {
           product_step(scores + column / 2 + 2 * i, rows, columns[i], columns[i + 1]);
         }
       }
     }
   }
+#pragma unroll
+  for (int i = 0; i < kColumns / 2 && kIsFloat; ++i) scores[i] += small[i];
 }
 
 template <typename Right>
@@ -219,10 +223,10 @@ C2D_FUNCTION void add_product(float (&sums)[Right::kPadded / 2], Weights& left, 
     for (int i = 0; i < kColumns / 2; ++i) split[i / 4].set(half_of(i) + i % 2 * 2, left.words[i]);
 #pragma unroll
     for (int column = 0; column < Right::kPadded; column += 8) {
-      float part[4] = {};  // The tensor cores round towards zero, which would add up over a long row.
+      float part[4] = {};  // Over a long row, rounding towards zero would add up.
 #pragma unroll
       for (int depth = 0; depth < kColumns; depth += 8) {
-        product_step(part, split[depth / 8], right.template at<u32>(left_column(), upper_row(), depth, column),
+        product_step(part, part, split[depth / 8], right.template at<u32>(left_column(), upper_row(), depth, column),
                      right.template at<u32>(left_column() + 1, upper_row(), depth, column));
       }
 #pragma unroll
