@@ -44,7 +44,7 @@ def _override(original: Callable[..., Any], only_dtensors: bool) -> Callable[...
         if 0 < dropout_p < 1 and (not only_dtensors or is_dtensor(query)):
             options = scale, 0 if is_causal else None, enable_gqa
             if (output := eager.run(_plan, options, tensors, dropout_p, None, None)) is not None:
-                return output
+                return fused.for_caller(output)
             if (call := _call_to_take(tensors, is_causal, scale, enable_gqa)) is not None:
                 return attend(call, Source(calls.NAME, dropout_p, None, None, "auto", ()))
         return original(dispatch_keys, *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -68,6 +68,24 @@ def test_it_is_ours_until_it_is_undone(device, call, mode):
         result(torchs)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, watching])
+@pytest.mark.parametrize("function", [attend, torchs], ids=["called", "overridden"])
+@pytest.mark.parametrize("rank", [3, 4, 5])
+def test_a_result_may_be_viewed_and_overwritten_wherever_torchs_may(device, rank, function, mode):
+    def program(function, *tensors):
+        return function(*tensors, dropout_p=P).view(-1).mul_(3)
+
+    def result(run):
+        with mode():
+            return outcome(run, tensors) if torch.is_grad_enabled() else [seeded(run, *tensors)]
+
+    tensors = [{3: each[0], 4: each, 5: each[None]}[rank] for each in operands("cpu" if rank == 4 else device)]
+    result(functools.partial(program, torchs))
+    with accelerated(), fusing():
+        actual = result(functools.partial(program, function))
+    assert_equal(actual, result(lambda *given: attend(*given, dropout_p=P).flatten() * 3))
+
+
 def test_autocast(device, monkeypatch):
     monkeypatch.setattr(override, "is_faster", lambda *tensors: True)
     tensors = operands(device)

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from c2dropout import Key, PerformanceWarning
 from c2dropout import functional as F
+from c2dropout.functional.attention import fused
 from tests.functional.attention_reference import (
     KEY,
     P,
@@ -248,11 +249,14 @@ class TestCompiled:
         assert_near(actual, outcome(function, tensors, causal_bias))
 
     @pytest.mark.parametrize("axis", [0, 1], ids=["batch", "length"])
-    def test_a_size_that_depends_on_data(self, axis):
+    @pytest.mark.parametrize("copies", [False, True], ids=["as on a GPU", "as on the CPU"])
+    def test_a_size_that_depends_on_data(self, axis, copies, monkeypatch):
+        monkeypatch.setattr(fused, "copies_output", lambda like: copies)
+
         def function(x, chosen):
             rows = x.index_select(axis, chosen.nonzero()[:, 0]).transpose(1, 2)
             output = attend(rows, rows, rows, None, P, dropout_key=KEY)
-            return output.transpose(1, 2).view(rows.shape[0], rows.shape[2], 64)
+            return output.view(-1) if copies else output.transpose(1, 2).view(rows.shape[0], rows.shape[2], 64)
 
         tensors = torch.randn(5, 5, 4, 16, requires_grad=True), torch.tensor([True, False, True, True, False])
         with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), fusing():

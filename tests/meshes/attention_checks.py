@@ -86,12 +86,23 @@ def check_attention_recomputed_and_compiled(device):
 
 
 def check_that_overwriting_what_attention_saved_is_noticed(device):
-    for index in range(5):
+    for index in range(4 if device == "cpu" else 5):
         parts = [spread(each, meshes(device)[0], [Replicate()]).requires_grad_() * 1 for each in operands(device)]
         output = attend(*parts, P, dropout_key=KEY)
         (*parts, output)[index].add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             output.sum().backward()
+
+
+def check_that_attentions_result_may_be_overwritten_where_torchs_may(device):
+    def overwriting(*tensors):
+        output = causal(*tensors)
+        assert output.is_contiguous()
+        return output.mul_(3)
+
+    whole = operands(device, mask=None)
+    for tensors in ([each[0] for each in whole], whole)[: 2 if device == "cpu" else 1]:
+        compare(overwriting, tensors, meshes(device)[0], [Shard(1)], reference=lambda *given: causal(*given) * 3)
 
 
 def check_attention_under_accelerate(device):
@@ -135,6 +146,7 @@ CHECKS = [
     check_that_attention_keeps_its_placements_without_a_collective,
     check_attention_recomputed_and_compiled,
     check_that_overwriting_what_attention_saved_is_noticed,
+    check_that_attentions_result_may_be_overwritten_where_torchs_may,
     check_attention_under_accelerate,
     check_attention_on_a_mesh_of_some_ranks,
     check_bad_input_to_attention,

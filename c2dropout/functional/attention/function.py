@@ -77,7 +77,7 @@ def scaled_dot_product_attention(
                 fused.plan_eagerly, options, (query, key, value, attn_mask), dropout_p, dropout_key, generator
             )
             if output is not None:
-                return output
+                return fused.for_caller(output)
     given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if any(map(is_proxy, (*given, dropout_key))):
         own = dict(dropout_key=dropout_key, generator=generator, save=save, shard=shard)
@@ -182,8 +182,9 @@ def _attend_in_shards(call: Call, source: Source) -> Tensor:
             parts[index] = parts[index].index_select(-3, heads // (call.heads // wholes[index].shape[-3]))
     shape = *parts[0].shape[:-1], call.shape[-1]
     local = Call(parts[0], parts[1], parts[2], parts[3], call.scale, call.diagonal, shape)
-    output = split._replace(shape=result_shape).joined(attend(local, source._replace(shard=shard)), query)
-    return dtensor.watched(output, output, *wholes)
+    part, is_copy = attend(local, source._replace(shard=shard)), source.p > 0 and fused.copies_output(query)
+    output = split._replace(shape=result_shape).joined(part, None if is_copy else query)
+    return dtensor.watched(output, None if is_copy else output, *wholes)
 
 
 def _split_of_keys(call: Call, split: dtensor.Split, operand: Tensor) -> dtensor.Split:

@@ -107,7 +107,20 @@ def attend(call: Call, source: Source) -> Tensor:
         save = source.save if eager.records(*tensors) else "key"
         p, _, words, token, generator, _ = source.operator_arguments(call.query)
         output = ops.FORWARD(*tensors, call.scale, call.diagonal, save, p, words, token, generator, list(shard))[0]
-    return output if len(call.shape) == 4 else output.view(*call.shape[:-1], output.shape[-1])
+    return for_caller(output if len(call.shape) == 4 else output.view(*call.shape[:-1], output.shape[-1]))
+
+
+def copies_output(like: Tensor) -> bool:
+    """Whether torch has no fused kernel with dropout for such a query or output.
+
+    Its result is then contiguous and is not saved for backward, so programs may take any view of it or overwrite it.
+    """
+    return like.is_cpu or like.dim() != 4
+
+
+def for_caller(output: Tensor) -> Tensor:
+    """Makes the kernels' output as safe to use as torch's."""
+    return output.clone(memory_format=torch.contiguous_format) if copies_output(output) else output
 
 
 def _in_four_axes(call: Call) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
