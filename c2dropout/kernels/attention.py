@@ -200,8 +200,8 @@ def plan_backward(
         raise TypeError(f"the output and its gradient must be {query.dtype}, got {output.dtype} and {gradient.dtype}")
     operands.check_contiguous(plan, torch.float32, statistics_shape(query), statistics)
     operands.check_contiguous(plan, torch.uint8, bits_shape(query, key), packed_mask)
-    if statistics.misalignment % 8 or (packed_mask and packed_mask.misalignment % 8):
-        raise ValueError("the statistics and the packed mask must start at a multiple of 8 bytes")
+    if statistics.misalignment % 8 or (packed_mask and packed_mask.misalignment % 16):
+        raise ValueError("the statistics must start at a multiple of 8 bytes, and the packed mask at one of 16")
     if packed_mask is not None:
         plan.forget_key()
     elif not plan.draws:

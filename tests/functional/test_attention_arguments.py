@@ -351,3 +351,13 @@ def test_the_operator_checks_its_arguments(changes):
     usual = [*operands("cpu"), None, None, None, "auto", P, [1, 0], None]
     with pytest.raises(ValueError, match=r"must|cannot attend|a key is"):
         torch.ops.c2dropout.attention_forward(*(changes.get(index, each) for index, each in enumerate(usual)))
+
+
+@pytest.mark.parametrize(("position", "offset"), [(1, 1), (2, 1), (2, 4), (2, 8)])
+def test_the_backward_operator_refuses_what_a_gpu_could_not_load(device, position, offset):
+    tensors = [*(each.detach() for each in operands(device)), None]
+    kept = list(torch.ops.c2dropout.attention_forward(*tensors, None, None, "bits", P, [1, 0], None))
+    flat = kept[position].flatten()
+    kept[position] = torch.cat([flat[:offset], flat])[offset:].view_as(kept[position])
+    with pytest.raises(ValueError, match="must start at a multiple of"):
+        torch.ops.c2dropout.attention_backward(kept[0], *tensors, *kept, None, None, False, P)
