@@ -108,6 +108,7 @@ C2D_FUNCTION void pin(float (&values)[kCount]) {
 }
 
 // scores = (the rows of `left` from `warp_row`) @ right.T
+// Keeping `left` in registers from tile to tile is no faster, and CUDA 13.0's assembler may then overwrite them.
 template <typename Left, typename Right>
 C2D_FUNCTION void multiply_transposed(Scores& scores, Left left, int warp_row, Right right) {
   left.start += warp_row / kTeamRows * kTeamRows * kLine;
