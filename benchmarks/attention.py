@@ -44,6 +44,7 @@ CASES = {
         Case((2, 32, 2048, 128), HALF, True, key_heads=8),
         Case((1, 16, 8192, 128), HALF, True),
         Case((2, 16, 8192, 64), HALF),
+        Case((2, 16, 8192, 64), HALF, mask="padded"),
         Case((1, 4, 32768, 64), HALF, True),
         Case((16, 12, 512, 64), SINGLE),
         Case((4, 12, 1024, 128), SINGLE, True),

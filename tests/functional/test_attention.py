@@ -244,6 +244,19 @@ def test_large_scores_do_not_overflow(device):
     check([query.detach() * 64, key.detach(), value], scale=1.0)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [30, 1000, 15000])
+def test_huge_scores_pick_one_value_and_have_finite_gradients(device, dtype, size):
+    """A float's rounding alone is then enough to overflow a weight."""
+    query, key, value = operands(device, dtype, queries=70, keys=200)
+    tensors = [*((each.detach().clamp(-4, 4) * size).requires_grad_() for each in (query, key)), value]
+    found = outcome(attend, tensors, dropout_p=P, dropout_key=KEY, scale=3.0)
+    expected = outcome(reference, tensors, dropout_p=P, scale=3.0)
+    assert all(each.isfinite().all() for each in found)
+    for index in (0, 3):
+        assert (found[index] - expected[index]).norm() < 0.02 * expected[index].norm()
+
+
 @pytest.mark.parametrize("save", ["bits", "key"])
 def test_results_and_gradients_are_deterministic(device, save):
     """With the sums that invite atomics: over a group's heads, over the blocks of keys, and over a bias's batch."""

@@ -361,3 +361,11 @@ def test_the_backward_operator_refuses_what_a_gpu_could_not_load(device, positio
     kept[position] = torch.cat([flat[:offset], flat])[offset:].view_as(kept[position])
     with pytest.raises(ValueError, match="must start at a multiple of"):
         torch.ops.c2dropout.attention_backward(kept[0], *tensors, *kept, None, None, False, P)
+
+
+@pytest.mark.parametrize("p", [0.0, 0, P])
+def test_it_may_be_put_in_the_place_of_torchs(monkeypatch, p):
+    tensors = operands("cpu")
+    expected = outcome(attend, tensors, dropout_p=p)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    assert_equal(outcome(torch.nn.functional.scaled_dot_product_attention, tensors, dropout_p=p), expected)

@@ -20,6 +20,8 @@ from c2dropout.kernels.mask.key import Key, from_words, to_words
 from c2dropout.kernels.mask.rules import check_ratio
 from c2dropout.kernels.mask.shards import Shard
 
+_original = torch.nn.functional.scaled_dot_product_attention  # A program may put ours in its place.
+
 
 @scripted.twin(scripted.scaled_dot_product_attention)
 def scaled_dot_product_attention(
@@ -86,9 +88,7 @@ def scaled_dot_product_attention(
 
 
 def _torchs(query: Any, key: Any, value: Any, mask: Any, p: Any, is_causal: Any, scale: Any, enable_gqa: Any) -> Tensor:
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    return _original(query, key, value, mask, p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
 def _warn(message: str) -> None:

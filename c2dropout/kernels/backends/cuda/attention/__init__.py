@@ -192,4 +192,4 @@ def _copy(part: tuple[slice, ...], source: Tensor, target: Tensor) -> None:
 def _add_up(parts: Tensor, whole: Tensor) -> None:
     """Over each group of heads, and over the batch if `whole` has none."""
     axes = (0, 2) if len(whole) < len(parts) else (2,)
-    whole.copy_(parts.unflatten(1, (whole.shape[1], -1)).sum(axes))
+    whole.copy_(parts if parts.shape == whole.shape else parts.unflatten(1, (whole.shape[1], -1)).sum(axes))

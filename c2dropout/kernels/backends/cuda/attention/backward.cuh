@@ -82,9 +82,10 @@ C2D_FUNCTION void score_gradient(const AttentionJob& job, const QueryTiles& rows
   await<1>(scores);
   apply_bias<false>(scores, columns.bias, warp_row, job.scale);
   hide_keys(job, scores, first_query, first_key);
+  const float factor = factor_for(scores, job.scale, any_is_huge(terms[0][kLogTotal], terms[1][kLogTotal]));
 #pragma unroll
   for (int i = 0; i < kColumns / 2; ++i) {
-    scores[i] = power_of_two(exponent(scores[i], job.scale, terms[half_of(i)][kTop], terms[half_of(i)][kLogTotal]));
+    scores[i] = power_of_two(exponent(scores[i], factor, terms[half_of(i)][kTop], terms[half_of(i)][kLogTotal]));
   }
   pin(scores);
   await(effects);
@@ -232,6 +233,12 @@ struct QueryStage {
       start_copy(terms + own * kChunk, terms_of(job, head, own / (kColumns / 4)) + first, first < job.queries);
     }
   }
+
+  C2D_FUNCTION bool has_huge_top() const {
+    const float2 pair =
+        reinterpret_cast<const float2*>(shared_memory + terms)[(kLogTotal * kColumns + 2 * lane() % kColumns) / 2];
+    return !kAdds && any_is_huge(pair.x, pair.y);
+  }
 };
 
 // One term for each of a thread's columns.
@@ -294,6 +301,7 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
     if (kDraws) kept.draw(HeadMask(job, place.head), place.query, first_key);
     multiply_transposed(effects, value, warp_row, columns.grad);
     const ColumnTerms log_totals(columns, kLogTotal);
+    const bool is_huge = columns.has_huge_top();
     await<1>(scores);
     apply_bias<true>(scores, columns.bias, warp_row, job.scale);
     // Column `diagonal` is the first query that sees the warp's first key.
@@ -303,10 +311,11 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
         if (column_of(i) - 8 * half_of(i) < diagonal + upper_row() - left_column()) scores[i] = -infinity();
       }
     }
+    const float factor = factor_for(scores, job.scale, is_huge);
     const ColumnTerms tops(columns, kAdds ? kTop : kLogTotal);
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
-      scores[i] = power_of_two(exponent(scores[i], job.scale, tops(i), log_totals(i)));
+      scores[i] = power_of_two(exponent(scores[i], factor, tops(i), log_totals(i)));
     }
     await(effects);
     const ColumnTerms deltas(columns, kDelta);

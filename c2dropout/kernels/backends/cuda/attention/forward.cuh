@@ -34,17 +34,18 @@ class Softmax {
  public:
   // `sums` are those of the earlier weights times anything, and follow any change of the top.
   template <int kCount>
-  C2D_FUNCTION void weigh(const Scores& scores, float scale, Weights& weights, float (&sums)[kCount]) {
+  C2D_FUNCTION void weigh(Scores& scores, float scale, Weights& weights, float (&sums)[kCount]) {
     float added[2];
-    // A bias may rise along the row, as ALiBi's does.
-    bool moves = kAdds || __any_sync(kAllLanes, fminf(tops_[0], tops_[1]) == -infinity());
+    // A bias may rise along the row, as ALiBi's does. Until a row has seen a key, its top is huge.
+    bool moves = kAdds || any_is_huge(tops_[0], tops_[1]);
 #pragma unroll 1
     for (;; moves = true) {
-      if (moves) move_tops(scores, scale, sums);
+      const float factor = factor_for(scores, scale, moves);
+      if (moves) move_tops(scores, sums);
 #pragma unroll
       for (int i = 0; i < kColumns / 2; i += 2) {
-        const float left = power_of_two(exponent(scores[i], scale, shift(half_of(i))));
-        const float right = power_of_two(exponent(scores[i + 1], scale, shift(half_of(i))));
+        const float left = power_of_two(exponent(scores[i], factor, shift(half_of(i))));
+        const float right = power_of_two(exponent(scores[i + 1], factor, shift(half_of(i))));
         added[half_of(i)] = i < 4 ? left + right : added[half_of(i)] + (left + right);
         weights.set(i, left, right);
       }
@@ -62,14 +63,14 @@ class Softmax {
   C2D_FUNCTION float shift(int half) const { return tops_[half] == -infinity() ? 0 : tops_[half]; }
 
   template <int kCount>
-  C2D_FUNCTION void move_tops(const Scores& scores, float scale, float (&sums)[kCount]) {
+  C2D_FUNCTION void move_tops(const Scores& scores, float (&sums)[kCount]) {
     float largest[2] = {scores[0], scores[2]}, fades[2];
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) largest[half_of(i)] = fmaxf(largest[half_of(i)], scores[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float before = tops_[half];
-      tops_[half] = fmaxf(before, row_maximum(largest[half]) * (kAdds ? 1 : scale * kLog2E));
+      tops_[half] = fmaxf(before, row_maximum(largest[half]));
       totals_[half] *= fades[half] = power_of_two((before - shift(half)) * (kAdds ? kLog2E : 1));
     }
 #pragma unroll

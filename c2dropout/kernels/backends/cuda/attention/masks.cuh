@@ -205,14 +205,28 @@ C2D_FUNCTION void hide_keys(const AttentionJob& job, Scores& scores, int first_q
   }
 }
 
-// A score's weight is 2^(its exponent). Without an added bias, the scale and the change of base are one factor, and
-// `top` has that factor in it. A bias may be the lowest float, which no factor may touch, and beside which
-// `log_total` would be lost.
-C2D_FUNCTION float exponent(float score, float scale, float top) {
-  return kAdds ? (score - top) * kLog2E : fmaf(score, scale * kLog2E, -top);
+// A score's weight is 2^(its exponent). Without an added bias, the scale and the change of base are one `factor`, which
+// `top` has in it. A bias may be the lowest float, which no factor may touch, and beside which `log_total` would be
+// lost.
+C2D_FUNCTION float exponent(float score, float factor, float top) {
+  return kAdds ? (score - top) * kLog2E : fmaf(score, factor, -top);
 }
 
 // The same, normalised. Without an added bias, `log_total` must have the top in it.
-C2D_FUNCTION float exponent(float score, float scale, float top, float log_total) {
-  return kAdds ? fmaf(score - top, kLog2E, -log_total) : fmaf(score, scale * kLog2E, -log_total);
+C2D_FUNCTION float exponent(float score, float factor, float top, float log_total) {
+  return kAdds ? fmaf(score - top, kLog2E, -log_total) : fmaf(score, factor, -log_total);
+}
+
+// A top is a rounded product, and `exponent` does not round its own. Beside a huge top their difference would overflow.
+// The whole warp asks this of two tops each.
+C2D_FUNCTION bool any_is_huge(float first, float second) {
+  return __any_sync(kAllLanes, fmaxf(fabsf(first), fabsf(second)) > 1024);
+}
+
+// The factor for `exponent`. If `rounds`, it goes into the scores at once, which takes an instruction more for each.
+C2D_FUNCTION float factor_for(Scores& scores, float scale, bool rounds) {
+  if (kAdds || !rounds) return scale * kLog2E;
+#pragma unroll
+  for (float& score : scores) score *= scale * kLog2E;
+  return 1;
 }
