@@ -75,8 +75,7 @@ class Pipeline {
     if (threadIdx.x == 0) {
 #pragma unroll
       for (int i = 0; i < 2 * kStages; ++i) {
-        const u32 arrivals = i < kStages ? kThreads : kThreads / kWarp;
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers_ + 8 * i), "r"(arrivals) : "memory");
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers_ + 8 * i), "r"(kThreads) : "memory");
       }
     }
     __syncthreads();
@@ -110,9 +109,9 @@ class Pipeline {
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
       use(current.stage, [&] { refill(kLoadsLate); });
-      __syncwarp();
+      // One lane could arrive for its warp, but that is no faster, and racecheck cannot follow it.
       const u32 emptied = barriers_ + 8 * (kStages + current.stage);
-      if (lane() == 0) asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(emptied) : "memory");
+      asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(emptied) : "memory");
     }
   }
 
