@@ -305,6 +305,25 @@ def test_memory_is_linear_in_the_length(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("varies", [(1, 2048), (2048, 1)])
+@pytest.mark.parametrize("copier", ["autocast", "five axes"])
+def test_an_expanded_mask_is_never_written_out(copier, varies, compiled):
+    leading = (2, 1) if copier == "autocast" else (2, 2, 1)
+    x, mask = torch.randn(*leading, 2048, 8), torch.randn(2, *[1] * len(leading[1:]), *varies)
+    function = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else attend
+
+    def step(function, mask):
+        with torch.autocast("cpu", enabled=copier == "autocast"):
+            return function(x, x, x, mask, P, dropout_key=KEY)
+
+    expanded = mask.expand(*mask.shape[:-2], 2048, 2048)
+    torch.compiler.reset()
+    assert_equal(step(function, expanded), step(attend, mask))
+    assert 0 < largest_allocation(lambda: step(function, expanded)) < 2048**2
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_no_bits_are_made_unless_a_gradient_is_needed():
     tensors = operands("cpu", batch=1, heads=1, queries=4096, keys=4096)
     for needs_gradient in (False, True):

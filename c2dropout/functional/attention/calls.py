@@ -126,7 +126,8 @@ def _checked_tensors(query: Any, key: Any, value: Any, mask: Any) -> list[Any]:
         mask = mask.to(query.device)
     if (autocast := autocast_type(query.device.type)) is not None:
         query, key, value = (each.to(cast_type(each.dtype, autocast)) for each in (query, key, value))
-        mask = None if mask is None else mask.to(cast_type(mask.dtype, autocast))
+        if mask is not None and (dtype := cast_type(mask.dtype, autocast)) is not mask.dtype:
+            mask = without_repeats(mask).to(dtype).expand(mask.shape)
     if query.dtype not in DTYPES or key.dtype is not query.dtype or value.dtype is not query.dtype:
         raise TypeError(
             f"{NAME}: the query, key and value must all be float16, bfloat16, float32 or float64 alike, "
@@ -137,6 +138,16 @@ def _checked_tensors(query: Any, key: Any, value: Any, mask: Any) -> list[Any]:
             f"{NAME}: attn_mask must be bool, float32 or {query.dtype} like the query, got {describe(mask)}"
         )
     return [query, key, value, mask]
+
+
+def without_repeats(mask: Tensor) -> Tensor:
+    """With size 1 along its expanded axes, which a copy would write out. Each element of a gradient is its own."""
+    if mask.requires_grad or dtensor.is_dtensor(mask):
+        return mask
+    for axis, step in enumerate(mask.stride()):
+        if type(step) is int and step == 0:  # An expanded axis has that stride in compiled code too.
+            mask = mask.narrow(axis, 0, torch.sym_min(mask.shape[axis], 1))
+    return mask
 
 
 def padded(shape: Sequence[int], rank: int, filler: int = 1) -> tuple[int, ...]:

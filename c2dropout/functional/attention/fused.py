@@ -10,7 +10,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from c2dropout import _torch
 from c2dropout.functional import arguments, eager
 from c2dropout.functional.arguments import Save
-from c2dropout.functional.attention.calls import Call, broadcasts_to, cast_type, padded
+from c2dropout.functional.attention.calls import Call, broadcasts_to, cast_type, padded, without_repeats
 from c2dropout.functional.ops import attention as ops
 from c2dropout.functional.source import Source
 from c2dropout.kernels import attention
@@ -144,6 +144,7 @@ def _in_four_axes(call: Call) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         )
     shared = heads_of(value) if heads_of(key) == 1 else heads_of(key)
     if mask is not None:
+        mask = without_repeats(mask) if len(batch) > 1 else mask
         is_common = all(size == 1 for size in mask.shape[:-3])
         mask = reshaped(mask, padded((), len(batch)) if is_common else batch, heads_of(mask))
     return reshaped(call.query, batch, call.heads), reshaped(key, batch, shared), reshaped(value, batch, shared), mask
