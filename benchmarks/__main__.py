@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--device", action="append", choices=["cpu", "cuda"], help="default: all that there are")
     parser.add_argument("--caffe2-python", metavar="PATH", help="a Python with the original Caffe2, to time that too")
     parser.add_argument("--results", type=Path, default=results.FOLDER, metavar="FOLDER", help="for the CSV files")
-    parser.add_argument("--page", type=Path, default=report.PAGE, help="default: docs/performance.md")
+    parser.add_argument("--page", type=Path, default=report.PAGE, help="default: docs/performance.md; NAME-nets.md too")
     parser.add_argument("--only", choices=["measure", "publish"], help="only publishing needs matplotlib")
     given = parser.parse_args()
     present = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]

@@ -1,4 +1,4 @@
-"""Makes the tables and charts of docs/performance.md from the data files."""
+"""Makes the tables and charts of docs/performance.md and performance-nets.md from the data files."""
 
 import csv
 import re
@@ -23,6 +23,7 @@ TABLES = {
 }
 """For each: its suites, a pattern that picks results by "device: work / peer", and the names of a result's row and
 column. `form` and `case` are the work's name before and after its last comma."""
+_ON_THE_NETS_PAGE = ("nets", "steps", "memory")
 Ratios = dict[str, dict[str, float]]
 
 
@@ -64,6 +65,10 @@ def _draw(ratios: Ratios, columns: list[str], path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
+def nets_page(page: Path) -> Path:
+    return page.with_stem(f"{page.stem}-nets")
+
+
 def publish(folder: Path, page: Path) -> None:
     """A table with no results in the folder is left as it is."""
     for name in TABLES:
@@ -72,4 +77,5 @@ def publish(folder: Path, page: Path) -> None:
             cells = [[work, *(f"{row[c]:.2f}x" if c in row else "" for c in columns)] for work, row in ratios.items()]
             table = pages.table([["Work", *columns], ["---", *["--:"] * len(columns)], *cells])
             _draw(ratios, columns, page.parent / "charts" / f"{name}.png")
-            pages.publish(name, f"{table}\n\n![The table as a chart](charts/{name}.png)<br>{machines}", page)
+            text = f"{table}\n\n![The table as a chart](charts/{name}.png)<br>{machines}"
+            pages.publish(name, text, nets_page(page) if name in _ON_THE_NETS_PAGE else page)

@@ -17,8 +17,10 @@ FORMS = forms.UNFUSED | forms.FUSED
 def test_the_page_is_current(tmp_path):
     page = tmp_path / "performance.md"
     shutil.copy(report.PAGE, page)
+    shutil.copy(report.nets_page(report.PAGE), report.nets_page(page))
     run_python("-m", "benchmarks", "--only", "publish", "--page", str(page), cwd=ROOT)
     assert page.read_text() == report.PAGE.read_text(), "run python -m benchmarks --only publish"
+    assert report.nets_page(page).read_text() == report.nets_page(report.PAGE).read_text()
     drawn, kept = ({chart.name for chart in (each.parent / "charts").iterdir()} for each in (page, report.PAGE))
     assert drawn == kept == {f"{name}.png" for name in report.TABLES}
 
