@@ -20,6 +20,7 @@ SUITES = (
     "attention",
     "shards",
     "operators",
+    "tax",
     "models",
     "convnets",
     "nets",

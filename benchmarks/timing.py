@@ -48,12 +48,21 @@ def setting_of(work: Work) -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def accelerated() -> Iterator[None]:
-    handle = c2dropout.accelerate()
+def accelerated(model: torch.nn.Module | None = None) -> Iterator[None]:
+    handle = c2dropout.accelerate(model)
     try:
         yield
     finally:
         handle.remove()
+
+
+def peak_gibibytes(work: Work) -> float:
+    """The most memory that it has on the GPU at once."""
+    with setting_of(work):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Key", "PerformanceWarning", "accelerate", "functional", "nn", "to_torch"]
+__all__ = ["Key", "PerformanceWarning", "accelerate", "functional", "keyed", "nn", "to_torch"]
 
 if TYPE_CHECKING:
     from c2dropout import functional, nn
     from c2dropout._warnings import PerformanceWarning
     from c2dropout.acceleration import accelerate
     from c2dropout.conversion import to_torch
+    from c2dropout.functional.keys.blocks import keyed
     from c2dropout.kernels.mask.key import Key
 else:
     # These load at first use, since the `caffe2` alias imports this package in processes that may never want torch.
@@ -18,6 +19,7 @@ else:
         "Key": "kernels.mask.key",
         "PerformanceWarning": "_warnings",
         "accelerate": "acceleration",
+        "keyed": "functional.keys.blocks",
         "to_torch": "conversion",
     }
 

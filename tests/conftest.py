@@ -85,6 +85,17 @@ def engine(request):
 
 
 @pytest.fixture
+def fresh_compiler():
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
+
+    torch.compiler.reset()
+    # Their keys do not cover our Python.
+    with autograd_config.patch(enable_autograd_cache=False), inductor_config.patch(fx_graph_cache=False):
+        yield
+
+
+@pytest.fixture
 def scratch_registry(monkeypatch):
     """Undoes whatever the test registers."""
     registry.operator_types()

@@ -7,6 +7,8 @@ each of those has a stand-in.
 
 from c2dropout._torch.autograd import *  # noqa: F403
 from c2dropout._torch.compiler import *  # noqa: F403
+from c2dropout._torch.dynamo import *  # noqa: F403
+from c2dropout._torch.inductor import *  # noqa: F403
 from c2dropout._torch.modules import *  # noqa: F403
 from c2dropout._torch.operators import *  # noqa: F403
 from c2dropout._torch.tracing import *  # noqa: F403

@@ -11,9 +11,30 @@ from torch.utils.module_tracker import ModuleTracker
 
 from c2dropout._torch.missing import private
 
+_RECOMPUTING = "accelerate() and keyed()"
+
 
 def is_in_backward() -> bool:
     return bool(ModuleTracker().is_bw)
+
+
+@private("torch._C._current_graph_task_id", feature=_RECOMPUTING)
+def backward_task() -> int:
+    """The number of the backward pass that this thread is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+@private("torch._C._autograd._get_sequence_nr", feature=_RECOMPUTING)
+def next_node_number() -> int:
+    """Each thread numbers the nodes that it adds to autograd's graphs."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+@private("torch._C._current_autograd_node", "torch.autograd.graph.Node._sequence_nr", feature=_RECOMPUTING)
+def running_node_number() -> int:
+    """That of the node whose backward pass this thread is in, or -1."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else int(node._sequence_nr())
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -25,6 +25,28 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+@private(
+    "torch.nn.Module._backward_hooks",
+    "torch.nn.Module._backward_pre_hooks",
+    feature="LoRA layers",
+    otherwise=lambda _: True,
+)
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than call its class's `forward`."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
 class RenamingModule(torch.nn.Module):
     """A module that also loads state dicts with older names. `RENAMED` has pairs of an older name and today's."""
 

@@ -11,6 +11,19 @@ from c2dropout._torch.missing import private
 ops: Any = torch.ops
 aten: Any = ops.aten
 """For gradients, and for forms that write into a given tensor. Torch keeps these stable, for saved models."""
+BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+"""The dispatch key at which a call is seen before any transform of torch.func."""
+
+
+def _overload(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+@private("torch._C._nn", feature="accelerate()")
+def builtin(name: str) -> Any:
+    """The function that calls an ATen operator, even if a program has put another under its public name."""
+    return getattr(torch._C._nn, name, None) or getattr(torch._C._VariableFunctions, name)
 
 
 def _copy_one_by_one(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -28,16 +41,13 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 @private("torch._ops.OpOverload._dispatch_cache", feature="accelerate()")
 def forget_kernels(name: str) -> None:
     """Must follow any change to an ATen operator's kernels. Tracers remember which they chose, and crash if it goes."""
-    getattr(aten, name).default._dispatch_cache.clear()
+    _overload(name)._dispatch_cache.clear()
 
 
 @private("torch._C._dispatch_keyset_full_after", feature="accelerate()")
 def device_kernel(name: str) -> Callable[..., Any]:
     """For an ATen operator's kernel at BackendSelect: `call(dispatch_keys, ...)` goes on to the device's own."""
-    operator, below = (
-        getattr(aten, name).default,
-        torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect),
-    )
+    operator, below = _overload(name), torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     return lambda dispatch_keys, *arguments, **options: operator.redispatch(
         dispatch_keys & below, *arguments, **options
     )

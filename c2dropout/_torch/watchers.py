@@ -54,6 +54,17 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+@private("torch._C._functorch.get_interpreter_stack", feature="keyed() under torch.func")
+def is_vmapping() -> bool:
+    return any(each.key().name == "Vmap" for each in torch._C._functorch.get_interpreter_stack() or ())
+
+
+@private("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack", feature="a recomputation under torch.func")
+def outside_transforms() -> Any:
+    """A context in which no transform of torch.func is active. It must be given no tensor that one has wrapped."""
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Whether torch's compilers have put it in the place of a plain tensor."""
     return type(tensor).__module__.startswith("torch._subclasses.")

@@ -1,56 +1,90 @@
-"""Sends the dropout of unchanged models through our kernels, by overriding torch's operators."""
+"""Sends the dropout of unchanged models through our kernels: in eager code, in compiled code, and in LoRA layers."""
 
 import threading
+import warnings
 
 import torch
 
 from c2dropout import _torch
-from c2dropout.acceleration import attention, dropout
-
-
-def _install() -> torch.library.Library:
-    _tell_tracers()  # If that cannot be done, nothing has changed yet.
-    library = torch.library.Library("aten", "IMPL")
-    for name, key, kernel in [*dropout.overrides(), *attention.overrides()]:
-        library.impl(name, kernel, key, with_keyset=True)
-    _tell_tracers()
-    return library
-
-
-def _tell_tracers() -> None:
-    for name in (*dropout.OPERATORS, attention.OPERATOR):
-        _torch.forget_kernels(name)
-
+from c2dropout.acceleration import attention, compiled, dropout, lora, recurrent, report
+from c2dropout.acceleration.setting import remember, setting
+from c2dropout.functional.keys import checkpoints
 
 _lock = threading.Lock()
 _handles: set["Acceleration"] = set()
 _installed: list[torch.library.Library] = []
 
 
+def _install() -> torch.library.Library:
+    _tell_tracers()  # If one of these cannot be done, torch's dropout is still as it was.
+    compiled.install()
+    checkpoints.carry(remember)
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():  # torch.func has kernels of its own, which ours call.
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, key, kernel in [*dropout.overrides(), *attention.overrides(), *recurrent.overrides()]:
+            library.impl(name, kernel, key, with_keyset=True)
+    _tell_tracers()
+    return library
+
+
+def _tell_tracers() -> None:
+    for name in (*dropout.OPERATORS, attention.OPERATOR, *recurrent.OPERATORS):
+        _torch.forget_kernels(name)
+
+
 class Acceleration:
     """What `accelerate` returns. Dropping it changes nothing."""
+
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        self._layers = lora.Layers(model)
+        self._first = report.totals()
+        self._last: report.Totals | None = None
 
     def remove(self) -> None:
         """Undoes the call that returned this. Torch's own dropout is back once every call has been undone."""
         with _lock:
-            _handles.discard(self)
-            if not _handles and _installed:
+            if self not in _handles:
+                return
+            _handles.remove(self)
+            self._last = report.totals()
+            self._layers.release()
+            if not _handles:
+                setting.is_on = False
                 _installed.clear()  # A library takes its kernels with it.
                 _tell_tracers()
 
+    def report(self) -> report.Report:
+        """Prints what has become of the process's dropout between `accelerate` and now, or `remove`.
 
-def accelerate() -> Acceleration:
+        Returns:
+            The same as a dict. "taken" has the number of calls by operation, and "left" has those left to torch, by
+            operation and then by reason. "layers_left" has the reason for each LoRA layer that runs as it is.
+            "bytes_not_saved" is what torch would have saved for backward in all those calls, less what we did.
+        """
+        found = report.between(self._first, report.totals() if self._last is None else self._last, self._layers.left())
+        print(report.as_text(found))
+        return found
+
+
+def accelerate(model: torch.nn.Module | None = None) -> Acceleration:
     """Makes torch's dropout, in every form and in the whole process, run on our kernels where they are faster.
 
-    That includes the calls inside nn.LSTM, and attention with dropout is replaced as a whole. Tracers record torch's
-    operators, and torch.func and tensors that we have no kernel for stay with torch.
+    That includes compiled code and the calls inside nn.LSTM, and attention with dropout is replaced as a whole.
+    Exporters still record torch's operators. Call it, and `remove`, between steps and while no other thread runs
+    dropout. A checkpoint that is recomputed after the change raises, which is why this is not a context manager.
 
-    Call it, and `remove`, between steps and while no other thread runs dropout: a checkpoint that is recomputed after
-    the change gets another mask. For that reason it is not a context manager. It returns a handle, whose `remove`
-    undoes it.
+    Args:
+        model: If it has LoRA layers of PEFT, their dropout keeps nothing for backward but its input and a key.
+
+    Returns:
+        A handle, whose `report` says what was taken, and whose `remove` undoes the call.
     """
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
     with _lock:
         if not _installed:
             _installed.append(_install())
-        _handles.add(handle := Acceleration())
+        setting.is_on = True
+        _handles.add(handle := Acceleration(model))
     return handle

@@ -1,4 +1,4 @@
-"""The override for torch's attention. It takes only the calls with dropout that our kernels fuse."""
+"""The override for torch's attention. Outside `keyed()`, it takes only the calls with dropout that our kernels fuse."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,26 +7,44 @@ import torch
 from torch import Tensor
 
 from c2dropout import _torch
-from c2dropout.acceleration.tensors import takes
+from c2dropout.acceleration import dropout, report, tensors
 from c2dropout.functional import eager
 from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.functional.attention import calls, fused
 from c2dropout.functional.attention.function import attend
+from c2dropout.functional.keys import blocks
 from c2dropout.functional.ops.attention import bits_to_keep
 from c2dropout.functional.source import Source
 from c2dropout.kernels.plans import Plan
 
 OPERATOR = "scaled_dot_product_attention"
+_SLOWER = "torch's kernel is faster at this size on this GPU"
 
 
 def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
     """As for dropout, but no device's key gets a kernel: tracers would then stop decomposing the operator."""
-    for key in ("AutogradCPU", "AutogradCUDA", "Python"):
-        yield OPERATOR, key, _override(torch.library.get_kernel(f"aten::{OPERATOR}", key).call_boxed, key == "Python")
-    yield OPERATOR, "BackendSelect", _override(_torch.device_kernel(OPERATOR), False)  # For inference mode.
+    for key, applies in [("AutogradCPU", None), ("AutogradCUDA", None), ("Python", is_dtensor)]:
+        yield OPERATOR, key, _override(torch.library.get_kernel(f"aten::{OPERATOR}", key).call_boxed, applies)
+    yield OPERATOR, _torch.BEFORE_TRANSFORMS, _before_transforms()
+    yield OPERATOR, "BackendSelect", _override(_torch.device_kernel(OPERATOR), None)  # For inference mode.
 
 
-def _override(original: Callable[..., Any], only_dtensors: bool) -> Callable[..., Tensor]:
+def _before_transforms() -> Callable[..., Tensor]:
+    original = torch.library.get_kernel(f"aten::{OPERATOR}", _torch.BEFORE_TRANSFORMS).call_boxed
+    in_blocks = _override(original, lambda _: blocks.is_open())
+
+    @_torch.never_compiled_alone
+    def kernel(dispatch_keys: Any, *given: Any, **options: Any) -> Any:
+        is_plain = all(torch.func.debug_unwrap(each) is each for each in given if isinstance(each, Tensor))
+        if not (is_plain and _torch.is_in_backward()):
+            return in_blocks(dispatch_keys, *given, **options)
+        with _torch.outside_transforms():  # A checkpoint must save what it did in its forward pass.
+            return getattr(_torch.aten, OPERATOR)(*given, **options)
+
+    return kernel
+
+
+def _override(original: Callable[..., Any], applies: Callable[[Tensor], bool] | None) -> Callable[..., Tensor]:
     @_torch.never_compiled_alone
     def kernel(
         dispatch_keys: Any,
@@ -40,14 +58,16 @@ def _override(original: Callable[..., Any], only_dtensors: bool) -> Callable[...
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Any:
-        tensors = query, key, value, attn_mask
-        if 0 < dropout_p < 1 and (not only_dtensors or is_dtensor(query)):
+        given = query, key, value, attn_mask
+        if 0 < dropout_p < 1 and (applies is None or applies(query)):
             options = scale, 0 if is_causal else None, enable_gqa
-            if (output := eager.run(_plan, options, tensors, dropout_p, None, None)) is not None:
+            if (output := eager.run(_plan, options, given, dropout_p, None, None)) is not None:
+                report.count(OPERATOR, None, _bytes_not_saved(output, query, key, value))
                 return fused.for_caller(output)
-            if (call := _call_to_take(tensors, is_causal, scale, enable_gqa)) is not None:
-                return attend(call, Source(calls.NAME, dropout_p, None, None, "auto", ()))
-        return original(dispatch_keys, *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+            output = None if tensors.is_for_tracer(query) else take(given, dropout_p, is_causal, scale, enable_gqa)
+            if output is not None:
+                return output
+        return original(dispatch_keys, *given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     return kernel
 
@@ -66,27 +86,51 @@ def is_faster(query: Any, key: Any, value: Any, mask: Any) -> bool:
 
 
 def _plan(scale: float | None, diagonal: int | None, enable_gqa: bool, plan: Plan, *given: Any) -> Any:
-    """For the usual call. It accepts nothing that `_call_to_take` would not. Torch has applied autocast by now."""
+    """For the usual call. It accepts nothing that `take` would not. Torch has applied autocast by now."""
     if any(each and each.negated for each in given) or not is_faster(*given):
         return None
     return fused.plan_eagerly(scale, diagonal, enable_gqa, None, "auto", (), plan, *given)
 
 
-def _call_to_take(
-    tensors: tuple[Any, ...], is_causal: bool, scale: float | None, enable_gqa: bool
-) -> calls.Call | None:
-    given, is_spread = [each for each in tensors if each is not None], is_dtensor(tensors[0])
-    if not all(is_dtensor(each) == is_spread and takes(each.to_local() if is_spread else each) for each in given):
+def take(given: tuple[Any, ...], p: float, is_causal: bool, scale: float | None, enable_gqa: bool) -> Tensor | None:
+    """Our result for a call that drops, or None if it is left to torch."""
+    is_keyed, is_spread, reason = blocks.is_open(), is_dtensor(given[0]), None
+    for each in given:
+        if isinstance(each, Tensor):
+            if is_dtensor(each) != is_spread:
+                return None  # Torch has its own words for it.
+            reason = reason or tensors.obstacle(each, is_keyed, (each.dtype,))
+    if reason is None:
+        try:
+            call = calls.checked_call(given[0], given[1], given[2], given[3], is_causal, scale, enable_gqa)
+        except (TypeError, ValueError):
+            return None  # Likewise.
+        reason = _obstacle(call, is_keyed, is_spread)
+    if reason is not None:
+        dropout.leave(OPERATOR, reason, is_keyed)
         return None
+    output = attend(call, Source(calls.NAME, p, None, None, "auto", ()))
+    report.count(OPERATOR, None, _bytes_not_saved(output, call.query, call.key, call.value))
+    return output
+
+
+def _obstacle(call: calls.Call, is_keyed: bool, is_spread: bool) -> str | None:
+    if is_spread and not _has_usual_splits(call):
+        return "its keys or its head size are split over ranks"
+    if is_keyed:
+        return None
+    if fused.is_empty(call):
+        return "it is empty"
     # DTensors are taken even where we are slower, since torch's own masks depend on how they are split.
-    if not (is_spread or is_faster(*tensors)):
-        return None
-    try:
-        call = calls.checked_call(tensors[0], tensors[1], tensors[2], tensors[3], is_causal, scale, enable_gqa)
-    except (TypeError, ValueError):
-        return None  # Torch has its own words for it.
-    is_possible = (not is_spread or _has_usual_splits(call)) and not fused.is_empty(call)
-    return call if is_possible and fused.obstacle(call, ()) is None else None
+    return fused.obstacle(call, ()) or (None if is_spread or is_faster(*call.tensors) else _SLOWER)
+
+
+def _bytes_not_saved(output: Tensor, query: Tensor, key: Tensor, value: Tensor) -> int:
+    """On a GPU torch keeps no mask, so our bits count against us. On the CPU it keeps three matrices of float32."""
+    if not output.requires_grad or query.dim() != 4 or key.dim() != 4:
+        return 0
+    bits: int = query.shape[0] * query.shape[1] * bits_to_keep("auto", query, key, value)
+    return -bits if query.is_cuda else 12 * query.shape[0] * query.shape[1] * query.shape[2] * key.shape[2] - bits
 
 
 def _has_usual_splits(call: calls.Call) -> bool:

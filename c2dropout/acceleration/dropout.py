@@ -1,16 +1,21 @@
 """Overrides for torch's forms of dropout."""
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
-from c2dropout.acceleration.tensors import takes
+from c2dropout.acceleration import report, tensors
+from c2dropout.functional import arguments
 from c2dropout.functional.adapters.dtensor import is_dtensor
+from c2dropout.functional.keys import blocks
 from c2dropout.functional.routing import route
-from c2dropout.kernels.operands import DTYPES
+from c2dropout.kernels.mask.layout import Axes, mask_size
+from c2dropout.kernels.mask.packing import packed_size
 
 
 class _Form(NamedTuple):
@@ -28,37 +33,83 @@ FORMS = {
     "feature_alpha_dropout": _Form(True, True, 1 << 21, 1 << 23),
 }
 OPERATORS = [stem + ending for stem in FORMS for ending in ("", "_")]
+_SMALL = "torch is faster on a tensor this small"
+
+
+class _Thread(threading.local):
+    takes_any_size = False
+
+
+thread = _Thread()
 
 
 def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
     """Operators, dispatch keys and kernels."""
     for name in OPERATORS:
         # Inference mode skips the autograd key. That key is an alias, so that torch.compile's own decomposition,
-        # which is registered for it in Python, still comes first in traced code.
+        # which is registered for it in Python, still comes first in traced code. The CPU's kernel is a composite one.
         for key in ("CPU", "CUDA", "Autograd"):
-            yield name, key, _override(name)
-        # There a DTensor would take the call apart before it reached a device's key.
-        yield name, "Python", _override(name, only_dtensors=True)
+            yield name, key, _override(name, "CPU")
+        # A DTensor, or torch.func, would take the call apart before it reached those keys.
+        for key in ("Python", _torch.BEFORE_TRANSFORMS):
+            yield name, key, _override(name, key)
 
 
-def _override(name: str, only_dtensors: bool = False) -> Callable[..., Tensor]:
-    by_channel, alpha, smallest_on_cpu, smallest_on_cuda = FORMS[name.rstrip("_")]
-    # The CPU's is a composite kernel, which serves every device.
-    original = torch.library.get_kernel(f"aten::{name}", "Python" if only_dtensors else "CPU")
-
-    def ours(x: Tensor, p: float) -> Tensor:
-        axes = tuple(range(2, x.dim())) if by_channel else ()
-        return route(name, x, p, True, name.endswith("_"), axes, alpha, None, None, "auto")
+def _override(name: str, key: str) -> Callable[..., Tensor]:
+    original, stem, inplace = (
+        torch.library.get_kernel(f"aten::{name}", key).call_boxed,
+        name.rstrip("_"),
+        name[-1] == "_",
+    )
+    form, only_dtensors = FORMS[stem], key == "Python"
 
     @_torch.never_compiled_alone
-    def kernel(dispatch_keys: Any, x: Any, p: float, train: bool) -> Tensor:
-        local = type(x) is Tensor or type(x) is torch.nn.Parameter or _torch.is_in_flight(x)
-        drops = train and 0 < p < 1 and x.dtype in DTYPES
-        if drops and local and not only_dtensors and x.numel() >= (smallest_on_cuda if x.is_cuda else smallest_on_cpu):
-            if takes(x) and (not by_channel or x.dim() >= 2):
-                return ours(x, p)
-        elif drops and is_dtensor(x) and takes(x.to_local()) and (not by_channel or x.dim() >= 2):
-            return ours(x, p)  # At any size: torch's own masks depend on how the tensor is split.
-        return original.call_boxed(dispatch_keys, x, p, train)  # type: ignore[no-any-return]
+    def kernel(dispatch_keys: Any, x: Any, p: float, train: bool) -> Any:
+        applies = train and 0 < p < 1 and (not only_dtensors or is_dtensor(x)) and not tensors.is_for_tracer(x)
+        y = take(stem, form, x, p, inplace) if applies else None
+        return original(dispatch_keys, x, p, train) if y is None else y
 
     return kernel
+
+
+def take(name: str, form: _Form, x: Tensor, p: float, inplace: bool) -> Tensor | None:
+    """Our result for a call that drops, or None if it is left to torch."""
+    if form.by_channel and x.dim() < 2:
+        return None  # Torch has its own words for it.
+    is_keyed = blocks.is_open()
+    # A DTensor is taken at any size, since torch's own masks depend on how it is split.
+    if not is_keyed and _is_small(form, x) and not (thread.takes_any_size or is_dtensor(x)):
+        report.count(name, _SMALL)
+        return None
+    if (reason := tensors.obstacle(x, is_keyed)) is not None:
+        leave(name, reason, is_keyed)
+        return None
+    axes = tuple(range(2, x.dim())) if form.by_channel else ()
+    report.count(name, None, _bytes_not_saved(x, axes, x.is_cuda and name == "dropout" and not inplace))
+    return route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
+
+
+def leave(name: str, reason: str, is_keyed: bool) -> None:
+    report.count(name, reason)
+    if is_keyed:
+        arguments.warn(f"{name}: {reason}, so its mask comes from torch's generator and not from keyed()")
+
+
+def _is_small(form: _Form, x: Tensor) -> bool:
+    is_small: bool = x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu)
+    if is_dynamo_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        return guard_or_false(is_small)  # A size that depends on data counts as large.
+    return is_small
+
+
+def _bytes_not_saved(x: Tensor, axes: Axes, saves_bools: bool) -> int:
+    """Torch saves the mask in the input's type, or as bools in its fused kernel and in compiled code."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return 0
+    size = mask_size(x.shape, axes) if axes else x.numel()
+    if is_dynamo_compiling():
+        return size - packed_size(size)
+    theirs = size if saves_bools else size * x.element_size()
+    return theirs - packed_size(size) if arguments.saves_bits("auto", x, axes) else theirs

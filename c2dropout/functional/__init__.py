@@ -15,6 +15,7 @@ from c2dropout.functional.forms import feature_alpha_dropout as feature_alpha_dr
 from c2dropout.functional.forms import keep_mask as keep_mask
 from c2dropout.functional.fused import fused_dropout as fused_dropout
 from c2dropout.functional.norm import dropout_add_norm as dropout_add_norm
+from c2dropout.functional.ops import lowering as _lowering  # noqa: F401
 
 if TYPE_CHECKING:
     from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from c2dropout import _torch
+from c2dropout._warnings import warn_once
 from c2dropout.functional.adapters import dtensor
 from c2dropout.kernels import _native
 from c2dropout.kernels.mask.key import AnyKey, DeviceKey, Key, integer
@@ -34,6 +35,20 @@ def check_storage(name: str, **operands: Any) -> None:
                 with torch.no_grad():
                     memory = memory.to_local()
             _native.check_storage(memory, f"{name}: {role}")
+
+
+def warn(message: str) -> None:
+    """Tells of a slower path, once. Compiled code does so as it is traced."""
+    if torch.compiler.is_dynamo_compiling():
+        from c2dropout.functional.adapters.compile_time import constant
+
+        constant(_warn_now, message)
+    else:
+        warn_once(message)
+
+
+def _warn_now(message: str) -> None:
+    warn_once(message)  # The compiler takes no cached function as an argument.
 
 
 def is_traced_by_jit() -> bool:

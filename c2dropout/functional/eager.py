@@ -7,6 +7,7 @@ try it first, and check and convert its arguments only if that fails. The planne
 decline by returning None. For backward, it hands `plan.keep_for_backward` a `Gradient` and the operands to save.
 
 `p` is a float, or the last of the tensors if the kernel reads it. Unless it is 0, a key is drawn where none is given.
+In a `keyed()` block such a call is declined, since its key and its shard depend on the shape of its mask.
 """
 
 from typing import Any, Protocol
@@ -16,7 +17,8 @@ from torch import Tensor
 
 from c2dropout import _torch
 from c2dropout.functional import keys
-from c2dropout.functional.generators import source
+from c2dropout.functional.keys import blocks
+from c2dropout.functional.keys.generators import source
 from c2dropout.kernels import _native, plans
 from c2dropout.kernels.mask.rules import Rule, rule_for
 
@@ -70,6 +72,7 @@ _eager = _native.Eager(
     _watched_backward,
 )
 _torch.call_in_backward(C2Dropout, _native.as_method(_eager.backward))
+blocks.at_first_use.append(lambda: _eager.decline_draws_if(blocks.is_open))
 run, is_watched = _eager.forward, _eager.is_watched
 
 

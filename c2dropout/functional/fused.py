@@ -145,6 +145,8 @@ def _fused(x: Tensor, bias: Tensor | None, activation: str | None, residual: Ten
         return _fused(x, bias, activation, None, source) + residual
     if is_spread:
         return _fused_in_shards(x, bias, activation, residual, source)
+    if source.is_keyed(x):
+        return _fused(x, bias, activation, residual, source.with_next_key(x.shape))
 
     drops = isinstance(source.p, Tensor) or source.p > 0
     save_bits = activation == "relu" or (drops and arguments.operator_saves_bits(source.save, x))

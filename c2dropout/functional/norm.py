@@ -130,6 +130,10 @@ def _normed(x: Tensor, residual: Any, weight: Tensor, bias: Any, norm: str, eps:
     _check_rows(x, weight, source.shard)
     if source.must_be_unfused(x, residual, weight, bias):
         return _add_and_norm(source.dropout(x), residual, weight, bias, norm, eps)
+    if source.is_keyed(x):  # A norm over every axis needs the whole tensor.
+        source = source.with_next_key(x.shape, has_samples=weight.dim() < x.dim())
+        if (results := source.eagerly(_plan, (norm, eps), x, residual, weight, bias)) is not None:
+            return results  # type: ignore[no-any-return]
     results = ops.FORWARD(x, residual, weight, bias, norm, eps, *source.operator_arguments(x))
     return results[0], results[1]
 

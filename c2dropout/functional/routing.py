@@ -7,17 +7,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from c2dropout import _torch
-from c2dropout._warnings import warn_once
 from c2dropout.functional import arguments, eager, keys
 from c2dropout.functional.adapters import dtensor, noise, recorded
 from c2dropout.functional.arguments import Save
+from c2dropout.functional.keys import blocks
 from c2dropout.functional.ops import dropout as ops
 from c2dropout.functional.ops import fused as fused_ops
 from c2dropout.functional.ops import masking, registration
 from c2dropout.kernels import operands
 from c2dropout.kernels.dropout import plan_dropout
 from c2dropout.kernels.mask.key import AnyKey
-from c2dropout.kernels.mask.layout import Axes, mask_size
+from c2dropout.kernels.mask.layout import Axes, mask_shape, mask_size
 from c2dropout.kernels.mask.shards import Shard, has_elements, runs_for
 from c2dropout.kernels.plans import Operand, Plan
 
@@ -52,6 +52,7 @@ def route(
     """`name` is the caller's, which is also that of its counterpart in torch.nn.functional."""
     if type(training) is not bool or generator is not None or key is not None or save != "auto":
         arguments.check_options(name, training, generator, key, save)
+    is_keyless = key is None and generator is None
     if type(p) is not float or not 0 <= p <= 1:
         if arguments.is_ratio_tensor(p, name):
             if recorded.takes(x, generator, key, shard):
@@ -60,13 +61,20 @@ def route(
                 if not (training or always):
                     return x
                 if generator is None and len(shard) == 0 and _can_leave_unread(x, p):
-                    y = _drop_by_unread_ratio(x, p, axes, alpha, key)
+                    key, shard = blocks.take(x.shape, (), axes) if is_keyless and blocks.decides(x) else (key, shard)
+                    y = _drop_by_unread_ratio(x, p, axes, alpha, key, shard)
                     return x.copy_(y) if inplace else y
+            if is_keyless and (training or always) and blocks.decides(x) and arguments.ratio(p, name) == 0:
+                blocks.take(())  # As where the tensor is never read.
         p = arguments.ratio(p, name)
     if p == 0 or not (training or always):
         is_kept = is_exporting() and recorded.takes(x, generator, key, shard)
         return recorded.dropout(x, p, False, False, inplace, axes, alpha) if is_kept else x
 
+    is_mapped = False
+    if is_keyless and blocks.decides(x) and arguments.unsupported(x) is None:
+        is_mapped = _is_mapped()
+        key, shard = blocks.take(x.shape, shard, axes, has_samples=not is_mapped)
     if not is_dynamo_compiling() and (not inplace or eager.can_overwrite(x)):
         result: Tensor | None = eager.run(
             plan_eagerly, (axes, alpha, bool(inplace), save, shard), (x,), p, key, generator
@@ -91,25 +99,37 @@ def route(
         y = split.joined(route(name, part, p, True, False, axes, alpha, None, key, save, split.shard()), x)
     elif (kind := arguments.unsupported(x)) is None:
         keys.check_generator(generator, x)
-        words, token = ([], registration.fresh_token(x.device)) if key is None else keys.as_arguments(key)
+        words, token = ([], None) if key is None else keys.as_arguments(key)
+        token = registration.fresh_token(x.device) if key is None or is_mapped else token
         save_bits = arguments.operator_saves_bits(save, x, axes)
         y = ops.FORWARD(x, p, list(axes), alpha, save_bits, words, token, generator, list(shard))[0]
     elif generator is not None or key is not None or shard or (axes and name == "dropout"):
         raise TypeError(f"{name}: axes, key, generator and shard need a dense floating-point tensor, got {kind}")
     else:
         theirs: Tensor = getattr(torch.nn.functional, name)(x, p, True, inplace)
-        if not torch.compiler.is_compiling():
-            warn_once(f"{name}: c2dropout has no kernel for {kind}, so torch's own dropout runs")
+        arguments.warn(f"{name}: c2dropout has no kernel for {kind}, so torch's own dropout runs")
         return theirs
     return x.copy_(y) if inplace else y
+
+
+def _is_mapped() -> bool:
+    """Whether vmap has a say in the mask. It has none in a recomputation, which must repeat its forward pass."""
+    if is_dynamo_compiling():
+        from c2dropout.functional.adapters.compile_time import constant
+
+        return bool(constant(_torch.is_vmapping))
+    return _torch.is_transforming() and _torch.is_vmapping() and not _torch.is_in_backward()
 
 
 def _can_leave_unread(x: Tensor, p: Any) -> bool:
     return p.is_floating_point() and not arguments.unsupported(x) and not _torch.is_transforming()
 
 
-def _drop_by_unread_ratio(x: Tensor, p: Any, axes: Axes, alpha: bool, key: AnyKey | None) -> Tensor:
+def _drop_by_unread_ratio(x: Tensor, p: Any, axes: Axes, alpha: bool, key: AnyKey | None, shard: Shard) -> Tensor:
     """Reading a tensor would break the graph, and only the fused operator takes one."""
     source = noise.ones_for(x, axes) if axes or alpha or not x.is_contiguous() else x
-    y: Tensor = fused_ops.FORWARD(source, None, None, None, True, *masking.arguments(p, key, None, x, ()))[0]
+    if len(shard):  # Of the mask, which the source now has the shape of.
+        start = [0 if axis in axes else first for axis, first in enumerate(shard[x.dim() :])]
+        shard = (*mask_shape(shard[: x.dim()], axes), *start)
+    y: Tensor = fused_ops.FORWARD(source, None, None, None, True, *masking.arguments(p, key, None, x, shard))[0]
     return y if source is x else noise.apply(x, y, p, alpha)

@@ -1,5 +1,6 @@
 """What the fused functions share: where a call's mask comes from, and the choice of a route."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,10 +8,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
-from c2dropout._warnings import warn_once
 from c2dropout.functional import arguments, eager
 from c2dropout.functional.adapters import dtensor, recorded
 from c2dropout.functional.arguments import Save
+from c2dropout.functional.keys import blocks
 from c2dropout.functional.ops import masking
 from c2dropout.functional.routing import route
 from c2dropout.kernels import _native
@@ -33,10 +34,22 @@ class Source(NamedTuple):
         _, p, generator, key, _, shard = self
         if is_dynamo_compiling() or (type(p) is not float and (eager.is_watched() or not _native.is_plain(p))):
             return None
+        if type(p) is not float and self.is_keyed(tensors[0]):
+            return None  # It takes a position even if it is 0.
         number, ratio = masking.number_or_tensor(tensors[0], p)
         return eager.run(
             planner, (*options, shard), (*tensors, ratio), number if ratio is None else ratio, key, generator
         )
+
+    def is_keyed(self, x: Tensor) -> bool:
+        """Whether the call has yet to take its key from a `keyed()` block."""
+        drops = isinstance(self.p, Tensor) or self.p > 0
+        return drops and self.key is None and self.generator is None and blocks.decides(x)
+
+    def with_next_key(self, shape: Sequence[int], has_samples: bool = True) -> "Source":
+        """For a call that `is_keyed`, and whose mask has this shape."""
+        key, shard = blocks.take(shape, self.shard, (), has_samples)
+        return Source(self.name, self.p, None, key, self.save, shard)
 
     def operator_arguments(self, x: Tensor) -> tuple[Any, ...]:
         return masking.arguments(self.p, self.key, self.generator, x, self.shard)
@@ -65,8 +78,7 @@ class Source(NamedTuple):
                 raise ValueError(f"{self.name}: {role} is on {operand.device}, but the input is on {input.device}")
 
     def warn(self, reason: str) -> None:
-        if not torch.compiler.is_compiling():
-            warn_once(f"{self.name}: {reason}, so it takes separate passes")
+        arguments.warn(f"{self.name}: {reason}, so it takes separate passes")
 
     def must_be_unfused(self, *operands: Tensor | None) -> bool:
         if not isinstance(self.p, Tensor) and self.p == 0 and recorded.is_recording():

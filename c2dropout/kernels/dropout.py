@@ -8,7 +8,7 @@ from torch import Tensor
 
 from c2dropout.kernels import operands, plans
 from c2dropout.kernels.backends import backend_of
-from c2dropout.kernels.backends.jobs import Backend, DropoutJob
+from c2dropout.kernels.backends.jobs import Backend, DropoutJob, MaskJob
 from c2dropout.kernels.mask import packing, stream
 from c2dropout.kernels.mask.key import AnyKey
 from c2dropout.kernels.mask.layout import Axes, layout_for, mask_size
@@ -49,6 +49,17 @@ def plan_dropout(
     elif plan.draws and packed_mask is not None:
         plan.call(Tensor.zero_, packed_mask)  # A shared mask has elements even so.
     return (target,)
+
+
+def plan_mask(size: int, runs: Runs, plan: Plan) -> tuple[Operand]:
+    """Only draws a mask of so many elements, and packs it."""
+    operands.check_key(plan)
+    if size < 0:
+        raise ValueError(f"a mask cannot have {size} elements")
+    bits = operands.new_bits(plan, size)
+    if size:
+        backend_of(plan).draw_mask(plan, MaskJob(size, bits, runs))
+    return (bits,)
 
 
 def run(

@@ -37,7 +37,8 @@ def saved_bytes():
 
 
 def seeded(function, *arguments, seed=1, **options):
-    torch.manual_seed(seed)
+    if seed is not None:
+        torch.manual_seed(seed)
     return function(*arguments, **options)
 
 

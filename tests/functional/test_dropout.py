@@ -203,7 +203,9 @@ def test_using_it_loads_neither_the_compiler_nor_protobuf():
         "-c",
         "import sys, torch, c2dropout\n"
         "x = torch.ones(9000, requires_grad=True)\n"
-        "c2dropout.accelerate()\n"
-        "torch.nn.functional.dropout(c2dropout.nn.Dropout()(x)).sum().backward()\n"
-        "assert not {'torch._dynamo', 'google.protobuf'} & set(sys.modules) and not torch.cuda.is_initialized()",
+        "with c2dropout.keyed(c2dropout.Key(1)): y = c2dropout.nn.Dropout()(x)\n"
+        "c2dropout.nn.Dropout()(y).sum().backward()\n"
+        "assert not {'torch._dynamo', 'google.protobuf'} & set(sys.modules)\n"
+        "c2dropout.accelerate(); torch.nn.functional.dropout(x).sum().backward()\n"
+        "assert not {'peft', 'transformers'} & set(sys.modules) and not torch.cuda.is_initialized()",
     )

@@ -12,7 +12,7 @@ import torch
 
 from c2dropout import core
 from c2dropout import functional as F
-from c2dropout.functional import generators
+from c2dropout.functional.keys import generators
 from c2dropout.kernels import Key, _native
 from tests.stress.support import in_new_interpreter, together
 from tests.support import option_for, run_operator

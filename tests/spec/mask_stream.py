@@ -5,6 +5,7 @@ Slow on purpose: it always draws both halves of every number. Run it to print te
 
 import hashlib
 import json
+import math
 import re
 
 import numpy as np
@@ -42,6 +43,16 @@ def fold_in(seed: int, offset: int, n: int) -> int:
     assert 0 <= n < 2**63
     words = philox4x32_10(seed, offset // 4, np.array([2**63 + n], dtype=np.uint64))[0]
     return int(words[1]) << 32 | int(words[0])
+
+
+def keyed_mask(seed: int, offset: int, position: int, samples: range | None, shape: tuple, p: float) -> np.ndarray:
+    """The flat mask of the dropout at `position` in `keyed(Key(seed, offset), samples)`, which shares no axis."""
+    seed, size, start = fold_in(seed, offset, 2**63 - 1), math.prod(shape), 0
+    if samples and shape and shape[0] % len(samples) == 0:
+        start = samples.start * (size // len(samples))
+    elif samples and samples.start:
+        seed = fold_in(seed, 0, samples.start)
+    return keep(size, p, seed, math.prod(shape[1:]) % (2**31 - 1) * 2**32 + 8 * position, start)
 
 
 def operator_seed(random_seed: int, mask_name: str, occurrence: int = 0, replica: int = 0) -> int:

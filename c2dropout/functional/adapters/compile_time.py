@@ -1,9 +1,17 @@
 """What torch.compile runs once, as it traces. Importing this imports the compiler, so only traced code does."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-from c2dropout._warnings import warn_once
-from c2dropout.kernels import attention
+from c2dropout import _torch
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def constant(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the function without tracing it. The code gets no guard on what it reads."""
+    return function(*arguments)
 
 
 # As it traces, the compiler of torch 2.11 would answer yes in any case.
@@ -13,11 +21,9 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def has_attention(device: torch.device) -> bool:
-    return attention.runs_on(device)
+def before_graph(function: Callable[..., None], *arguments: Any) -> int:
+    """As _torch.call_before_graph says."""
+    raise RuntimeError("this is only for torch.compile to trace")
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def warn(message: str) -> None:
-    warn_once(message)
+_torch.call_before_graph(before_graph)

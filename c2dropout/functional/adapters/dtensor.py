@@ -15,6 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from c2dropout import _torch
 from c2dropout._warnings import warn_once
 from c2dropout.functional import eager, keys
+from c2dropout.functional.keys import blocks
 from c2dropout.functional.ops import registration
 from c2dropout.functional.ops.dropout import DRAW_KEY
 from c2dropout.kernels.mask.key import AnyKey, DeviceKey
@@ -172,11 +173,13 @@ def split_of(name: str, x: Any, shard: Sequence[int], whole_axes: int = 0) -> Sp
 
 
 def common_key(x: Any, p: float | Tensor, generator: torch.Generator | None) -> AnyKey | None:
-    """The key for a DTensor that was given none, or None if nothing is to be drawn.
+    """The key for a DTensor that was given none, or None if nothing is to be drawn, as in a `keyed()` block.
 
     Every rank draws one, so that its generator moves as on one device, and all then take that of the mesh's first rank.
     """
     mesh, is_traced = x.device_mesh, is_dynamo_compiling() or _torch.is_recorded() or _torch.is_fake(x.to_local())
+    if generator is None and blocks.decides(x):
+        return None
     if not x.numel() or ((not isinstance(p, Tensor) or (p.is_cpu and not is_traced)) and p == 0):
         return None
     keys.check_generator(generator, x)

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
-from c2dropout._warnings import warn_once
 from c2dropout.functional import arguments, eager
 from c2dropout.functional.adapters import dtensor, recorded, scripted
 from c2dropout.functional.arguments import Save, ShardPlace, hand_over, is_proxy
@@ -92,12 +91,7 @@ def _torchs(query: Any, key: Any, value: Any, mask: Any, p: Any, is_causal: Any,
 
 
 def _warn(message: str) -> None:
-    if is_dynamo_compiling():
-        from c2dropout.functional.adapters.compile_time import warn
-
-        warn(f"{NAME}: {message}")
-    else:
-        warn_once(f"{NAME}: {message}")
+    arguments.warn(f"{NAME}: {message}")
 
 
 @_torch.never_compiled_alone
@@ -135,6 +129,8 @@ def attend(call: Call, source: Source) -> Tensor:
         return _attend_in_shards(call, source)
     if source.p == 0:
         return _attend_without_dropout(call, source.shard)
+    if source.is_keyed(call.query) and not _torch.is_transforming():  # There the separate dropout takes its own key.
+        source = source.with_next_key(call.shape, has_samples=len(call.shape) > 2)
     if not fused.is_empty(call):
         if (reason := fused.obstacle(call, source.shard)) is None:
             return fused.attend(call, source)

@@ -90,9 +90,9 @@ def obstacle(call: Call, shard: Shard) -> str | None:
 
 def _has_kernels(device: torch.device) -> bool:
     if is_dynamo_compiling():
-        from c2dropout.functional.adapters.compile_time import has_attention
+        from c2dropout.functional.adapters.compile_time import constant
 
-        return bool(has_attention(device))
+        return bool(constant(attention.runs_on, device))
     return attention.runs_on(device)
 
 

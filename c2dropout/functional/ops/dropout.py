@@ -8,10 +8,11 @@ from torch import Tensor
 
 from c2dropout import _torch, kernels
 from c2dropout.functional import keys
+from c2dropout.functional.keys import blocks
 from c2dropout.functional.ops import registration
 from c2dropout.kernels import operands, plans
-from c2dropout.kernels.dropout import plan_dropout
-from c2dropout.kernels.mask.key import save_key
+from c2dropout.kernels.dropout import plan_dropout, plan_mask
+from c2dropout.kernels.mask.key import save_key, to_words
 from c2dropout.kernels.mask.layout import Axes, canonical_axes, mask_size
 from c2dropout.kernels.mask.packing import FEWEST_SAVED_BYTES, packed_size
 from c2dropout.kernels.mask.shards import Shard, has_elements, runs_for
@@ -56,8 +57,24 @@ def _forward(
     shard: Shard = (),
 ) -> Any:
     rule = kernels.rule_for(p, "alpha" if alpha else "plain")
+    if not (words or generator or (token is not None and token.numel())) and blocks.is_open():
+        # A call from TorchScript or a recorded program. Its backward pass can do without the shard if it has the bits.
+        taken, shard = blocks.take(x.shape, shard, canonical_axes(axes, x.dim()), has_samples=save_bits)
+        words = to_words(taken)
     key = keys.from_arguments(x, words if words or has_elements(x.shape, shard) else [0, 0], token, generator)
     return plans.run(_plan, (tuple(axes), alpha, save_bits, tuple(shard)), (x,), rule, key)
+
+
+def _plan_bits(shape: tuple[int, ...], axes: Axes, shard: Shard, plan: Plan, input: Operand) -> Any:
+    axes = canonical_axes(axes, len(shape))
+    return plan_mask(mask_size(shape, axes), runs_for(shape, shard, axes), plan)
+
+
+def _draw_bits(
+    like: Tensor, shape: list[int], p: float, axes: list[int], words: list[int], token: Tensor | None, shard: Shard
+) -> Any:
+    options, rule = (tuple(shape), tuple(axes), tuple(shard)), kernels.rule_for(p)
+    return plans.run(_plan_bits, options, (like,), rule, keys.from_arguments(like, words, token, None))[0]
 
 
 def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: bool, shard: Shard = ()) -> Any:
@@ -67,13 +84,13 @@ def _backward(grad: Tensor, saved: Tensor, p: float, axes: list[int], alpha: boo
     return plans.run(DropoutGradient.plan, (gradient,), (grad, bits), rule, key)[0]
 
 
+def _fake_bits(like: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Tensor:
+    size = packed_size(mask_size(shape, canonical_axes(axes, len(shape))))
+    return like.new_empty(torch.sym_max(size, FEWEST_SAVED_BYTES), dtype=torch.uint8)
+
+
 def fake_saved(x: Tensor, axes: Sequence[int], save_bits: bool) -> Tensor:
-    size = packed_size(mask_size(x.shape, canonical_axes(axes, x.dim())))
-    return (
-        x.new_empty(torch.sym_max(size, FEWEST_SAVED_BYTES), dtype=torch.uint8)
-        if save_bits
-        else x.new_empty(2, dtype=torch.int64)
-    )
+    return _fake_bits(x, x.shape, axes) if save_bits else x.new_empty(2, dtype=torch.int64)
 
 
 def _fake_forward(x: Tensor, p: float, axes: list[int], alpha: bool, save_bits: bool, *_: Any) -> tuple[Tensor, Tensor]:
@@ -153,10 +170,11 @@ def _vmap_forward(
     info: Any, dims: Sequence[int | None], x: Tensor, p: float, axes: list[int], *rest: Any
 ) -> tuple[tuple[Tensor, Tensor], tuple[int, int | None]]:
     """What is saved covers the whole batch. It is repeated for each sample to say that each has a mask of its own."""
-    _, _, words, *_ = rest
-    if not words and info.randomness == "error":
+    _, _, words, token, *_ = rest
+    is_random = not words or token is not None
+    if is_random and info.randomness == "error":
         raise RuntimeError('vmap: dropout is random, so it needs randomness="same" or "different"')
-    own_masks = not words and info.randomness == "different"
+    own_masks = is_random and info.randomness == "different"
     x, axes = _batched(x, dims[0], info.batch_size, axes, own_masks)
     y, saved = FORWARD(x, p, axes, *rest[:5], *(_batched_shard(shard, info.batch_size) for shard in rest[5:]))
     return ((y, saved.expand(info.batch_size, *saved.shape)), (0, 0)) if own_masks else ((y, saved), (0, None))
@@ -180,7 +198,8 @@ def _vmap_backward(
 
 
 # `key` is as key.to_words gives it. If it is empty, `token` is the key as two int64s, or else has no elements and asks
-# for a new one. `shard` is as in shards.py. The second result is the packed mask, or else the key.
+# for a new one. Beside a key, such a token has vmap treat the call as random. `shard` is as in shards.py. The second
+# result is the packed mask, or else the key.
 FORWARD = registration.define(
     "dropout_forward(Tensor input, float p, int[] axes, bool alpha, bool save_bits, SymInt[] key, Tensor? token, "
     "Generator? generator=None, SymInt[] shard=[]) -> (Tensor, Tensor)",
@@ -196,6 +215,15 @@ BACKWARD = registration.define(
     fake=lambda grad, *_: torch.empty_like(grad),
     attach=_attach_backward,
     vmap=_vmap_backward,
+)
+# The bits that FORWARD would save for an input of this shape, on the device of `like`.
+DRAW_BITS = registration.define(
+    "draw_bits(Tensor like, SymInt[] shape, float p, int[] axes, SymInt[] key, Tensor? token, SymInt[] shard) "
+    "-> Tensor",
+    run=_draw_bits,
+    fake=lambda like, shape, _, axes, *__: _fake_bits(like, shape, axes),
+    attach=lambda bits, *_: bits,
+    tags=[torch.Tag.nondeterministic_seeded],
 )
 # The key that FORWARD would draw on the token's device.
 DRAW_KEY = registration.define(

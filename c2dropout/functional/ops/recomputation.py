@@ -29,6 +29,11 @@ def add_random_operator(target: object, schema: str) -> None:
     _argument_names[target] = re.findall(r"(\w+)(?:=[^,)]*)?[,)]", schema.partition("->")[0])
 
 
+def argument_names(target: object) -> list[str]:
+    """Those of one of our random operators. Anything else has none."""
+    return _argument_names.get(target, []) if callable(target) else []
+
+
 def protect(target: object, arguments: Sequence[Any]) -> None:
     """To be called wherever autograd sees one of our operators."""
     if not (torch.is_grad_enabled() and _draws(target, arguments)):
@@ -65,9 +70,13 @@ def _save_draws(joint: GraphModule, saved: list[Node]) -> None:
             saved.extend(each for each in _tensors_of(node) if each not in known)
 
 
+def is_draw(node: Node) -> bool:
+    """Whether it calls one of our operators, which takes a key from a generator."""
+    return _draws(node.target, [each.meta.get("val") if isinstance(each, Node) else each for each in node.args])
+
+
 def _is_random(node: Node, module: GraphModule) -> bool:
-    values = [each.meta.get("val") if isinstance(each, Node) else each for each in node.args]
-    return node.op == "call_function" and (_draws(node.target, values) or _has_a_draw_inside(node, module))
+    return node.op == "call_function" and (is_draw(node) or _has_a_draw_inside(node, module))
 
 
 def _has_a_draw_inside(node: Node, module: GraphModule) -> bool:

@@ -15,6 +15,14 @@ from c2dropout.functional.ops import recomputation
 
 _library = torch.library.Library("c2dropout", "DEF")
 _USUAL_TYPES = frozenset([Tensor, torch.nn.Parameter, float, int, bool, str, list, type(None), torch.dtype])
+when_traced: list[Callable[[], None]] = []
+"""Each is called whenever one of our operators gets fake tensors."""
+
+
+def position_of_key(target: object) -> int | None:
+    """That of a random operator's argument `key`, which `token` follows."""
+    names = recomputation.argument_names(target)
+    return names.index("key") if "key" in names else None
 
 
 def _declare(schema: str, tags: Sequence[torch.Tag]) -> str:
@@ -62,9 +70,14 @@ def define(
         with _torch.as_autograd_kernel():
             return attach(results, *arguments)
 
+    def fake_kernel(*arguments: Any) -> Any:
+        for each in when_traced:
+            each()
+        return fake(*arguments)
+
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, autograd_kernel, "Autograd", with_keyset=True)
-    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_fake(operator, fake_kernel, lib=_library)
     if vmap is not None:
         torch.library.register_vmap(operator, vmap, lib=_library)
     return operator

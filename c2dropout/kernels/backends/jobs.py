@@ -34,6 +34,14 @@ class DropoutJob(NamedTuple):
     step_counter: int = 0
 
 
+class MaskJob(NamedTuple):
+    """`bits` receives a mask of `size` elements."""
+
+    size: int
+    bits: Operand
+    runs: Runs
+
+
 class FusedJob(NamedTuple):
     """Forward, target = activation(source + bias) * factor + second. Backward, source * factor * slope(second + bias).
 
@@ -140,6 +148,7 @@ class Backend(Protocol):
     """Whether it is an AttentionBackend too, on this device."""
 
     def dropout(self, plan: Plan, job: DropoutJob) -> None: ...
+    def draw_mask(self, plan: Plan, job: MaskJob) -> None: ...
     def fused(self, plan: Plan, job: FusedJob) -> None: ...
     def norm(self, plan: Plan, job: NormJob) -> None: ...
 

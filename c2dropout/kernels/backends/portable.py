@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from c2dropout.kernels import activations
-from c2dropout.kernels.backends.jobs import DropoutJob, FusedJob, NormJob
+from c2dropout.kernels.backends.jobs import DropoutJob, FusedJob, MaskJob, NormJob
 from c2dropout.kernels.mask import packing, stream
 from c2dropout.kernels.mask.key import AnyKey, DeviceKey, Key, save_key
 from c2dropout.kernels.mask.rules import Rule, rule_for
@@ -26,6 +26,9 @@ class PortableBackend:
 
     def dropout(self, plan: Plan, job: DropoutJob) -> None:
         _add(plan, _strided if job.layout else _steps if job.step_bytes else _flat, job)
+
+    def draw_mask(self, plan: Plan, job: MaskJob) -> None:
+        _add(plan, _only_bits, job)
 
     def fused(self, plan: Plan, job: FusedJob) -> None:
         _add(plan, functools.partial(_fused, job.width), job)
@@ -50,6 +53,10 @@ def _flat(job: Any, rule: Rule, key: AnyKey | None) -> None:
     source, target = (each.as_strided([each.numel()], [1]) for each in (job.source, job.target))
     for elements, kept in _masks(len(source), source.device, rule, key, job.bits, job.runs):
         target[elements] = _masked(source[elements], kept, rule, job.shifted)
+
+
+def _only_bits(job: Any, rule: Rule, key: AnyKey | None) -> None:
+    list(_masks(job.size, job.bits.device, rule, key, job.bits, job.runs))
 
 
 def _steps(job: Any, rule: Rule, key: Any) -> None:

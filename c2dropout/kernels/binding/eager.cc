@@ -8,7 +8,7 @@
 namespace c2dropout {
 namespace {
 
-// Takes keys from generators, for functional/generators.py.
+// Takes keys from generators, for functional/keys/generators.py.
 class KeySource {
  public:
   KeySource(nb::type_object key_type, nb::object scratch, nb::callable is_wait, nb::callable among_threads)
@@ -125,6 +125,9 @@ class Eager {
     return is_true(has_torch_function_(nb::none())) && is_true(is_recorded_());
   }
 
+  // From now on it is asked before every draw from a default generator.
+  void decline_draws_if(nb::callable condition) { declines_draws_ = condition; }
+
   nb::object forward(nb::handle planner, nb::tuple options, nb::tuple tensors, nb::handle p, nb::handle key,
                      nb::handle generator) {
     const bool is_read = tensors.size() > 1 && !p.is_none() && p.is(tensors[tensors.size() - 1]);
@@ -133,6 +136,7 @@ class Eager {
     const bool has_source =
         generator.is_none() ? is_key || key.is_none() : key.is_none() && generator.type().is(generator_type_);
     if (!(ratio >= 0 && ratio <= 1) || !has_source || is_watched()) return nb::none();
+    if (declines_draws_ && ratio > 0 && !is_key && generator.is_none() && is_true(declines_draws_())) return nb::none();
     Frame frame;
     if (!frame.add_tensors(tensors, is_true(torch->is_grad_enabled())) || tensors[0].is_none()) return nb::none();
     const Memory& input = frame.home();
@@ -201,6 +205,7 @@ class Eager {
   nb::callable signs_of_watchers_, is_recorded_, rule_for_, next_key_;
   KeySource keys_;
   nb::callable apply_, watched_backward_;
+  nb::object declines_draws_;
   std::vector<std::pair<nb::object, nb::object>> signs_;
   nb::object cuda_ = torch->module.attr("cuda"), generator_type_ = torch->module.attr("Generator");
   nb::object has_torch_function_ = torch->module.attr("overrides").attr("has_torch_function_unary");
@@ -225,6 +230,7 @@ void bind_eager(nb::module_& module) {
            "runner"_a, "signs_of_watchers"_a, "is_recorded"_a, "rule_for"_a, "next_key"_a, "keys"_a, "apply"_a,
            "watched_backward"_a)
       .def("is_watched", &Eager::is_watched)
+      .def("decline_draws_if", &Eager::decline_draws_if)
       .def("forward", &Eager::forward, nb::arg(), nb::arg(), nb::arg(), any, any, any)
       .def("backward", &Eager::backward);
 }

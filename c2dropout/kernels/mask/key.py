@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from c2dropout import _torch
 from c2dropout.kernels.mask import stream
 
 _SIGN, _WRAP = 2**63, 2**64
@@ -16,6 +17,10 @@ def integer(value: Any, name: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     return operator.index(value)
+
+
+def signed(word: int) -> int:
+    return word if word < _SIGN else word - _WRAP
 
 
 class Key:
@@ -44,18 +49,20 @@ class Key:
             raise ValueError(f"Key: seed must be between 0 and 2**64 - 1, got {seed}")
         if not 0 <= offset < _WRAP or offset % 4:
             raise ValueError(f"Key: offset must be a multiple of 4 between 0 and 2**64 - 4, got {offset}")
-        self._words = (seed if seed < _SIGN else seed - _WRAP, offset if offset < _SIGN else offset - _WRAP)
+        self._words = signed(seed), signed(offset)
+        if not torch.compiler.is_dynamo_compiling():  # So that no compiled code is ever for one key alone.
+            self._words = tuple(map(_torch.dynamic, self._words))
 
     @property
     def seed(self) -> int:
-        seed, offset, *folded = self._words
+        seed, offset, *folded = to_words(self)
         for n in folded:
             seed, offset = stream.folded_seed(seed % _WRAP, offset % _WRAP, n), 0
         return seed % _WRAP
 
     @property
     def offset(self) -> int:
-        return self._words[1] % _WRAP if len(self._words) == 2 else 0
+        return int(self._words[1]) % _WRAP if len(self._words) == 2 else 0
 
     def fold_in(self, n: int) -> "Key":
         """A key that is independent of this one, and of the one for any other `n`, such as a step or a layer."""
@@ -65,9 +72,7 @@ class Key:
             raise ValueError(f"Key.fold_in: n must be between 0 and 2**63 - 1, got {n}")
         if not torch.compiler.is_dynamo_compiling():
             return Key(stream.folded_seed(self.seed, self.offset, n))
-        deferred = Key(0)
-        deferred._words = (*self._words, n)
-        return deferred
+        return from_signed(*self._words, n)
 
     def __eq__(self, other: object) -> bool:
         return (self.seed, self.offset) == (other.seed, other.offset) if isinstance(other, Key) else NotImplemented
@@ -107,7 +112,14 @@ def save_key(key: AnyKey | None, to: torch.Tensor) -> None:
 
 def to_words(key: Key) -> list[int]:
     """The key as an operator's argument."""
-    return list(key._words)
+    return [int(each) for each in key._words]
+
+
+def from_signed(*words: int) -> Key:
+    """The key that holds these words. It looks at none of them, so compiled code needs no guard on their values."""
+    key = Key.__new__(Key)
+    key._words = words
+    return key
 
 
 def from_words(words: Sequence[int]) -> Key:

@@ -15,7 +15,15 @@ from c2dropout._warnings import warn_once
 from c2dropout.kernels import _native
 from c2dropout.kernels.backends import structs
 from c2dropout.kernels.backends.cpu import tiling
-from c2dropout.kernels.backends.jobs import ACTIVATIONS, AttentionGradients, AttentionJob, DropoutJob, FusedJob, NormJob
+from c2dropout.kernels.backends.jobs import (
+    ACTIVATIONS,
+    AttentionGradients,
+    AttentionJob,
+    DropoutJob,
+    FusedJob,
+    MaskJob,
+    NormJob,
+)
 from c2dropout.kernels.mask.key import save_key
 from c2dropout.kernels.mask.packing import packed_size
 from c2dropout.kernels.mask.shards import Runs
@@ -69,6 +77,9 @@ class CpuBackend:
         along, across, *axes = (axis._asdict() for axis in (layout.along, layout.across, *steps))
         fields |= dict(mask=mask, bytes=size, rank=len(axes), along=along, across=across, steps=axes)
         return self.launch(plan, "strided", fields)
+
+    def draw_mask(self, plan: Plan, job: MaskJob) -> None:
+        self.launch(plan, "plain", dict(size=job.size) | _mask(plan, job.bits, job.runs), job.size // 2)
 
     def fused(self, plan: Plan, job: FusedJob) -> None:
         parts = job.sums and _parts_for(plan, job.source, job.width, job.width)

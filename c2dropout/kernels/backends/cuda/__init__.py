@@ -8,7 +8,7 @@ from c2dropout.kernels.backends.cuda.dropout.masking import are_aligned, job_for
 from c2dropout.kernels.backends.cuda.runtime.compiler import UnavailableError
 from c2dropout.kernels.backends.cuda.runtime.launcher import Launcher
 from c2dropout.kernels.backends.cuda.variants import FlatVariant, MaskVariant, SumVariant
-from c2dropout.kernels.backends.jobs import AttentionGradients, AttentionJob, DropoutJob, FusedJob, NormJob
+from c2dropout.kernels.backends.jobs import AttentionGradients, AttentionJob, DropoutJob, FusedJob, MaskJob, NormJob
 from c2dropout.kernels.mask.layout import Layout
 from c2dropout.kernels.mask.packing import packed_size
 from c2dropout.kernels.mask.shards import Runs
@@ -36,14 +36,17 @@ class CudaBackend:
         )
         return self.launcher.launch(plan, source.applied_to(variant), x.size, source.fields)
 
+    def draw_mask(self, plan: Plan, job: MaskJob) -> None:
+        source = job_for(plan, *job)
+        self.launcher.launch(plan, source.applied_to(MaskVariant(source.indirect)), job.size, source.fields)
+
     def _strided(self, plan: Plan, job: DropoutJob, layout: Layout) -> None:
         x, y, bits, size = job.source, job.target, job.bits, layout.mask_size
         runs: Runs | None = job.runs
         tiling = strided.tiling_for(layout, x.dtype.itemsize, x.misalignment, y.misalignment)
         if plan.draws and (bits is not None or not tiling.draws):
             bits = bits or plan.new([packed_size(size)], torch.uint8)
-            source = job_for(plan, size, bits, runs)
-            self.launcher.launch(plan, source.applied_to(MaskVariant(source.indirect)), size, source.fields)
+            self.draw_mask(plan, MaskJob(size, bits, job.runs))
             # Drawing a tile's columns again is faster than gathering their bytes.
             bits, runs = (None, runs) if tiling.draws and tiling.geometry.walk in ("across", "ragged") else (bits, None)
         source = job_for(plan, size, bits, runs, x=x, y=y)

@@ -6,7 +6,6 @@ import types
 
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import c2dropout
 from c2dropout.acceleration import attention as override
+from tests.acceleration.support import accelerated
 from tests.functional.attention_reference import (
     P,
     assert_equal,
@@ -30,15 +30,6 @@ from tests.functional.support import TRACER_WARNINGS, no_draws, seeded
 
 pytestmark = pytest.mark.filterwarnings(*TRACER_WARNINGS)
 watching = functools.partial(FlopCounterMode, display=False)
-
-
-@contextlib.contextmanager
-def accelerated():
-    handle = c2dropout.accelerate()
-    try:
-        yield
-    finally:
-        handle.remove()
 
 
 CAUSAL = causal_upper_left(24, 40)
@@ -129,14 +120,6 @@ def with_forward_mode(query, key, value):
         return forward_ad.unpack_dual(drop(forward_ad.make_dual(query, query), key, value)).tangent
 
 
-def compiled_graph(*tensors):
-    graphs = []
-    torch.compiler.reset()
-    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or graph)
-    torch.compile(lambda *given: drop(*given) + torchs(*given), backend=backend, fullgraph=True)(*tensors)
-    return graphs
-
-
 def exported(*tensors):
     program = torch.export.export(type("Layer", (torch.nn.Module,), {"forward": staticmethod(drop)})(), tensors)
     return program.graph_module.code, program.run_decompositions().graph_module.code
@@ -159,14 +142,13 @@ NOT_OURS = {
     "jagged": lambda query, *_: nested(query.cpu(), torch.jagged),
     "grad": torch.func.grad(lambda *given: drop(*given).sum()),
     "forward mode": with_forward_mode,
-    "compile": compiled_graph,
     "export": exported,
     "make_fx": lambda *given: make_fx(drop)(*given).code,
     "jit trace": lambda *given: torch.jit.trace(drop, given, check_trace=False).code,
 }
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Your compiler for AOTAutograd")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("case", NOT_OURS)
 def test_the_rest_stays_with_torch_without_a_warning(device, case):
     # They are too small for the override of dropout, which torch's own attention may call.
@@ -177,8 +159,8 @@ def test_the_rest_stays_with_torch_without_a_warning(device, case):
     assert ours == str(seeded(NOT_OURS[case], *tensors))
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Your compiler for AOTAutograd")
-@pytest.mark.parametrize("case", ["no dropout", "float64", "meta", "nested", "compile"])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("case", ["no dropout", "float64", "meta", "nested"])
 def test_it_stays_in_inference_mode_too(device, case):
     with torch.inference_mode():
         test_the_rest_stays_with_torch_without_a_warning(device, case)

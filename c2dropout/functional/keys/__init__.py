@@ -1,17 +1,22 @@
-"""Draws keys from torch's generators, and keeps them in tensors."""
+"""Takes keys from torch's generators or from a `keyed()` block, and keeps them in tensors."""
+
+import operator
 
 import torch
 from torch import Tensor
 
 from c2dropout import _torch
-from c2dropout.functional.generators import source
+from c2dropout.functional.keys import blocks
+from c2dropout.functional.keys.generators import source
 from c2dropout.kernels.mask.key import AnyKey, DeviceKey, from_words, save_key, to_words
 from c2dropout.kernels.operands import describe
 
 
 @_torch.never_compiled_alone
 def next_key(x: Tensor, generator: torch.Generator | None) -> AnyKey:
-    """Takes one key from `generator`, or else from the default generator for the device of `x`."""
+    """Takes one key from `generator`, or else from the open block, or the default generator for the device of `x`."""
+    if generator is None and blocks.is_open():  # Only an operator in a recorded program gets here without having asked.
+        return blocks.take((), has_samples=False)[0]
     if generator is None and x.is_cuda:
         generator = torch.cuda.default_generators[x.get_device()]
     if generator is None or generator.device.type == "cpu":
@@ -54,7 +59,15 @@ def to_tensor(key: AnyKey, device: torch.device) -> Tensor:
 
 def as_arguments(key: AnyKey) -> tuple[list[int], Tensor | None]:
     """A key as an operator's `key` and `token`."""
-    return ([], key.base) if isinstance(key, DeviceKey) else (to_words(key), None)
+    if isinstance(key, DeviceKey):
+        return [], key.base
+    words = to_words(key)
+    if torch.compiler.is_dynamo_compiling():
+        from c2dropout.functional.adapters.compile_time import is_exporting
+
+        if is_exporting():  # An exported program holds its key, where compiled code takes it as an input.
+            words[:2] = map(operator.index, words[:2])
+    return words, None
 
 
 def from_arguments(x: Tensor, words: list[int], token: Tensor | None, generator: torch.Generator | None) -> AnyKey:

@@ -6,41 +6,17 @@ import statistics
 
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import c2dropout
-from c2dropout import acceleration
 from c2dropout import functional as F
+from tests.acceleration.support import accelerated, count_ours
 from tests.functional.support import leaf, no_draws, saved_bytes, seeded, with_gradient
 from tests.support import run_python
 
 T = torch.nn.functional
 assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
-
-
-@contextlib.contextmanager
-def accelerated(at_any_size=True):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, form in acceleration.dropout.FORMS.items() if at_any_size else ():
-            patch.setitem(acceleration.dropout.FORMS, name, form._replace(smallest_on_cpu=1, smallest_on_cuda=1))
-        handle = c2dropout.accelerate()
-    try:
-        yield
-    finally:
-        handle.remove()
-
-
-def count_ours(y):
-    seen, waiting = set(), [y.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return sum("C2Dropout" in node.name() for node in seen)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -58,7 +34,7 @@ def test_every_form_is_ours_until_it_is_undone(device, name, inplace, mode):
 
     x = leaf(20, 9, 4, 5, device=device)
     theirs = result(T)
-    with accelerated():
+    with accelerated(at_any_size=True):
         assert_equal(result(T), result(F))
     assert_equal(result(T), theirs)
 
@@ -84,7 +60,7 @@ def test_it_outlives_its_handle_and_lets_the_process_end():
 
 
 def test_small_tensors_stay_with_torch(device):
-    with accelerated(at_any_size=False):
+    with accelerated():
         assert count_ours(T.dropout(leaf(16, device=device))) == 0
         with saved_bytes() as sizes:
             assert count_ours(T.dropout(leaf(2**23, device=device))) == 1
@@ -93,7 +69,7 @@ def test_small_tensors_stay_with_torch(device):
 
 def test_calls_inside_attention_and_lstms(device):
     x = leaf(6, 4, 16, device=device)
-    with accelerated(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    with accelerated(at_any_size=True), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         assert count_ours(torch.nn.TransformerEncoderLayer(16, 2, 32, device=device)(x)) == 4
         assert count_ours(torch.nn.MultiheadAttention(16, 2, 0.1, device=device)(x, x, x)[0]) == 1
         lstm = torch.nn.LSTM(16, 8, 3, dropout=0.5, device=device)
@@ -104,7 +80,7 @@ def test_calls_inside_attention_and_lstms(device):
 
 def test_torchs_edges_stay(device):
     x = leaf(100, device=device)
-    with accelerated():
+    with accelerated(at_any_size=True):
         with no_draws(device):
             assert T.dropout(x, 0.0) is x
             assert T.dropout(x, 0.5, False) is x
@@ -116,18 +92,6 @@ def test_torchs_edges_stay(device):
             T.dropout(x, inplace=True)
         with pytest.raises(RuntimeError, match="at least 2 dimensions"):
             torch.feature_dropout(x, 0.5, True)
-
-
-def compiled_graph(x):
-    def keep(graph, _):
-        graphs.append(graph.code)
-        return graph
-
-    graphs = []
-    torch.compiler.reset()
-    backend = aot_autograd(fw_compiler=keep)
-    torch.compile(lambda x: T.dropout1d(T.dropout(x)), backend=backend, fullgraph=True)(x)
-    return graphs
 
 
 def exported(x):
@@ -144,12 +108,9 @@ def nested(x, layout):
 
 
 NOT_OURS = {
-    "compile": compiled_graph,
     "export": exported,
     "make_fx": lambda x: make_fx(drop)(x).code,
     "pre-dispatch": lambda x: make_fx(drop, pre_dispatch=True)(x).code,
-    "grad": torch.func.grad(lambda x: (T.dropout(x) + T.dropout(torch.ones_like(x)) * x).sum()),
-    "vmap": torch.func.vmap(T.dropout, randomness="different"),
     "meta": lambda x: T.dropout(x.to("meta")),
     "nested": functools.partial(nested, layout=torch.strided),
     "jagged": functools.partial(nested, layout=torch.jagged),
@@ -161,7 +122,7 @@ NOT_OURS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Your compiler for AOTAutograd")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("case", NOT_OURS)
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 def test_the_rest_goes_to_torchs_own_code(device, case, mode):
@@ -173,7 +134,7 @@ def test_the_rest_goes_to_torchs_own_code(device, case, mode):
             assert case in ("sparse", "complex", "integer") or mode is torch.inference_mode
             return type(error)
 
-    with accelerated():
+    with accelerated(at_any_size=True):
         ours = outcome()
     theirs = outcome()
     if mode is torch.inference_mode and case in ("make_fx", "pre-dispatch"):
@@ -184,7 +145,7 @@ def test_the_rest_goes_to_torchs_own_code(device, case, mode):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_jit_trace_has_only_torchs_operator(device):
-    with accelerated():
+    with accelerated(at_any_size=True):
         graph = torch.jit.trace(drop, leaf(100, device=device), check_trace=False).graph
     assert [node.kind() for node in graph.nodes() if node.kind() != "prim::Constant"] == ["aten::dropout"]
 
@@ -192,24 +153,38 @@ def test_a_jit_trace_has_only_torchs_operator(device):
 def test_what_the_compiler_leaves_to_eager_mode_is_ours():
     lstm, x = torch.nn.LSTM(16, 8, 2, dropout=0.5), leaf(6, 4, 16)
     torch.compiler.reset()
-    with accelerated():
+    with accelerated(at_any_size=True):
         assert count_ours(torch.compile(lstm, backend="eager")(x)[0]) == 1
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("watcher", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
-def test_checkpoints(device, reentrant, watcher):
-    x = torch.ones(20_000, device=device, requires_grad=True)
-    with accelerated():
-        with watcher():
-            y = checkpoint.checkpoint(lambda x: T.dropout(x).square() / 2, x, use_reentrant=reentrant)
-        y.sum().backward()
-    assert_equal(x.grad, 2 * y)
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda drop: torch.func.grad(lambda x: (drop(x) + drop(torch.ones_like(x)) * x).sum()),
+        lambda drop: lambda x: torch.func.jvp(drop, (x,), (x,)),
+        lambda drop: torch.func.vmap(drop, randomness="different"),
+        lambda drop: torch.func.vmap(lambda x: drop(torch.ones(9, device=x.device)), randomness="different"),
+        lambda drop: torch.func.vmap(drop, randomness="same"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torch_func_gets_our_masks(device, transform):
+    x = torch.ones(8, 9, device=device)
+    theirs = seeded(transform(T.dropout), x)
+    with accelerated(at_any_size=True):
+        assert_equal(seeded(transform(T.dropout), x), seeded(transform(F.dropout), x))
+    assert_equal(seeded(transform(T.dropout), x), theirs)
+
+
+def test_a_model_must_be_a_module():
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
+        c2dropout.accelerate("bert")
+    assert count_ours(T.dropout(leaf(2**16))) == 0
 
 
 def test_higher_derivatives(device):
     x = leaf(12, device=device, dtype=torch.float64)
-    with accelerated():
+    with accelerated(at_any_size=True):
         assert torch.autograd.gradcheck(lambda x: seeded(T.dropout, x), x, check_forward_ad=True)
         assert torch.autograd.gradgradcheck(lambda x: seeded(T.dropout, x).square(), x)
 
@@ -246,7 +221,7 @@ def test_bert_learns_as_well(device):
         return accuracy, statistics.mean(losses[-30:])
 
     theirs = torch.tensor([train(seed, 0) for seed in range(4)]).mean(0)
-    with accelerated():
+    with accelerated(at_any_size=True):
         ours = torch.tensor([train(seed, 8) for seed in range(4)]).mean(0)
     assert theirs[0] > 0.9
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0.04)

@@ -1,0 +1,55 @@
+"""Inductor, the code generator of torch.compile."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from c2dropout._torch.missing import private
+
+_FEATURE = "fusing dropout into compiled code"
+
+
+@private("torch._inductor.compile_fx.post_grad_passes", feature=_FEATURE, otherwise=lambda _: None)
+def before_code_generation(rewrite: Callable[[Graph, bool], None]) -> None:
+    """Has Inductor call `rewrite(graph, has_cuda_graphs)` on each forward and backward graph, before its own passes.
+
+    Its settings have room for one custom pass, which is left for the program's.
+    """
+    from torch._inductor import compile_fx, config
+
+    passes = compile_fx.post_grad_passes  # type: ignore[attr-defined]
+
+    @functools.wraps(passes)
+    def rewrite_first(module: torch.fx.GraphModule, *rest: Any, **options: Any) -> Any:
+        rewrite(module.graph, config.triton.cudagraphs and config.graph_partition)
+        return passes(module, *rest, **options)
+
+    compile_fx.post_grad_passes = rewrite_first  # type: ignore[attr-defined]
+
+
+@private("torch._inductor.pattern_matcher.register_graph_pattern", feature=_FEATURE, otherwise=lambda *_: None)
+def replace_calls(graph: Graph, target: Any, applies: Callable[[Node], bool], replacement: Callable[..., Any]) -> None:
+    """Puts what `replacement` does with the same arguments in the place of the calls to which it applies."""
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, PatternMatcherPass, register_graph_pattern
+
+    def replace(match: Any, *arguments: Any, **options: Any) -> None:
+        match.replace_by_example(functools.partial(replacement, **options), arguments, run_functional_passes=False)
+
+    patterns = PatternMatcherPass()
+    pattern, check = CallFunctionVarArgs(target), lambda match: applies(match.output_node())
+    register_graph_pattern(pattern, check, pass_dict=patterns)(replace)  # type: ignore[arg-type]
+    patterns.apply(graph)
+
+
+@private("torch._inductor.virtualized.V", feature="keys under CUDA graphs")
+def add_call(graph: Graph, target: Any, arguments: tuple[Any, ...]) -> Node:
+    """A new node, with the fake result that later passes expect."""
+    from torch._inductor.virtualized import V
+
+    node = graph.call_function(target, arguments)
+    with V.fake_mode:
+        node.meta["val"] = target(*torch.fx.map_arg(arguments, lambda each: each.meta["val"]))
+    return node

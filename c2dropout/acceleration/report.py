@@ -1,0 +1,75 @@
+"""Counts the calls that the overrides see."""
+
+import collections
+from typing import TypedDict
+
+from torch.compiler import is_dynamo_compiling
+
+Totals = collections.Counter[tuple[str, str | None]]
+
+_NO_BYTES = "", None
+_totals = Totals()
+"""The calls, by operation and by the reason for leaving them to torch. Under `_NO_BYTES` are the bytes not saved."""
+
+
+class Report(TypedDict):
+    """What `Acceleration.report` returns."""
+
+    taken: dict[str, int]
+    """The number of calls, by operation."""
+    left: dict[str, dict[str, int]]
+    """The same for the calls that were left to torch, and then by reason."""
+    layers_left: dict[str, str]
+    """By name, the model's LoRA layers that run as they are, each with the reason."""
+    bytes_not_saved: int
+    """What torch would have saved for the backward passes of the calls taken, less what we did."""
+
+
+def count(operation: str, reason: str | None, bytes_not_saved: int = 0) -> None:
+    """`reason` is None for a call that is taken."""
+    if is_dynamo_compiling():
+        from c2dropout.functional.adapters.compile_time import before_graph
+
+        before_graph(count, operation, reason, bytes_not_saved)
+        return
+    _totals[operation, reason] += 1
+    if bytes_not_saved:
+        count_bytes(bytes_not_saved)
+
+
+def count_bytes(bytes_not_saved: int) -> None:
+    _totals[_NO_BYTES] += bytes_not_saved
+
+
+def totals() -> Totals:
+    return _totals.copy()
+
+
+def between(first: Totals, last: Totals, layers_left: dict[str, str]) -> Report:
+    found = Report(taken={}, left={}, layers_left=layers_left, bytes_not_saved=last[_NO_BYTES] - first[_NO_BYTES])
+    for (operation, reason), calls in (last - first).items():
+        if reason is not None:
+            found["left"].setdefault(operation, {})[reason] = calls
+        elif operation:
+            found["taken"][operation] = calls
+    return found
+
+
+def as_text(report: Report) -> str:
+    layers = collections.defaultdict(list)
+    for name, reason in report["layers_left"].items():
+        layers[reason].append(name)
+    sections = {
+        "Calls taken": [f"{calls:>8}  {operation}" for operation, calls in report["taken"].items()],
+        "Calls left to torch": [
+            f"{calls:>8}  {operation}: {reason}"
+            for operation, reasons in report["left"].items()
+            for reason, calls in reasons.items()
+        ],
+    }
+    if layers:
+        sections["LoRA layers left as they are"] = [
+            f"{len(names):>8}  such as {names[0] or 'the model'}: {reason}" for reason, names in layers.items()
+        ]
+    lines = [line for title, rows in sections.items() for line in (f"{title}:{'' if rows else ' none'}", *rows)]
+    return "\n".join([*lines, f"Bytes not saved for backward: {report['bytes_not_saved']:,}"])
