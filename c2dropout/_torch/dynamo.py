@@ -122,14 +122,15 @@ def _reader(value: Any, sizes: dict[Any, int]) -> Callable[[Sequence[Any]], Any]
     return lambda given: eval(code, modules, {name: read(given) for name, read in names.items()})
 
 
-@private("torch._dynamo.variables.SymNodeVariable", "torch._dynamo.variables.ConstantVariable", feature=_FEATURE)
+@private("torch._dynamo.variables.tensor.SymNodeVariable", "torch._dynamo.variables.ConstantVariable", feature=_FEATURE)
 def call_before_graph(marker: Callable[..., int]) -> None:
     """Where compiled code calls `marker(function, ...)`, `function(...)` is called before each run of that graph.
 
     Its inputs have been read by then. The arguments are constants or sizes. The marker returns how often the graph has
     named that function so far. Unlike a side effect in traced code, this is allowed inside a checkpoint.
     """
-    from torch._dynamo.variables import ConstantVariable, SymNodeVariable
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.tensor import SymNodeVariable
 
     def handler(_: Any, translator: Any, function: Any, *arguments: Any) -> Any:
         if not isinstance(backend := translator.output.compiler_fn, _FollowedBackend):

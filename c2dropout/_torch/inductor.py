@@ -27,7 +27,7 @@ def before_code_generation(rewrite: Callable[[Graph, bool], None]) -> None:
         rewrite(module.graph, config.triton.cudagraphs and config.graph_partition)
         return passes(module, *rest, **options)
 
-    compile_fx.post_grad_passes = rewrite_first  # type: ignore[attr-defined]
+    compile_fx.post_grad_passes = rewrite_first  # type: ignore[attr-defined, assignment]
 
 
 @private("torch._inductor.pattern_matcher.register_graph_pattern", feature=_FEATURE, otherwise=lambda *_: None)
@@ -40,7 +40,7 @@ def replace_calls(graph: Graph, target: Any, applies: Callable[[Node], bool], re
 
     patterns = PatternMatcherPass()
     pattern, check = CallFunctionVarArgs(target), lambda match: applies(match.output_node())
-    register_graph_pattern(pattern, check, pass_dict=patterns)(replace)  # type: ignore[arg-type]
+    register_graph_pattern(pattern, check, pass_dict=patterns)(replace)
     patterns.apply(graph)
 
 

@@ -37,7 +37,8 @@ _SMALL = "torch is faster on a tensor this small"
 
 
 class _Thread(threading.local):
-    takes_any_size = False
+    def __init__(self) -> None:
+        self.takes_any_size = False
 
 
 thread = _Thread()

@@ -71,8 +71,14 @@ class _Product(torch.autograd.Function):
 
 def add_product(result: Tensor, x: Tensor, weight: Tensor, scale: float, is_own: bool) -> Tensor:
     """result + scale * x @ weight.T, in the result's type. If nobody else has `result`, it may be written over."""
-    overwrites = is_own and not is_dynamo_compiling() and not eager.is_watched() and result.is_contiguous()
+    if is_dynamo_compiling():
+        return _added(result, x, weight, scale)
+    overwrites = is_own and not eager.is_watched() and result.is_contiguous()
     return _AddProduct.apply(result, x, weight, scale, overwrites and result.dtype is x.dtype)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _added(result: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
+    return torch.add(result, torch.nn.functional.linear(x, weight), alpha=scale).to(result.dtype)
 
 
 class _AddProduct(torch.autograd.Function):
@@ -83,7 +89,7 @@ class _AddProduct(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.scale = scale
         if not overwrites:
-            return torch.add(result, x @ weight.T, alpha=scale).to(result.dtype)
+            return _added(result, x, weight, scale)
         _rows(total := result.detach()).addmm_(_rows(x), weight.T, alpha=scale)
         return total
 

@@ -166,7 +166,7 @@ def _take(layer: Any, x: Any, has_options: bool) -> Tensor | None:
     down, up = (each.to(cast_type(each.dtype, autocast)) for each in (first.weight, second.weight))
     report.count(_NAME, None, _bytes_not_saved(x, first.weight, down))
     hidden, x = linear.dropout_linear(x, down, p)
-    y = linear.add_product(base(x), hidden, up, scale, not is_dynamo_compiling() and _gives_new_tensor(base))
+    y = linear.add_product(base(x), hidden, up, scale, _gives_new_tensor(base))
     return y if second.bias is None else y.add(second.bias, alpha=scale).to(y.dtype)
 
 

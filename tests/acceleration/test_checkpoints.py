@@ -79,8 +79,8 @@ def test_a_context_that_only_the_forward_pass_has(device, reentrant, context):
         return checkpoint(lambda x: T.dropout(x).square() / 2, x, use_reentrant=reentrant)
 
     x = torch.ones(large(device), device=device, requires_grad=True)
-    if context == "vmap" and reentrant:
-        pytest.skip("torch.func takes no reentrant checkpoint")
+    if context == "vmap" and (reentrant or torch.__version__ < "2.13"):
+        pytest.skip("torch.func takes no such checkpoint")
     with accelerated():
         if context == "vmap":
             y = torch.vmap(lambda v: forward() * v, randomness="same")(x.new_ones(1))[0]

@@ -146,7 +146,7 @@ def without_repeats(mask: Tensor) -> Tensor:
         return mask
     for axis, step in enumerate(mask.stride()):
         if type(step) is int and step == 0:  # An expanded axis has that stride in compiled code too.
-            mask = mask.narrow(axis, 0, torch.sym_min(mask.shape[axis], 1))
+            mask = mask.narrow(axis, 0, arguments.smaller(mask.shape[axis], 1))
     return mask
 
 

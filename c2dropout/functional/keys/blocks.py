@@ -39,10 +39,12 @@ class Block(NamedTuple):
 
 
 class _Thread(threading.local):
-    block: Block | None = None
-    position = 0
-    task = -1
-    """The backward pass for which the others were set, or -1."""
+    def __init__(self) -> None:
+        """The compiler of torch 2.11 would read a default in the class in the place of the thread's value."""
+        self.block: Block | None = None
+        self.position = 0
+        self.task = -1
+        """The backward pass for which the others were set, or -1."""
 
 
 _thread = _Thread()
@@ -137,7 +139,7 @@ def decides(x: Tensor) -> bool:
         from c2dropout.functional.adapters.compile_time import is_exporting
 
         return not is_exporting()
-    return not (_torch.is_fake(x) or _torch.is_recorded() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+    return not (_torch.is_fake(x) or _torch.is_recorded() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
 def take(shape: Sequence[int], shard: Shard = (), axes: Axes = (), has_samples: bool = True) -> tuple[Key, Shard]:
@@ -162,7 +164,7 @@ def _next_position() -> int:
 
         if (name := constant(_torch.repeating_operator)) is not None:
             raise RuntimeError(f"keyed() cannot number the dropouts inside a compiled {name}. Pass key= to them")
-        return _thread.position + before_graph(_advance)  # type: ignore[no-any-return]
+        return _thread.position + before_graph(_advance)
     position = int(_thread.position)
     _thread.position = _torch.dynamic(position + 1)
     return position

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from c2dropout.functional import eager, keys
-from c2dropout.functional.arguments import SAVES, check_storage
+from c2dropout.functional.arguments import SAVES, check_storage, smaller
 from c2dropout.functional.attention import separate
 from c2dropout.functional.attention.calls import NAME, Call
 from c2dropout.functional.ops import dropout, masking, registration
@@ -33,7 +33,7 @@ def bits_to_keep(save: str, query: Any, key: Any, value: Any) -> Any:
     if save != "auto":
         return size if save == "bits" else 0
     inputs = sum(math.prod(each.shape[1:]) for each in (query, key, value)) * query.dtype.itemsize
-    return size * torch.sym_min(inputs // (query.shape[1] * size), 1)
+    return size * smaller(inputs // (query.shape[1] * size), 1)
 
 
 class AttentionGradient(NamedTuple):
