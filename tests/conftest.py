@@ -96,6 +96,17 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def pretrained():
+    """The name of a small model, which is in the hub's cache by now."""
+    transformers, name = pytest.importorskip("transformers"), "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        transformers.AutoTokenizer.from_pretrained(name), transformers.AutoModel.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"needs {name} from the Hugging Face hub: {error}")
+    return name
+
+
+@pytest.fixture
 def scratch_registry(monkeypatch):
     """Undoes whatever the test registers."""
     registry.operator_types()

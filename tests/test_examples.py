@@ -17,3 +17,10 @@ def test_the_digits_example(device, engine):
     accuracies = [float(found) for found in re.findall(r"accuracy ([\d.]+)%", printed)]
     assert len(accuracies) == 2
     assert min(accuracies) > 90
+
+
+def test_the_keyed_example(device, pretrained):
+    arguments = ["--model", pretrained, "--device", device, "--steps", 3]
+    printed = run_python(ROOT / "examples" / "one_loss_curve.py", *arguments).stdout
+    usual, keyed = map(float, re.findall(r"differ by at most (\S+)", printed))
+    assert keyed < 1e-5 and usual > 1e-3

@@ -37,6 +37,20 @@ def running_node_number() -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
+@private("torch._C._autograd.SavedTensor", feature="ReLU before dropout", otherwise=lambda *_: None)
+def saved_in(node: Any, name: str) -> Tensor | None:
+    """What one of torch's nodes has saved under this name, unless that is nothing, or hooks have taken it."""
+    saved = getattr(node, f"_raw_saved_{name}")
+    is_plain = isinstance(saved, torch._C._autograd.SavedTensor) and saved.unpack_hook is None  # type: ignore[attr-defined]
+    return saved.data.detach() if is_plain and saved.data is not None else None
+
+
+def replace_saved(node: Any, name: str, kept: Tensor, remake: Callable[[Tensor], Tensor]) -> None:
+    """For a tensor that `saved_in` has found. The node lets go of it, and gets `remake(kept)` in backward."""
+    pending = [kept]  # The node holds its hooks for longer than what they have packed.
+    getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: pending.pop(), remake)
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which costs microseconds and takes over torch.func."""
     return cast(Any, super(torch.autograd.Function, function)).apply  # type: ignore[no-any-return]

@@ -12,6 +12,22 @@ from c2dropout._torch.missing import private
 _FEATURE = "fusing dropout into compiled code"
 
 
+@private("torch._inductor.compile_fx.pre_grad_passes", feature=_FEATURE, otherwise=lambda _: None)
+def before_differentiation(rewrite: Callable[[Graph], None]) -> None:
+    """Has Inductor call `rewrite(graph)` on each graph of torch's functions, as the tracer has recorded it."""
+    from torch._inductor import compile_fx
+
+    passes = compile_fx.pre_grad_passes  # type: ignore[attr-defined]
+
+    @functools.wraps(passes)
+    def rewrite_first(module: torch.fx.GraphModule, *rest: Any, **options: Any) -> Any:
+        rewrite(module.graph)
+        module.recompile()
+        return passes(module, *rest, **options)
+
+    compile_fx.pre_grad_passes = rewrite_first  # type: ignore[attr-defined, assignment]
+
+
 @private("torch._inductor.compile_fx.post_grad_passes", feature=_FEATURE, otherwise=lambda _: None)
 def before_code_generation(rewrite: Callable[[Graph, bool], None]) -> None:
     """Has Inductor call `rewrite(graph, has_cuda_graphs)` on each forward and backward graph, before its own passes.
@@ -44,12 +60,20 @@ def replace_calls(graph: Graph, target: Any, applies: Callable[[Node], bool], re
     patterns.apply(graph)
 
 
-@private("torch._inductor.virtualized.V", feature="keys under CUDA graphs")
+def value_of(argument: Any) -> Any:
+    """The fake value of a node. The tracer and the later stages each have a name for it."""
+    if not isinstance(argument, Node):
+        return argument
+    return argument.meta.get("example_value", argument.meta.get("val"))
+
+
+@private("torch._guards.detect_fake_mode", feature=_FEATURE)
 def add_call(graph: Graph, target: Any, arguments: tuple[Any, ...]) -> Node:
     """A new node, with the fake result that later passes expect."""
-    from torch._inductor.virtualized import V
-
-    node = graph.call_function(target, arguments)
-    with V.fake_mode:
-        node.meta["val"] = target(*torch.fx.map_arg(arguments, lambda each: each.meta["val"]))
+    node, values = graph.call_function(target, arguments), torch.fx.map_arg(arguments, value_of)
+    if any("example_value" in each.meta for each in node.all_input_nodes):
+        node.meta["example_value"] = target(*values)  # The tracer's tensors have a fake mode of their own.
+    else:
+        with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
+            node.meta["val"] = target(*values)
     return node

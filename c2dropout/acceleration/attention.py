@@ -1,10 +1,13 @@
 """The override for torch's attention. Outside `keyed()`, it takes only the calls with dropout that our kernels fuse."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
 from c2dropout.acceleration import dropout, report, tensors
@@ -15,6 +18,7 @@ from c2dropout.functional.attention.function import attend
 from c2dropout.functional.keys import blocks
 from c2dropout.functional.ops.attention import bits_to_keep
 from c2dropout.functional.source import Source
+from c2dropout.kernels.attention import DTYPES
 from c2dropout.kernels.plans import Plan
 
 OPERATOR = "scaled_dot_product_attention"
@@ -62,7 +66,7 @@ def _override(original: Callable[..., Any], applies: Callable[[Tensor], bool] | 
         if 0 < dropout_p < 1 and (applies is None or applies(query)):
             options = scale, 0 if is_causal else None, enable_gqa
             if (output := eager.run(_plan, options, given, dropout_p, None, None)) is not None:
-                report.count(OPERATOR, None, _bytes_not_saved(output, query, key, value))
+                _count(output, query, key, value, options[1])
                 return fused.for_caller(output)
             output = None if tensors.is_for_tracer(query) else take(given, dropout_p, is_causal, scale, enable_gqa)
             if output is not None:
@@ -72,7 +76,7 @@ def _override(original: Callable[..., Any], applies: Callable[[Tensor], bool] | 
     return kernel
 
 
-def is_faster(query: Any, key: Any, value: Any, mask: Any) -> bool:
+def is_faster(query: Any, key: Any, value: Any, mask: Any, diagonal: int | None) -> bool:
     """For tensors or operands. On a GPU, torch's best kernels are for four axes, half precision and no mask.
 
     They take fewer products than ours. We make up for that only on Hopper, and only while we keep the bits.
@@ -82,12 +86,13 @@ def is_faster(query: Any, key: Any, value: Any, mask: Any) -> bool:
     )
     if query.device.type != "cuda" or not is_torchs_best or 0 in (*query.shape, *key.shape):
         return True
-    return torch.cuda.get_device_capability(query.device) == (9, 0) and bits_to_keep("auto", query, key, value) > 0
+    is_hopper = torch.cuda.get_device_capability(query.device) == (9, 0)
+    return is_hopper and bits_to_keep("auto", query, key, value, diagonal) > 0
 
 
 def _plan(scale: float | None, diagonal: int | None, enable_gqa: bool, plan: Plan, *given: Any) -> Any:
     """For the usual call. It accepts nothing that `take` would not. Torch has applied autocast by now."""
-    if any(each and each.negated for each in given) or not is_faster(*given):
+    if any(each and each.negated for each in given) or not is_faster(given[0], given[1], given[2], given[3], diagonal):
         return None
     return fused.plan_eagerly(scale, diagonal, enable_gqa, None, "auto", (), plan, *given)
 
@@ -110,7 +115,7 @@ def take(given: tuple[Any, ...], p: float, is_causal: bool, scale: float | None,
         dropout.leave(OPERATOR, reason, is_keyed)
         return None
     output = attend(call, Source(calls.NAME, p, None, None, "auto", ()))
-    report.count(OPERATOR, None, _bytes_not_saved(output, call.query, call.key, call.value))
+    _count(output, call.query, call.key, call.value, call.diagonal)
     return output
 
 
@@ -122,15 +127,32 @@ def _obstacle(call: calls.Call, is_keyed: bool, is_spread: bool) -> str | None:
     if fused.is_empty(call):
         return "it is empty"
     # DTensors are taken even where we are slower, since torch's own masks depend on how they are split.
-    return fused.obstacle(call, ()) or (None if is_spread or is_faster(*call.tensors) else _SLOWER)
+    return fused.obstacle(call, ()) or (None if is_spread or is_faster(*call.tensors, call.diagonal) else _SLOWER)
 
 
-def _bytes_not_saved(output: Tensor, query: Tensor, key: Tensor, value: Tensor) -> int:
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _count(output: Tensor, query: Tensor, key: Tensor, value: Tensor, diagonal: int | None) -> None:
+    if not output.requires_grad:
+        return report.count(OPERATOR, None)
+    find = _bytes_not_saved if is_dynamo_compiling() else _known_bytes_not_saved
+    return report.count(OPERATOR, None, find(query.dtype, query.device, diagonal, query.shape, key.shape, value.shape))
+
+
+def _bytes_not_saved(dtype: torch.dtype, device: torch.device, diagonal: int | None, *shapes: Sequence[int]) -> int:
     """On a GPU torch keeps no mask, so our bits count against us. On the CPU it keeps three matrices of float32."""
-    if not output.requires_grad or query.dim() != 4 or key.dim() != 4:
+    query, key, value = (_Layout((math.prod(each[:-3]), *calls.padded(each, 3)[-3:]), dtype, device) for each in shapes)
+    if 0 in query.shape or 0 in key.shape or dtype not in DTYPES:
         return 0
-    bits: int = query.shape[0] * query.shape[1] * bits_to_keep("auto", query, key, value)
-    return -bits if query.is_cuda else 12 * query.shape[0] * query.shape[1] * query.shape[2] * key.shape[2] - bits
+    theirs = 0 if device.type == "cuda" else 12 * query.shape[2] * key.shape[2]
+    return query.shape[0] * query.shape[1] * (theirs - bits_to_keep("auto", query, key, value, diagonal))  # type: ignore[no-any-return]
+
+
+_known_bytes_not_saved = functools.lru_cache(maxsize=256)(_bytes_not_saved)
 
 
 def _has_usual_splits(call: calls.Call) -> bool:

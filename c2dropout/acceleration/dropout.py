@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
-from c2dropout.acceleration import report, tensors
-from c2dropout.functional import arguments
+from c2dropout.acceleration import forgetting, report, tensors
+from c2dropout.functional import arguments, eager
 from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.functional.keys import blocks
 from c2dropout.functional.routing import route
@@ -62,12 +62,19 @@ def _override(name: str, key: str) -> Callable[..., Tensor]:
         name.rstrip("_"),
         name[-1] == "_",
     )
-    form, only_dtensors = FORMS[stem], key == "Python"
+    form, only_dtensors, totals, small = FORMS[stem], key == "Python", report.running_totals, (stem, _SMALL)
+    *_, on_cpu, on_cuda = form
 
     @_torch.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Any, p: float, train: bool) -> Any:
-        applies = train and 0 < p < 1 and (not only_dtensors or is_dtensor(x)) and not tensors.is_for_tracer(x)
-        y = take(stem, form, x, p, inplace) if applies else None
+        if not (train and 0 < p < 1) or (only_dtensors and not is_dtensor(x)):
+            return original(dispatch_keys, x, p, train)
+        # `take` would say the same, but for a model that is bound by the host this must cost next to nothing.
+        is_small = type(x) is Tensor and x.numel() < (on_cuda if x.is_cuda else on_cpu)
+        if is_small and not (thread.takes_any_size or blocks.is_open()):
+            totals[small] += 1
+            return original(dispatch_keys, x, p, train)
+        y = None if tensors.is_for_tracer(x) else take(stem, form, x, p, inplace)
         return original(dispatch_keys, x, p, train) if y is None else y
 
     return kernel
@@ -87,7 +94,10 @@ def take(name: str, form: _Form, x: Tensor, p: float, inplace: bool) -> Tensor |
         return None
     axes = tuple(range(2, x.dim())) if form.by_channel else ()
     report.count(name, None, _bytes_not_saved(x, axes, x.is_cuda and name == "dropout" and not inplace))
-    return route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
+    y = route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
+    if name == "dropout" and not (inplace or is_dynamo_compiling() or eager.is_watched()):
+        forgetting.notice(x, y)
+    return y
 
 
 def leave(name: str, reason: str, is_keyed: bool) -> None:

@@ -9,7 +9,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from c2dropout import _torch
 from c2dropout.acceleration import linear, report, tensors
 from c2dropout.acceleration.dropout import thread
 from c2dropout.acceleration.setting import setting
+from c2dropout.functional import eager
 from c2dropout.functional.adapters import dtensor, recorded
 from c2dropout.functional.attention.calls import autocast_type, cast_type
 from c2dropout.functional.keys import blocks
@@ -66,8 +67,8 @@ class Layers:
 
     def left(self) -> dict[str, str]:
         """By name, why layers would now run as they are."""
-        alive = {name: layer for name, each in self._served.items() if (layer := each()) is not None}
-        return self._unknown | {name: reason for name, layer in alive.items() if (reason := _obstacle(layer))}
+        adapters = {name: _adapter_of(layer) for name, each in self._served.items() if (layer := each()) is not None}
+        return self._unknown | {name: each.obstacle for name, each in adapters.items() if each and each.obstacle}
 
 
 def _update_setting() -> None:
@@ -94,47 +95,59 @@ def _why_unknown(layer: torch.nn.Module) -> str | None:
     return "something else has replaced its forward" if has_own else None
 
 
-def _adapters(layer: Any) -> list[str]:
-    return [name for name in layer.active_adapters if name in layer.lora_A]
+class _Adapter(NamedTuple):
+    first: Any
+    second: Any
+    dropout: Any
+    scale: Any
+    obstacle: str | None
 
 
-def _obstacle(layer: Any) -> str | None:
-    """Adapters can be added, switched and hooked at any time, so this is asked at every call."""
-    if len(names := _adapters(layer)) != 1:
-        return "it has several active adapters" if names else None
-    name = names[0]
-    if layer.use_dora.get(name):
-        return "it uses DoRA"
-    if name in getattr(layer, "lora_variant", ()):
-        return "it uses a variant of LoRA"
-    first, second, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-    if type(dropout) is torch.nn.Identity:
+def _adapter_of(layer: Any) -> _Adapter | None:
+    """The first active one. Adapters can be added, switched and hooked at any time, so this is asked at every call."""
+    firsts = layer.lora_A
+    if not (names := [name for name in layer.active_adapters if name in firsts]):
         return None
+    name, reason = names[0], None
+    first, second, dropout, scale = firsts[name], layer.lora_B[name], layer.lora_dropout[name], layer.scaling[name]
     is_usual = type(first) is torch.nn.Linear and type(second) is torch.nn.Linear and type(dropout) is torch.nn.Dropout
-    if not is_usual or first.bias is not None or dropout.inplace or isinstance(layer.scaling[name], Tensor):
-        return "its adapter is not made of the usual parts"
-    if _torch.has_hooks(first) or _torch.has_hooks(second) or _torch.has_hooks(dropout):
-        return _HOOKED
-    return None
+    if len(names) > 1:
+        reason = "it has several active adapters"
+    elif layer.use_dora.get(name):
+        reason = "it uses DoRA"
+    elif name in getattr(layer, "lora_variant", ()):
+        reason = "it uses a variant of LoRA"
+    elif type(dropout) is torch.nn.Identity:
+        return None
+    elif not is_usual or first.bias is not None or dropout.inplace or isinstance(scale, Tensor):
+        reason = "its adapter is not made of the usual parts"
+    elif _torch.has_hooks(first) or _torch.has_hooks(second) or _torch.has_hooks(dropout):
+        reason = _HOOKED
+    return _Adapter(first, second, dropout, scale, reason)
 
 
 def _obstacle_in_call(x: Tensor, weight: Tensor) -> str | None:
-    if _torch.is_transforming() or _torch.has_forward_mode():
+    if (is_dynamo_compiling() or eager.is_watched()) and (_torch.is_transforming() or _torch.has_forward_mode()):
         return "it is under torch.func or forward-mode AD"
-    if dtensor.is_dtensor(x) or dtensor.is_dtensor(weight):
-        return "it has DTensors"
-    is_keyed = blocks.is_open()
-    return tensors.obstacle(x, is_keyed) or tensors.obstacle(weight, is_keyed) or (None if x.numel() else "it is empty")
+    if type(weight) is not torch.nn.Parameter and type(weight) is not Tensor:
+        return f"its adapter's weight is a {type(weight).__name__}"
+    if dtensor.is_dtensor(x):
+        return "its input is a DTensor"
+    return tensors.obstacle(x, blocks.is_open()) or (None if x.numel() else "its input is empty")
 
 
 def _forward_in_place_of(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(original)
     def forward(self: Any, x: Any, *arguments: Any, **options: Any) -> Tensor:
-        if not (setting.has_lora and _MARK in self.__dict__):
+        is_served = setting.has_lora and _MARK in self.__dict__ and not (self.disable_adapters or self.merged)
+        if not is_served or (adapter := _adapter_of(self)) is None or not _drops(adapter.dropout, x):
             return original(self, x, *arguments, **options)
-        if (y := _take(self, x, bool(arguments or options))) is not None:
-            return y
-        if is_dynamo_compiling() or _obstacle(self) != _HOOKED:
+        weight = getattr(adapter.first, "weight", None)
+        reason = "it was given more than its input" if arguments or options else adapter.obstacle
+        if (reason := reason or _obstacle_in_call(x, weight)) is None:  # type: ignore[arg-type]
+            return _run(self.base_layer, adapter, x, weight)  # type: ignore[arg-type]
+        report.count(_NAME, reason)
+        if reason != _HOOKED or is_dynamo_compiling():
             return original(self, x, *arguments, **options)
         # The hook may be gone when a checkpoint is recomputed, and the mask must then be the same.
         before, thread.takes_any_size = thread.takes_any_size, True
@@ -146,34 +159,24 @@ def _forward_in_place_of(original: Callable[..., Tensor]) -> Callable[..., Tenso
     return forward
 
 
-def _take(layer: Any, x: Any, has_options: bool) -> Tensor | None:
-    """Our result, or None if the call drops nothing or is left to PEFT."""
-    if layer.disable_adapters or layer.merged or not (names := _adapters(layer)) or not isinstance(x, Tensor):
-        return None
-    first, second, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
+def _drops(dropout: Any, x: Any) -> bool:
+    """Whether the call drops anything, other than in a program that is being recorded."""
     p = getattr(dropout, "p", 0.0)
-    if not (dropout.training and isinstance(p, float) and 0 < p < 1):
-        return None
-    if recorded.is_recording() or (not is_dynamo_compiling() and tensors.is_for_tracer(x)):
-        return None
-    reason = (
-        "it was given more than its input" if has_options else _obstacle(layer) or _obstacle_in_call(x, first.weight)
-    )
-    if reason is not None:
-        report.count(_NAME, reason)
-        return None
-    base, scale, autocast = layer.base_layer, layer.scaling[names[0]], autocast_type(x.device.type)
-    down, up = (each.to(cast_type(each.dtype, autocast)) for each in (first.weight, second.weight))
-    report.count(_NAME, None, _bytes_not_saved(x, first.weight, down))
-    hidden, x = linear.dropout_linear(x, down, p)
-    y = linear.add_product(base(x), hidden, up, scale, _gives_new_tensor(base))
-    return y if second.bias is None else y.add(second.bias, alpha=scale).to(y.dtype)
+    if not (dropout.training and isinstance(p, float) and 0 < p < 1 and isinstance(x, Tensor)):
+        return False
+    if is_dynamo_compiling():
+        return not recorded.is_recording()
+    return not (tensors.is_for_tracer(x) or (eager.is_watched() and recorded.is_recording()))
 
 
-def _gives_new_tensor(base: torch.nn.Module) -> bool:
-    """Whether nobody else can have its result."""
-    is_linear = type(base).forward is torch.nn.Linear.forward or type(base).__module__ == "transformers.pytorch_utils"
-    return is_linear and not _torch.has_hooks(base)
+def _run(base: Any, adapter: _Adapter, x: Tensor, weight: Tensor) -> Tensor:
+    down, up, bias = weight, adapter.second.weight, adapter.second.bias
+    dtype = cast_type(weight.dtype, autocast_type("cuda" if x.is_cuda else "cpu"))
+    if down.dtype is not dtype or up.dtype is not dtype:
+        down, up = down.to(dtype), up.to(dtype)
+    report.count(_NAME, None, _bytes_not_saved(x, weight, down))
+    y = linear.adapted(base, x, down, up, adapter.dropout.p, adapter.scale)
+    return y if bias is None else y.add(bias, alpha=adapter.scale).to(y.dtype)
 
 
 def _bytes_not_saved(x: Tensor, weight: Tensor, cast: Tensor) -> int:

@@ -5,11 +5,11 @@ from typing import TypedDict
 
 from torch.compiler import is_dynamo_compiling
 
-Totals = collections.Counter[tuple[str, str | None]]
+Totals = dict[tuple[str, str | None], int]
 
-_NO_BYTES = "", None
-_totals = Totals()
-"""The calls, by operation and by the reason for leaving them to torch. Under `_NO_BYTES` are the bytes not saved."""
+_BYTES = "", None
+running_totals: Totals = collections.defaultdict(int)
+"""The calls, by operation and by the reason for leaving them to torch. Under `_BYTES` are the bytes not saved."""
 
 
 class Report(TypedDict):
@@ -32,25 +32,25 @@ def count(operation: str, reason: str | None, bytes_not_saved: int = 0) -> None:
 
         before_graph(count, operation, reason, bytes_not_saved)
         return
-    _totals[operation, reason] += 1
-    if bytes_not_saved:
-        count_bytes(bytes_not_saved)
+    running_totals[operation, reason] += 1
+    running_totals[_BYTES] += bytes_not_saved
 
 
 def count_bytes(bytes_not_saved: int) -> None:
-    _totals[_NO_BYTES] += bytes_not_saved
+    running_totals[_BYTES] += bytes_not_saved
 
 
 def totals() -> Totals:
-    return _totals.copy()
+    return running_totals.copy()
 
 
 def between(first: Totals, last: Totals, layers_left: dict[str, str]) -> Report:
-    found = Report(taken={}, left={}, layers_left=layers_left, bytes_not_saved=last[_NO_BYTES] - first[_NO_BYTES])
-    for (operation, reason), calls in (last - first).items():
+    changes = {each: total - first.get(each, 0) for each, total in last.items() if total != first.get(each, 0)}
+    found = Report(taken={}, left={}, layers_left=layers_left, bytes_not_saved=changes.pop(_BYTES, 0))
+    for (operation, reason), calls in changes.items():
         if reason is not None:
             found["left"].setdefault(operation, {})[reason] = calls
-        elif operation:
+        else:
             found["taken"][operation] = calls
     return found
 

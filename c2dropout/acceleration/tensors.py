@@ -33,13 +33,9 @@ def obstacle(x: Tensor, is_keyed: bool, dtypes: tuple[torch.dtype, ...] = DTYPES
     return kind and f"there is no kernel for {kind}"
 
 
-def has_kernels(device: torch.device) -> bool:
-    return not isinstance(kernels.backend_for(device), PortableBackend)
-
-
 def _has_kernels(device: torch.device) -> bool:
     if is_dynamo_compiling():
         from c2dropout.functional.adapters.compile_time import constant
 
-        return bool(constant(has_kernels, device))
-    return has_kernels(device)
+        return bool(constant(_has_kernels, device))
+    return not isinstance(kernels.backend_for(device), PortableBackend)

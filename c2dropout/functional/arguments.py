@@ -51,11 +51,6 @@ def _warn_now(message: str) -> None:
     warn_once(message)  # The compiler takes no cached function as an argument.
 
 
-def smaller(first: Any, second: Any) -> Any:
-    """Of two sizes, without comparing symbolic ones. The compiler of torch 2.11 cannot trace `sym_min` of two ints."""
-    return min(first, second) if torch.compiler.is_dynamo_compiling() else torch.sym_min(first, second)
-
-
 def is_traced_by_jit() -> bool:
     return torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, no-any-return]
 

@@ -112,6 +112,12 @@ def route(
     return x.copy_(y) if inplace else y
 
 
+def drop_again(x: Tensor, p: float, key: AnyKey, shard: Shard) -> Tensor:
+    """Plain dropout with a mask that is already named, for checked arguments in eager code."""
+    y: Tensor | None = eager.run(plan_eagerly, ((), False, False, "key", shard), (x,), p, key, None)
+    return route("dropout", x, p, True, False, (), False, None, key, "key", shard) if y is None else y
+
+
 def _is_mapped() -> bool:
     """Whether vmap has a say in the mask. It has none in a recomputation, which must repeat its forward pass."""
     if is_dynamo_compiling():

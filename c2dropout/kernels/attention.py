@@ -15,6 +15,7 @@ from torch import Tensor
 from c2dropout.kernels import operands
 from c2dropout.kernels.backends import backend_for, backend_of
 from c2dropout.kernels.backends.jobs import AttentionBackend, AttentionGradients, AttentionJob, MaskPlace
+from c2dropout.kernels.mask.packing import bytes_of_bits
 from c2dropout.kernels.mask.shards import Shard, check_shard
 from c2dropout.kernels.plans import Operand, Plan
 
@@ -52,10 +53,10 @@ def mask_shape(query: _Shaped, key: _Shaped) -> tuple[int, ...]:
     return *query.shape[:3], key.shape[2]
 
 
-def bits_shape(query: _Shaped, key: _Shaped) -> tuple[int, ...]:
-    """In bytes, with both lengths padded to a multiple of 32. Each back end has its own order within a head."""
-    batch, heads, queries, keys = mask_shape(query, key)
-    return batch, heads, (queries + 31) // 32 * ((keys + 31) // 32) * 128
+def bits_shape(query: _Shaped, key: _Shaped, diagonal: int | None = None, shard: Shard = ()) -> tuple[int, ...]:
+    """In bytes. Each back end has its own order within a head. `diagonal` is None unless the call is causal."""
+    is_triangle = diagonal is not None and query.device.type == "cuda" and diagonal + (shard[-2] if shard else 0) == 0
+    return *query.shape[:2], bytes_of_bits(query.shape[2], key.shape[2], is_triangle)
 
 
 def statistics_shape(query: _Shaped) -> tuple[int, ...]:
@@ -173,7 +174,11 @@ def plan_forward(
     operands.check_contiguous(plan, torch.int64, (2,), saved_key)
     output = _new(plan, (*query.shape[:3], value.shape[3]), query)
     statistics = plan.new(statistics_shape(query), torch.float32)
-    bits = plan.new(bits_shape(query, key), torch.uint8) if keeps_bits else None
+    bits = (
+        plan.new(bits_shape(query, key, options.diagonal if options.causal else None, options.shard), torch.uint8)
+        if keeps_bits
+        else None
+    )
     inputs, place = _plain(plan, query, key, value, mask), _place(mask_shape(query, key), options)
     job = AttentionJob._make([*inputs, output, statistics, bits, options.scale, options.causal, place, saved_key])
     _backend_of(plan).attention(plan, job)
@@ -199,7 +204,12 @@ def plan_backward(
     if gradient.dtype is not query.dtype or output.dtype is not query.dtype:
         raise TypeError(f"the output and its gradient must be {query.dtype}, got {output.dtype} and {gradient.dtype}")
     operands.check_contiguous(plan, torch.float32, statistics_shape(query), statistics)
-    operands.check_contiguous(plan, torch.uint8, bits_shape(query, key), packed_mask)
+    operands.check_contiguous(
+        plan,
+        torch.uint8,
+        bits_shape(query, key, options.diagonal if options.causal else None, options.shard),
+        packed_mask,
+    )
     if statistics.misalignment % 8 or (packed_mask and packed_mask.misalignment % 16):
         raise ValueError("the statistics must start at a multiple of 8 bytes, and the packed mask at one of 16")
     if packed_mask is not None:

@@ -45,6 +45,11 @@ class Operand(NamedTuple):
     requires_grad: bool = False
     """Whether autograd records it. Only the eager route looks."""
 
+    @property
+    def steps(self) -> list[int]:
+        """The strides, but 0 along an axis of one element, so that it broadcasts."""
+        return [step if size > 1 else 0 for size, step in zip(self.shape, self.strides, strict=True)]
+
 
 class Address(NamedTuple):
     """A pointer or a count in a job: the address in `slot` if there is one, + offset + time step * stride."""

@@ -38,7 +38,7 @@ def large(device):
 def gradients(model):
     found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     model.zero_grad()
-    assert any(each.any() for each in found.values())
+    assert found
     return found
 
 

@@ -108,7 +108,7 @@ def test_calls_that_torch_does_faster_stay_with_it(device, mode, monkeypatch):
 def test_where_a_gpu_is_faster_with_our_kernels(monkeypatch, capability, dtype, length, has_mask, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     x = types.SimpleNamespace(shape=(2, 4, length, 64), dtype=dtype, device=torch.device("cuda", 0))
-    assert override.is_faster(x, x, x, x if has_mask else None) == expected
+    assert override.is_faster(x, x, x, x if has_mask else None, None) == expected
 
 
 def drop(query, key, value):

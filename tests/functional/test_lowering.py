@@ -1,5 +1,6 @@
 """What Inductor makes of our operators."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -66,6 +67,54 @@ def test_draws_keep_their_order_at_any_size(device, mode):
         with mode():
             x = leaf(rows, 2, rows + 4, 32, device=device)
             torch.testing.assert_close(seeded(compiled, x), seeded(function, x), rtol=1e-3, atol=1e-3)
+
+
+def _written_to(x, weight):
+    total = x + F.dropout(x, 0.3)
+    return F.layer_norm(total.mul_(x), (64,), weight)
+
+
+def _used_twice(x, weight):
+    dropped = F.dropout(x, 0.3)
+    return F.layer_norm(x + dropped, (64,), weight) * dropped
+
+
+def _both_results(x, weight):
+    total = torch.add(F.dropout(x.sin(), 0.3), x)
+    return torch.layer_norm(total, (64,), weight=weight, eps=0.1) * total
+
+
+NORMS = [
+    _both_results,
+    lambda x, weight: F.layer_norm(x + F.dropout(x, 0.3), (64,), weight, weight),
+    lambda x, weight: F.rms_norm(F.dropout(x, 0.3, key=Key(1)).add(x), (64,), weight),
+]
+NEAR_MISSES = [
+    _written_to,
+    _used_twice,
+    lambda x, weight: F.layer_norm(x + F.dropout(x, 0.3), (64,)),
+    lambda x, weight: F.layer_norm(x[0] + F.dropout(x, 0.3), (64,), weight),
+    lambda x, weight: F.layer_norm(torch.add(x, F.dropout(x, 0.3), alpha=2), (64,), weight),
+    lambda x, weight: F.layer_norm(x + F.dropout(x, 0.3, axes=1), (64,), weight),
+    lambda x, weight: F.layer_norm(x + F.dropout(x, 0.3, key=Key(1), shard=((4, 5, 99), (0, 0, 7))), (64,), weight),
+]
+
+
+@pytest.mark.parametrize("is_keyed", [False, True])
+def test_dropout_a_sum_and_a_norm_become_our_kernel(device, is_keyed):
+    def function(both):
+        x, weight = both[1:], both[0, 0]
+        return torch.stack([each(x, weight) for each in (*NORMS, *NEAR_MISSES)])
+
+    def block():
+        return keyed(Key(1), range(4, 8)) if is_keyed else contextlib.nullcontext()
+
+    x = leaf(5, 5, 64, device=device)
+    with block():
+        found, code = generated(function, x)
+    with block():
+        torch.testing.assert_close(found, with_gradient(function, x), rtol=1e-3, atol=1e-3)
+    assert code.count("c2dropout.norm_forward.default(") == len(NORMS)
 
 
 # Keys that change at every step

@@ -11,8 +11,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
+import c2dropout
+from c2dropout import functional as F
 from c2dropout import nn
-from tests.functional.support import seeded
+from tests.acceleration import models
+from tests.acceleration.support import KEY, accelerated, gradients
+from tests.functional.support import no_draws, seeded
 
 
 class Block(nn.Module):
@@ -77,4 +81,58 @@ def check_sequence_parallelism(device):
                 torch.testing.assert_close([each.full_tensor() for each in tree_leaves(actual)], expected)
 
 
+def compare_with_one_batch(wrap, name, device, **options):
+    """The ranks' parts are uneven if there are four, and their generators differ."""
+
+    def whole_gradients(model, run, samples, weight):
+        with accelerated(model):
+            with c2dropout.keyed(KEY, samples):
+                loss = models.loss_of(run, samples, device) * weight
+            loss.backward()
+        found = gradients(model).values()
+        return [each.full_tensor() if isinstance(each, DTensor) else each for each in found]
+
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    alone, shared = (models.built(name, device, **options) for _ in range(2))
+    expected = whole_gradients(alone, alone, range(models.BATCH), 1)
+    own = range(models.BATCH * rank // ranks, models.BATCH * (rank + 1) // ranks)
+    found = seeded(whole_gradients, shared, wrap(shared), own, ranks, seed=rank)
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-5)
+
+
+def check_keyed_ddp(device):
+    compare_with_one_batch(DistributedDataParallel, "bert", device)
+    compare_with_one_batch(DistributedDataParallel, "gpt2", device, has_lora=True, reentrant=False)
+
+
+def check_keyed_fsdp2(device):
+    def wrap(model):
+        for each in model.modules():
+            if type(each).__name__ in ("LlamaDecoderLayer", "T5Block"):
+                fully_shard(each, mesh=mesh, reshard_after_forward=True)
+        return fully_shard(model, mesh=mesh)
+
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    compare_with_one_batch(wrap, "llama", device, has_lora=True)
+    compare_with_one_batch(wrap, "t5", device, reentrant=False)
+
+
+def check_keyed_dtensors(device):
+    def layer(x):
+        x = F.dropout_add_norm(torch.nn.functional.dropout(x, 0.2), x, weight if x is whole else spread, p=0.2)[0]
+        return F.fused_dropout(F.scaled_dot_product_attention(x, x, x, dropout_p=0.2), 0.2, activation="gelu")
+
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    whole, weight = seeded(torch.randn, 4, 5, 6, 8, device=device), torch.ones(8, device=device)
+    spread = distribute_tensor(weight, mesh)
+    with accelerated(), no_draws(device):
+        with c2dropout.keyed(KEY):
+            expected = layer(whole)[1:]
+        for axis, run in [(0, layer), (1, layer), (1, torch.compile(layer, backend="aot_eager", fullgraph=True))]:
+            with c2dropout.keyed(KEY, range(1, 4)):
+                found = run(distribute_tensor(whole[1:], mesh, [Shard(axis)]))
+            torch.testing.assert_close(found.full_tensor(), expected, rtol=1e-3, atol=1e-3)
+
+
 CHECKS = [check_ddp, check_fsdp2, check_tensor_parallelism, check_sequence_parallelism]
+CHECKS += [check_keyed_ddp, check_keyed_fsdp2, check_keyed_dtensors]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from c2dropout.functional import arguments
 from c2dropout.functional.adapters import dtensor
+from c2dropout.kernels.mask.packing import smaller
 from c2dropout.kernels.mask.shards import Shard
 from c2dropout.kernels.operands import DTYPES, describe
 
@@ -146,7 +147,7 @@ def without_repeats(mask: Tensor) -> Tensor:
         return mask
     for axis, step in enumerate(mask.stride()):
         if type(step) is int and step == 0:  # An expanded axis has that stride in compiled code too.
-            mask = mask.narrow(axis, 0, arguments.smaller(mask.shape[axis], 1))
+            mask = mask.narrow(axis, 0, smaller(mask.shape[axis], 1))
     return mask
 
 

@@ -40,7 +40,9 @@ def plan_eagerly(
     options = ops.options_for(scale, diagonal, shard, query)
     if not (enable_gqa or key.shape[1] in (1, query.shape[1])) or not attention.takes(options, plan, *given):
         return None
-    keeps_bits = any(each.requires_grad for each in given) and ops.bits_to_keep(save, query, key, value) > 0
+    keeps_bits = (
+        any(each.requires_grad for each in given) and ops.bits_to_keep(save, query, key, value, diagonal, shard) > 0
+    )
     output, statistics, bits = attention.plan_forward(options, keeps_bits, plan, query, key, value, mask)
     gradient = ops.AttentionGradient(scale, diagonal, shard, bool(mask and mask.requires_grad))
     plan.keep_for_backward(gradient, query, key, value, mask, output, statistics, bits)

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from c2dropout.functional import eager, keys
-from c2dropout.functional.arguments import SAVES, check_storage, smaller
+from c2dropout.functional.arguments import SAVES, check_storage
 from c2dropout.functional.attention import separate
 from c2dropout.functional.attention.calls import NAME, Call
 from c2dropout.functional.ops import dropout, masking, registration
 from c2dropout.kernels import attention, plans
-from c2dropout.kernels.mask.packing import FEWEST_SAVED_BYTES
+from c2dropout.kernels.mask.packing import FEWEST_SAVED_BYTES, smaller
 from c2dropout.kernels.mask.rules import rule_for
 from c2dropout.kernels.mask.shards import Shard
 from c2dropout.kernels.plans import Operand, Plan
@@ -24,12 +24,12 @@ def options_for(scale: float | None, diagonal: int | None, shard: Shard, query: 
     return attention.Options(attention.scale_for(scale, query), diagonal is not None, shard, diagonal or 0)
 
 
-def bits_to_keep(save: str, query: Any, key: Any, value: Any) -> Any:
+def bits_to_keep(save: str, query: Any, key: Any, value: Any, diagonal: int | None, shard: Shard = ()) -> Any:
     """The bytes for each head, or 0, for tensors or operands.
 
     It compares no sizes, so one compiled graph serves the lengths on both sides of the limit.
     """
-    size = attention.bits_shape(query, key)[2]
+    size = attention.bits_shape(query, key, diagonal, shard)[2]
     if save != "auto":
         return size if save == "bits" else 0
     inputs = sum(math.prod(each.shape[1:]) for each in (query, key, value)) * query.dtype.itemsize
@@ -92,7 +92,7 @@ def _plan_forward(
         raise ValueError(f'save must be "auto", "bits" or "key", got {save!r}')
     options = options_for(scale, diagonal, shard, query)
     attention.check(options, plan, query, key, value, mask)
-    keeps_bits, saved_key = bits_to_keep(save, query, key, value) > 0, plan.new([2], torch.int64)
+    keeps_bits, saved_key = bits_to_keep(save, query, key, value, diagonal, shard) > 0, plan.new([2], torch.int64)
     output, statistics, bits = attention.plan_forward(options, keeps_bits, plan, query, key, value, mask, saved_key)
     return output, statistics, bits or plan.new([*query.shape[:2], FEWEST_SAVED_BYTES], torch.uint8), saved_key
 
@@ -121,8 +121,11 @@ def _fake_like(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     return like.new_empty_strided(shape, attention.dense_strides(shape, like.stride(), guard_or_false))
 
 
-def _fake_forward(query: Tensor, key: Tensor, value: Tensor, _: Any, __: Any, ___: Any, save: str, *____: Any) -> Any:
-    size = torch.sym_max(bits_to_keep(save, query, key, value), FEWEST_SAVED_BYTES)
+def _fake_forward(
+    query: Tensor, key: Tensor, value: Tensor, _: Any, __: Any, diagonal: Any, save: str, *rest: Any
+) -> Any:
+    shard = rest[4] if len(rest) > 4 else ()
+    size = torch.sym_max(bits_to_keep(save, query, key, value, diagonal, shard), FEWEST_SAVED_BYTES)
     return (
         _fake_like(query, (*query.shape[:3], value.shape[3])),
         query.new_empty(attention.statistics_shape(query), dtype=torch.float32),

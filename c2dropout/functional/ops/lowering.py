@@ -7,7 +7,6 @@ graphs, keys that are not constants move into one tensor, since each new value o
 import functools
 import math
 import operator
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.fx import Graph, Node
 
 from c2dropout import _torch
 from c2dropout.functional.ops import dropout, recomputation, registration
+from c2dropout.functional.ops.rewriting import fuse_norms, holds
 from c2dropout.kernels.mask.key import from_words, signed
 from c2dropout.kernels.mask.layout import canonical_axes, mask_shape
 from c2dropout.kernels.mask.rules import rule_for
@@ -27,12 +27,13 @@ _WORD = 32
 
 def install() -> None:
     """To be called wherever one of our operators is traced."""
-    if "torch._inductor.compile_fx" in sys.modules:  # It is slow to import.
+    if _torch.is_compiling_graph():  # Inductor is slow to import.
         _install()
 
 
 @functools.cache
 def _install() -> None:
+    _torch.before_differentiation(fuse_norms)
     _torch.before_code_generation(_rewrite)
 
 
@@ -44,19 +45,13 @@ def _rewrite(graph: Graph, has_cuda_graphs: bool) -> None:
         _move_keys_into_tensors(graph)
 
 
-def _holds(condition: Any) -> bool:
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
-
-
 def _unpacks_well(x: Tensor, axes: Sequence[int]) -> bool:
     """On the CPU, Inductor uses vectors only if each has one bit of the mask, or one word's."""
-    if x.device.type not in ("cpu", "cuda") or not _holds(x.numel() > 0):
+    if x.device.type not in ("cpu", "cuda") or not holds(x.numel() > 0):
         return False
     if axes:
         return x.is_cuda or (x.is_contiguous() and x.dim() - 1 in canonical_axes(axes, x.dim()))
-    return x.dim() > 0 and x.is_contiguous() and _holds((x.numel() if x.is_cuda else x.shape[-1]) % _WORD == 0)
+    return x.dim() > 0 and x.is_contiguous() and holds((x.numel() if x.is_cuda else x.shape[-1]) % _WORD == 0)
 
 
 def _is_forward_fused(node: Any) -> bool:
@@ -104,23 +99,30 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     bits = dropout.DRAW_BITS(x.new_empty(0), list(x.shape), p, axes, key, token, list(shard))
     rule, kept = rule_for(p, "alpha" if alpha else "plain"), _unpacked(bits, x, axes)
-    y = x * (kept * rule.scale)
+    y = x * _either(kept, rule.scale, 0.0, x)
     if rule.shifted:
-        y = y + (kept * rule.kept_shift + (1 - kept) * rule.dropped_shift)
+        y = y + _either(kept, rule.kept_shift, rule.dropped_shift, x)
     return y.to(x.dtype), bits
 
 
 def _backward(grad: Tensor, bits: Tensor, p: float, axes: list[int], alpha: bool, shard: Sequence[int] = ()) -> Tensor:
-    return (grad * (_unpacked(bits, grad, axes) * rule_for(p, "alpha" if alpha else "plain").scale)).to(grad.dtype)
+    scale = rule_for(p, "alpha" if alpha else "plain").scale
+    return (grad * _either(_unpacked(bits, grad, axes), scale, 0.0, grad)).to(grad.dtype)
+
+
+def _either(kept: Tensor, if_kept: float, if_dropped: float, x: Tensor) -> Tensor:
+    """In the type of the arithmetic on `x`."""
+    first, second = (x.new_full((1,) * x.dim(), each, dtype=real_type(x.dtype)) for each in (if_kept, if_dropped))
+    return torch.where(kept, first, second)
 
 
 def _unpacked(bits: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Ones and zeros in the mask's shape, and in the type of the arithmetic."""
+    """Bools in the mask's shape."""
     shape = mask_shape(x.shape, canonical_axes(axes, x.dim()))
     size = math.prod(shape)
-    words, width = (bits[: size // 8].view(torch.int32), _WORD) if _holds(size % _WORD == 0) else (bits.int(), 8)
+    words, width = (bits[: size // 8].view(torch.int32), _WORD) if holds(size % _WORD == 0) else (bits.int(), 8)
     spread = (words[:, None] >> torch.arange(width, dtype=torch.int32, device=x.device)) & 1
-    return spread.view(-1)[:size].view(shape).to(real_type(x.dtype))
+    return spread.view(-1)[:size].view(shape) != 0
 
 
 def _keep_draws_in_order(graph: Graph) -> None:

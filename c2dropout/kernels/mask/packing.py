@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,20 @@ def packed_size(count: int) -> int:
 def padded_size(count: int) -> int:
     """The size in whole 32-bit words, which is what cuDNN reads and writes."""
     return (count + 31) // 32 * 4
+
+
+def bytes_of_bits(queries: int, keys: int, is_triangle: bool) -> int:
+    """Of one head's mask in attention, in squares of 32 by 32. A triangle has none above the diagonal."""
+    rows, columns = (queries + 31) // 32, (keys + 31) // 32
+    if not is_triangle:
+        return 128 * rows * columns
+    columns = smaller(rows, columns)
+    return 64 * columns * (2 * rows - columns + 1)
+
+
+def smaller(first: Any, second: Any) -> Any:
+    """Of two sizes, without comparing symbolic ones. The compiler of torch 2.11 cannot trace `sym_min` of two ints."""
+    return min(first, second) if torch.compiler.is_dynamo_compiling() else torch.sym_min(first, second)
 
 
 def empty_bits(count: int, device: torch.device) -> Tensor:

@@ -33,6 +33,8 @@ class Case(NamedTuple):
     saves: str = "bits"
     p: float = 0.2
     shard: tuple = ()
+    window: int = 0
+    """If not 0, the bias hides the keys that are so far from the query, but for one in a tile's corner."""
 
 
 CASES = {
@@ -58,6 +60,11 @@ CASES = {
     # A row's Philox blocks pass 2**32 in the middle of a word.
     "carry": Case(BFLOAT, 1, 1, 1, 9, 520, 64, 64, saves="key", shard=(1, 1, 2**30, 520, 0, 0, 2**35 // 520 - 4, 0)),
     "short": Case(BFLOAT, 701, 3, 3, 49, 49, 32, 32, bias=(BFLOAT, "hqk")),
+    "window": Case(BFLOAT, 2, 2, 2, 400, 400, 64, 64, bias=(torch.bool, "bqk"), window=70),
+    "window, float": Case(FLOAT, 1, 2, 1, 330, 400, 128, 128, False, (torch.bool, "qk"), "key", window=40),
+    "window in a shared bias": Case(HALF, 2, 2, 2, 330, 330, 64, 64, True, (HALF, "hqk"), window=50),
+    "window in a whole bias": Case(BFLOAT, 1, 1, 1, 400, 330, 64, 64, False, (BFLOAT, "bhqk"), "key", window=50),
+    "window in a float bias": Case(BFLOAT, 2, 1, 1, 330, 330, 32, 32, bias=(FLOAT, "qk"), window=50),
     "all dropped": Case(BFLOAT, 1, 2, 2, 130, 130, 64, 64, p=1.0),
 }
 
@@ -79,6 +86,10 @@ def inputs_for(case):
         if "qk" in case.bias[1]:
             bias[..., 3, :] = False if case.bias[0] is torch.bool else -math.inf
             bias[..., 5, :] = True if case.bias[0] is not FLOAT else torch.finfo(FLOAT).min
+    if case.window:
+        distances = (torch.arange(case.queries)[:, None] - torch.arange(case.keys)).abs().cuda()
+        distances[256, 63] = distances[63, 319] = 0
+        bias.masked_fill_(distances >= case.window, False if bias.dtype is torch.bool else -math.inf)
     key[:, :, 100::150] *= 8  # A row's largest score may come late, and be far above the earlier ones.
     return *(each.to(case.dtype) for each in (query, key.contiguous(), value, grad)), bias
 

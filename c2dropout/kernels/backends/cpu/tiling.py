@@ -76,9 +76,8 @@ def _tile_queries(job: AttentionJob, other_tasks: int) -> int:
 
 
 def _matrices(operand: Operand) -> dict[str, Any]:
-    strides = [step if size > 1 else 0 for size, step in zip(operand.shape, operand.strides, strict=True)]
     kind = dict(boolean=True) if operand.dtype is torch.bool else dict(dtype=DTYPES.index(operand.dtype))
-    return dict(zip(("batch", "head", "row", "column"), strides, strict=True), data=operand, **kind)
+    return dict(zip(("batch", "head", "row", "column"), operand.steps, strict=True), data=operand, **kind)
 
 
 def _ordered_sum(plan: Plan, target: Operand, grid: tuple[int, ...], axes: list[int]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from c2dropout.kernels.backends.cuda.runtime.launcher import Launcher
 from c2dropout.kernels.backends.cuda.variants import VECTOR_BYTES, divisor
 from c2dropout.kernels.backends.jobs import AttentionGradients, AttentionJob
 from c2dropout.kernels.mask.key import DeviceKey
+from c2dropout.kernels.mask.packing import bytes_of_bits
 from c2dropout.kernels.plans import Address, Operand, Plan
 
 _WIDEST_TILE = 128
@@ -70,6 +71,10 @@ def _batches_for_a_block(bias: Operand, batches: int) -> int:
     return -(-batches // max(_ENOUGH_BIAS_TILES // tiles, bias.shape[0]))
 
 
+def _bytes_of_head(job: AttentionJob) -> int:
+    return bytes_of_bits(job.query.shape[2], job.key.shape[2], job.causal and job.place.first_query == 0)
+
+
 def _turns(plan: Plan, job: AttentionJob, unit: int) -> list[tuple[range, Operand | Address | None]]:
     """Runs of heads, counted through the batch in multiples of `unit`, and for each where the bits of head 0 would be.
 
@@ -77,7 +82,7 @@ def _turns(plan: Plan, job: AttentionJob, unit: int) -> list[tuple[range, Operan
     with one buffer, which is no larger than the inputs. With too few heads for that, both kernels draw.
     """
     heads, queries, keys = job.query.shape[0] * job.query.shape[1], job.query.shape[2], job.key.shape[2]
-    head_bytes = -(-queries // 32) * -(-keys // 32) * 128
+    head_bytes = _bytes_of_head(job)
     room = sum(each.size * each.dtype.itemsize for each in (job.query, job.key, job.value))
     most = room // (head_bytes * unit) * unit
     if not plan.draws or (most < heads and min(most * queries, most // unit * keys) < _FEWEST_ROWS):
@@ -103,6 +108,7 @@ class _Launches:
             value=_matrices(value),
             statistics=job.statistics,
             bits=job.bits,
+            head_words=_bytes_of_head(job) // 4,
             start=job.place.start,
             batch_step=job.place.batch,
             head_step=job.place.head,
@@ -158,14 +164,10 @@ def _divisor(number: int) -> dict[str, int]:
 
 
 def _matrices(operand: Operand) -> dict[str, Any]:
-    batch, head, row = (step * operand.dtype.itemsize for step in _steps(operand)[:3])
+    batch, head, row = (step * operand.dtype.itemsize for step in operand.steps[:3])
     if row >= 2**32:
         raise ValueError(f"attention's rows must be less than 4 GiB apart, but those of {operand.name} are {row} bytes")
     return dict(start=operand, batch=batch, head=head, row=row)
-
-
-def _steps(operand: Operand) -> list[int]:
-    return [step if size > 1 else 0 for size, step in zip(operand.shape, operand.strides, strict=True)]
 
 
 def _in_chunks(plan: Plan, operand: Operand, width: int | None = None) -> Operand:
@@ -173,7 +175,7 @@ def _in_chunks(plan: Plan, operand: Operand, width: int | None = None) -> Operan
 
     Axes that repeat stay so. With `width`, the last axis must repeat, and is written out to that size.
     """
-    *steps, last = (step * operand.dtype.itemsize for step in _steps(operand))
+    *steps, last = (step * operand.dtype.itemsize for step in operand.steps)
     unaligned = math.gcd(*steps, operand.misalignment, operand.shape[3] * operand.dtype.itemsize) % VECTOR_BYTES
     if last == operand.dtype.itemsize and not unaligned and steps[2] < 2**32:
         return operand

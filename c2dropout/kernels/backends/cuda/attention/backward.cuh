@@ -129,7 +129,9 @@ C2D_FUNCTION void attention_query_gradient(const AttentionJob& job) {
     const KeyStage columns(QueryTiles::kBytes, stage);
     const int first_key = used;
     used += kColumns;
-    if (first_key >= end) return meanwhile();
+    if (first_key >= end || hides_all<kTeamRows, kColumns>(columns.bias, first_row_of_team(warp_row), 0)) {
+      return meanwhile();
+    }
     Scores scores;
     const QueryBits bits{kTiles + stage * QueryBits::kBytes};
     score_gradient(job, rows, columns, mask, bits, terms, warp_row, first_query, first_key, scores);
@@ -266,7 +268,7 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
   static_assert(kTiles + Pipeline::kBytes == kSharedBytes);
   const Share share(job);
   const int block_key = share.piece * kRows, warp_row = first_row_of_warp(), first_key = block_key + warp_row;
-  const int team_key = block_key + warp_row / kTeamRows * kTeamRows;
+  const int team_key = block_key + first_row_of_team(warp_row);
   const int begin = kCausal ? max(block_key - job.first_query, 0) / kColumns * kColumns : 0;
   const int count = begin < job.queries ? parts(job.queries - begin, kColumns) * job.summed_heads : 0;
   const Pipeline pipeline(kTiles);
@@ -294,6 +296,7 @@ C2D_FUNCTION void attention_key_gradient(const AttentionJob& job) {
     const QueryStage columns(value.end(), stage);
     const Place place = take(used);
     if (team_key >= keys_seen(job, place.query + kColumns)) return meanwhile();
+    if (hides_all<kColumns, kTeamRows>(columns.bias, 0, team_key - block_key)) return meanwhile();
     Scores scores, effects;
     multiply_transposed(scores, key, warp_row, columns.query);
     // Drawing is best begun early, and reading late, when the bits take up no registers meanwhile.

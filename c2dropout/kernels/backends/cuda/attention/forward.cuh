@@ -22,7 +22,7 @@ struct KeyStage {
 
 // The keys that the warps around this one must walk over together. It is 0 if they have no queries.
 C2D_FUNCTION int keys_of_team(const AttentionJob& job, int block_query, int warp_row) {
-  const int first = block_query + warp_row / kTeamRows * kTeamRows;
+  const int first = block_query + first_row_of_team(warp_row);
   return first < job.queries ? keys_seen(job, first + kTeamRows) : 0;
 }
 
@@ -108,7 +108,9 @@ C2D_FUNCTION void attention_forward(const AttentionJob& job) {
     const KeyStage tiles(query.end(), stage);
     const int first_key = used;
     used += kColumns;
-    if (first_key >= end) return meanwhile();
+    if (first_key >= end || hides_all<kTeamRows, kColumns>(tiles.bias, first_row_of_team(warp_row), 0)) {
+      return meanwhile();
+    }
     Scores scores;
     multiply_transposed(scores, query, warp_row, tiles.key);
     const KeptByQueries kept(mask, {}, warp_row, first_query, first_key);

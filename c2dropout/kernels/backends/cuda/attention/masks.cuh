@@ -38,7 +38,7 @@ class HeadMask {
       : job_(job),
         stream_{job.draw.seed, job.draw.counter, job.draw.threshold},
         start_(job.start + head.batch * job.batch_step + head.index * job.head_step),
-        words_(job.bits + head.number(job) * parts(job.keys, 32) * padded_queries(job)) {
+        words_(job.bits + head.number(job) * job.head_words) {
     if (kIndirect) stream_.seed = job.draw.key[0], stream_.counter += job.draw.key[1] / 4;
   }
 
@@ -50,14 +50,14 @@ class HeadMask {
     const int query = first_query + threadIdx.x % (kQueries / 4) * 4;
     const int key = first_key + threadIdx.x / (kQueries / 4) * 32;
     if (kDraws || threadIdx.x * kChunk >= tile.kBytes) return;
-    start_copy(tile.start + threadIdx.x * kChunk, word(query, key), query < job_.queries && key < job_.keys);
+    start_copy(tile.start + threadIdx.x * kChunk, word(query, key), query < job_.queries && exists(query, key));
   }
 
   // For rows that are queries: a lane has one of them, and 32 keys. It saves them if the job has bits.
   C2D_FUNCTION u32 draw_by_queries(int first_query, int first_key) const {
     const int query = first_query + lane() % 16, key = first_key + lane() / 16 * 32;
     const u32 bits = draw<4>(query, key);
-    if (job_.bits && query < padded_queries(job_) && key < job_.keys) *word(query, key) = bits;
+    if (job_.bits && query < padded_queries(job_) && exists(query, key)) *word(query, key) = bits;
     return bits;
   }
 
@@ -68,8 +68,12 @@ class HeadMask {
   }
 
  private:
+  C2D_FUNCTION bool is_triangle() const { return kCausal && job_.first_query == 0; }
+  C2D_FUNCTION bool exists(int query, int key) const { return key < job_.keys && (!is_triangle() || key <= query); }
+
+  // In a triangle, the words of each 32 keys are 32 fewer than those before them.
   C2D_FUNCTION u32* word(u32 query, u32 key) const {
-    return words_ + query + u64(key / 32) * u32(padded_queries(job_));
+    return words_ + query + u64(key / 32) * (padded_queries(job_) - (is_triangle() ? key / 2 + 16 : 0));
   }
 
   // The low 8 * kBlocks bits are those from this element on.
@@ -180,6 +184,32 @@ C2D_FUNCTION void apply_bias(Scores& scores, BiasTile tile, int warp_row, float 
     }
   }
 }
+
+// Whether the bias hides a whole part of its tile, as a mask for padding or one that is causal does for many. Each
+// warp of a team looks at all of it, and so comes to the same answer. Most parts are known by their lower left corner.
+template <int kHeight, int kWidth, typename BiasTile>
+C2D_FUNCTION bool hides_all(BiasTile tile, int first_row, int first_column) {
+  if constexpr (!kHasBias || kBiasGradient) {
+    return false;
+  } else {
+    constexpr u32 kHidden = !kAdds               ? 0
+                            : kSame<Bias, float> ? 0xFF800000u
+                            : kSame<Bias, Half>  ? 0xFC00FC00u
+                                                 : 0xFF80FF80u;
+    constexpr int kAcross = kWidth / tile.kPerChunk;
+    if (__any_sync(kAllLanes, tile.template at<u32>(first_row + kHeight - 1, first_column) != kHidden)) return false;
+    u32 shown = 0;
+#pragma unroll 2
+    for (int n = lane(); n < kHeight * kAcross; n += kWarp) {
+      const u32 at = tile.chunk(first_row + n / kAcross, first_column / tile.kPerChunk + n % kAcross);
+      const uint4 words = *reinterpret_cast<const uint4*>(shared_memory + at);
+      shown |= (words.x ^ kHidden) | (words.y ^ kHidden) | (words.z ^ kHidden) | (words.w ^ kHidden);
+    }
+    return !__any_sync(kAllLanes, shown);
+  }
+}
+
+C2D_FUNCTION int first_row_of_team(int warp_row) { return warp_row / kTeamRows * kTeamRows; }
 
 template <typename BiasTile>
 C2D_FUNCTION void load_bias(const AttentionJob& job, BiasTile tile, Head head, int first_query, int first_key) {

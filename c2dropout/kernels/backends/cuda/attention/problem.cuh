@@ -58,6 +58,7 @@ struct AttentionJob {
   float* statistics;  // For each query, the top score and the log of the sum of the weights.
   float* terms;       // For each head, kTerms rows of padded length, which the first backward kernel leaves.
   u32* bits;          // For each head and 32 keys, a word for each query. A kernel that draws may have none.
+  u64 head_words;     // Of the bits. If causal from the first query, those queries are left out that precede the keys.
   u64* saved_key;
   u64 start, batch_step, head_step;  // As in MaskPlace.
   int first_query;
