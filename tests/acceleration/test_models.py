@@ -93,6 +93,7 @@ def test_a_pretrained_model_learns_through_trainer_and_resumes_bit_for_bit(pretr
         options |= dict(max_steps=10, save_steps=6, logging_steps=1, learning_rate=4e-3 if has_lora else 2e-4)
         given = transformers.TrainingArguments(tmp_path / folder, gradient_checkpointing=True, **options)
         trainer = (keyed_trainer() if is_keyed else transformers.Trainer)(model, given, train_dataset=data)
+        trainer.model_accepts_loss_kwargs = False  # Or it would add up the parts' mean losses.
         with accelerated(model) as handle, contextlib.redirect_stdout(None):
             trainer.train(resume_from_checkpoint=resumed)
             assert ("lora_dropout" if has_lora else "dropout") in handle.report()["taken"]

@@ -126,17 +126,19 @@ def _unpacked(bits: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _keep_draws_in_order(graph: Graph) -> None:
-    """A draw of bits no longer waits for its input. So it gets a result of the last draw as the tensor to be `like`."""
-    latest: dict[torch.device, Node] = {}
+    """As in eager code. Each one's token becomes an empty slice of the last one's result, so that it must wait."""
+    latest: dict[torch.device, Any] = {}
     for node in list(graph.nodes):
         if node.op != "call_function" or not recomputation.is_draw(node):
             continue
         device = node.args[0].meta["val"].device
-        if node.target is dropout.DRAW_BITS and (earlier := latest.get(device)) is not None:
+        if (earlier := latest.get(device)) is not None:
             if not isinstance(results := earlier.meta["val"], Tensor):
                 with graph.inserting_after(earlier):
                     earlier = _torch.add_call(graph, operator.getitem, (earlier, len(results) - 1))
-            node.update_arg(0, earlier)
+            with graph.inserting_before(node):
+                token = _torch.add_call(graph, _torch.aten.slice.Tensor, (earlier, 0, 0, 0))
+            node.update_arg(recomputation.argument_names(node.target).index("token"), token)
         latest[device] = node
 
 
