@@ -29,23 +29,9 @@ def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
     """As for dropout, but no device's key gets a kernel: tracers would then stop decomposing the operator."""
     for key, applies in [("AutogradCPU", None), ("AutogradCUDA", None), ("Python", is_dtensor)]:
         yield OPERATOR, key, _override(torch.library.get_kernel(f"aten::{OPERATOR}", key).call_boxed, applies)
-    yield OPERATOR, _torch.BEFORE_TRANSFORMS, _before_transforms()
+    original = torch.library.get_kernel(f"aten::{OPERATOR}", key := _torch.BEFORE_TRANSFORMS).call_boxed
+    yield OPERATOR, key, tensors.before_transforms(OPERATOR, _override(original, lambda _: blocks.is_open()))
     yield OPERATOR, "BackendSelect", _override(_torch.device_kernel(OPERATOR), None)  # For inference mode.
-
-
-def _before_transforms() -> Callable[..., Tensor]:
-    original = torch.library.get_kernel(f"aten::{OPERATOR}", _torch.BEFORE_TRANSFORMS).call_boxed
-    in_blocks = _override(original, lambda _: blocks.is_open())
-
-    @_torch.never_compiled_alone
-    def kernel(dispatch_keys: Any, *given: Any, **options: Any) -> Any:
-        is_plain = all(torch.func.debug_unwrap(each) is each for each in given if isinstance(each, Tensor))
-        if not (is_plain and _torch.is_in_backward()):
-            return in_blocks(dispatch_keys, *given, **options)
-        with _torch.outside_transforms():  # A checkpoint must save what it did in its forward pass.
-            return getattr(_torch.aten, OPERATOR)(*given, **options)
-
-    return kernel
 
 
 def _override(original: Callable[..., Any], applies: Callable[[Tensor], bool] | None) -> Callable[..., Tensor]:

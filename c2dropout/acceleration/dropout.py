@@ -52,8 +52,8 @@ def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
         for key in ("CPU", "CUDA", "Autograd"):
             yield name, key, _override(name, "CPU")
         # A DTensor, or torch.func, would take the call apart before it reached those keys.
-        for key in ("Python", _torch.BEFORE_TRANSFORMS):
-            yield name, key, _override(name, key)
+        yield name, "Python", _override(name, "Python")
+        yield name, _torch.BEFORE_TRANSFORMS, tensors.before_transforms(name, _override(name, _torch.BEFORE_TRANSFORMS))
 
 
 def _override(name: str, key: str) -> Callable[..., Tensor]:

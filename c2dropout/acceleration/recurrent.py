@@ -23,7 +23,7 @@ def overrides() -> Iterator[tuple[str, str, Callable[..., Any]]]:
 
 
 def _override(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    is_packed = name.endswith(".data")
+    function, is_packed = _torch.builtin(name.partition(".")[0]), name.endswith(".data")
 
     @_torch.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Tensor, *rest: Any) -> Any:
@@ -38,7 +38,7 @@ def _override(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             x = _dropped(x, p, order == [False]) if layer else x
             with warnings.catch_warnings():  # One layer's weights are no block of their own, so cuDNN copies them.
                 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-                x, *final = original(dispatch_keys, x, *rest[:is_packed], state, *options)
+                x, *final = function(x, *rest[:is_packed], state, *options)
             finals.append(final)
         return x, *map(torch.cat, zip(*finals, strict=True))
 

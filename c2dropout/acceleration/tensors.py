@@ -5,6 +5,9 @@ The answer never depends on whether gradients are on, on who is watching, on whe
 get the same mask.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -19,6 +22,20 @@ from c2dropout.kernels.operands import DTYPES
 def is_for_tracer(x: Tensor) -> bool:
     """Whether a tracer has reached an override, and is to see torch's operator. Compiled code has its own way in."""
     return _torch.is_fake(x) or (eager.is_watched() and _torch.is_recorded())
+
+
+def before_transforms(name: str, override: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An operator's kernel for torch.func. A recomputation under it must do and save what its forward pass did."""
+
+    @_torch.never_compiled_alone
+    def kernel(dispatch_keys: Any, *given: Any, **options: Any) -> Any:
+        is_plain = all(torch.func.debug_unwrap(each) is each for each in given if isinstance(each, Tensor))
+        if not (is_plain and _torch.is_in_backward() and torch.is_grad_enabled()):
+            return override(dispatch_keys, *given, **options)
+        with _torch.outside_transforms():
+            return getattr(_torch.aten, name)(*given, **options)
+
+    return kernel
 
 
 def obstacle(x: Tensor, is_keyed: bool, dtypes: tuple[torch.dtype, ...] = DTYPES) -> str | None:

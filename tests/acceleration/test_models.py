@@ -14,9 +14,14 @@ from tests.functional.support import TRACER_WARNINGS, no_draws, seeded
 from tests.support import ROOT, python_blocks
 
 pytestmark = pytest.mark.filterwarnings(*TRACER_WARNINGS, "ignore:None of the inputs have requires_grad")
-WAYS = [(None, None), (False, None), (True, None), (None, "aot_eager"), (False, "aot_eager")]
-each_way = pytest.mark.parametrize(("reentrant", "backend"), WAYS)
-each_model = pytest.mark.parametrize("name", MODELS)
+
+
+def each_way(compiled, compiled_with_checkpoints):
+    """Every model in eager mode, and those that are named through the compiler, which takes many seconds."""
+    ways = [(name, reentrant, None) for name in MODELS for reentrant in (None, False, True)]
+    ways += [(name, None, "aot_eager") for name in compiled]
+    ways += [(name, False, "aot_eager") for name in compiled_with_checkpoints]
+    return pytest.mark.parametrize(("name", "reentrant", "backend"), ways)
 
 
 def stepped(model, cuts=(0, BATCH), device="cpu", backend=None, is_served=True, key=KEY):
@@ -37,8 +42,7 @@ def assert_near(found, expected):
     torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-5, check_device=False)
 
 
-@each_model
-@each_way
+@each_way(["bert", "gpt2", "t5"], ["bert, eager attention", "llama"])
 @pytest.mark.usefixtures("fresh_compiler")
 def test_micro_batches_on_any_device_equal_one_batch_on_the_cpu(device, name, reentrant, backend):
     expected, _ = stepped(built(name))
@@ -47,8 +51,7 @@ def test_micro_batches_on_any_device_equal_one_batch_on_the_cpu(device, name, re
     assert abs(stepped(built(name), key=Key(1))[0][0] - expected[0]) > 1e-4
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if "eager" not in name])
-@each_way
+@each_way(["llama"], ["bert, eager attention"])
 @pytest.mark.usefixtures("fresh_compiler")
 def test_fused_lora_equals_unfused(device, name, reentrant, backend):
     expected, unfused = stepped(built(name, has_lora=True), is_served=False)

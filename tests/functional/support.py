@@ -7,6 +7,7 @@ from c2dropout import functional as F
 SAVES = ["auto", "bits", "key"]
 TRACER_WARNINGS = [
     "ignore:TensorFloat32",
+    "ignore:The CUDA Graph is empty",
     "ignore:The .grad attribute",
     "ignore::DeprecationWarning",
     "ignore::FutureWarning",

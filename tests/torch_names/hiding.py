@@ -1,5 +1,6 @@
 """Hides each private name of torch from this package in turn, each in a forked child, and prints what then happens."""
 
+import importlib
 import json
 import os
 import pkgutil
@@ -10,6 +11,7 @@ import warnings
 import numpy as np
 import torch
 import torch._dynamo
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -86,7 +88,44 @@ def features():
         net.Relu("x")
         c2dropout.to_torch(net, inputs={"x": (2, 3)})
 
+    def compiled():
+        c2dropout.accelerate()
+        with c2dropout.keyed(c2dropout.Key(1)):
+            torch.compile(lambda x: torch.dropout(x, 0.5, True), backend="eager")(x)
+
+    def recomputed(backward=lambda y: y.sum().backward(), preserves=True):
+        c2dropout.accelerate()
+        with c2dropout.keyed(c2dropout.Key(1)):
+            y = checkpoint(
+                lambda x: torch.dropout(x, 0.5, True).sin(), x, use_reentrant=False, preserve_rng_state=preserves
+            )
+        backward(y)
+
+    def after_relu():
+        c2dropout.accelerate()
+        torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.Linear(64, 64), torch.nn.Dropout())(
+            x * x[:, None]
+        )
+
+    def mapped():
+        with c2dropout.keyed(c2dropout.Key(1)):
+            torch.vmap(functional.dropout, randomness="same")(x)
+
+    def lowered():
+        with torch._inductor.config.patch({"fx_graph_cache": False, "triton.cudagraphs": True}):
+            torch.compile(lambda x: functional.dropout(functional.dropout(x) * 2))(x.detach())
+
     return {
+        "accelerate() and keyed()": lambda: recomputed(preserves=False),
+        "accelerate() and keyed() under torch.compile": compiled,
+        "a recomputation under torch.func": lambda: recomputed(
+            lambda y: torch.vmap(lambda v: torch.autograd.grad(y, x, v))(y.detach()[None])
+        ),
+        "keyed() under torch.func": mapped,
+        "keys under torch.compile": lambda: importlib.reload(_torch.dynamo),
+        "ReLU before dropout": after_relu,
+        "LoRA layers": lambda: _torch.has_hooks(nn.Identity()),
+        "fusing dropout into compiled code": lowered,
         "to_torch()": converted,
         "exporting a recurrent net": lambda: _torch.scan(lambda a, b: [a + b, a * b], [x[0]], [x], []),
         "dropout that bypasses the dispatcher": lambda: functional.dropout(x),
