@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
-from benchmarks.timing import OURS, Comparison, Options, P, Within, Work, accelerated, dtype_name, race
+from benchmarks.timing import OURS, Comparison, Options, P, Within, Work, accelerated, dtype_name, peak_gibibytes, race
 from c2dropout.functional import scaled_dot_product_attention as ours
 
 HALF, SINGLE = torch.bfloat16, torch.float32
@@ -98,20 +98,15 @@ def _entrants(case: Case, device: torch.device, layers: int = 1) -> dict[str, Wo
     }
 
 
-def _added_mebibytes(work: Work) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
 def run(options: Options) -> Iterator[Comparison]:
     on_gpu = options.device.type == "cuda"
     for case in CASES[options.device.type]:
         entrants = _entrants(case, options.device)
         yield Comparison(str(case), race(entrants, gpu_clock=on_gpu))
         if on_gpu:
-            yield Comparison(f"{case}, peak", {who: _added_mebibytes(work) for who, work in entrants.items()}, "MiB")
+            yield Comparison(
+                f"{case}, peak", {who: 1024 * peak_gibibytes(work) for who, work in entrants.items()}, "MiB"
+            )
     for case in SMALL if on_gpu else ():
         entrants = _entrants(case, options.device, 12)
         entrants["ours, by accelerate()"] = Within(accelerated, entrants["torch"])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import c2dropout
-from benchmarks.timing import OURS, Comparison, Options, Within, Work, accelerated, race, setting_of
+from benchmarks.timing import OURS, Comparison, Options, Within, Work, accelerated, race
 
 
 def _step(model: torch.nn.Module, x: Tensor) -> None:
@@ -19,23 +19,6 @@ def _step(model: torch.nn.Module, x: Tensor) -> None:
 def _with_and_without(model: torch.nn.Module, x: Tensor) -> dict[str, Work]:
     step = functools.partial(_step, model, x)
     return {OURS: Within(accelerated, step), "torch": step}
-
-
-def _peak_gibibytes(work: Work) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    with setting_of(work):
-        work()
-    return torch.cuda.max_memory_allocated() / 2**30
-
-
-def _bert(device: torch.device) -> Iterator[Comparison]:
-    import transformers
-
-    model = transformers.BertModel(transformers.BertConfig(attn_implementation="eager")).to(device, torch.bfloat16)
-    entrants = _with_and_without(model, torch.randint(30_000, (64, 512), device=device))
-    yield Comparison("BERT-base, 64 x 512, bfloat16, eager attention, accelerate()", race(entrants))
-    peaks = {who: _peak_gibibytes(work) for who, work in entrants.items()}
-    yield Comparison("BERT-base, peak memory", peaks, unit="GiB")
 
 
 class Block(torch.nn.Module):
@@ -74,7 +57,6 @@ def _compiled_blocks(device: torch.device) -> Iterator[Comparison]:
 
 def run(options: Options) -> Iterator[Comparison]:
     if options.device.type == "cuda":
-        yield from _bert(options.device)
         yield from _compiled_blocks(options.device)
         return
     layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)

@@ -15,7 +15,7 @@ TABLES = {
     "small": ("sizes", _SMALL, "{form}", "{device}, {case}"),
     "fused": ("fused", r"(GPU: .*, with backward|CPU: .*) / .*", "{form}", "{device}, {peer}"),
     "attention": ("attention", r"(?!.*, peak /).* / torch.*", *_BY_PEER),
-    "models": ("models", r".*: (BERT|nn\.|Compiled.*fused attention /).*", *_BY_PEER),
+    "models": ("models", r".*: (nn\.|Compiled.*fused attention /).*", *_BY_PEER),
     "nets": ("training convnets", r".* / (torch|Caffe2.*)", *_BY_PEER),
     "steps": ("nets", _STEPS, *_BY_PEER),
     "memory": ("memory", r".*", "{case}", "{peer}"),
@@ -65,12 +65,35 @@ def _draw(ratios: Ratios, columns: list[str], path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
+def _tax_table(folder: Path) -> str:
+    """Empty if there are no results."""
+    rows, machines = [], {}
+    for kind, device in (("cuda", "GPU"), ("cpu", "CPU")):
+        path = folder / f"tax-{kind}.csv"
+        results = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+        plain = {each["work"]: float(each["theirs"]) for each in results if each["peer"] != "torch"}
+        taxes = {
+            each["work"]: [f"{float(each[who]) / plain[each['work']]:.2f}x" for who in ("theirs", "ours")]
+            for each in results
+            if each["peer"] == "torch"
+        }
+        for work in (each for each in taxes if not each.endswith(", peak")):
+            rows.append([f"{device}: {work}", *taxes[work], *taxes.get(f"{work}, peak", ["", ""])])
+        machines.update({f"{device}: {each['machine']}.": None for each in results})
+    heads = ["Model", "Time, torch", "Time, ours", "Memory, torch", "Memory, ours"], ["---", *["--:"] * 4]
+    return f"{pages.table([*heads, *rows])}\n\n{' '.join(machines)}" if rows else ""
+
+
 def nets_page(page: Path) -> Path:
     return page.with_stem(f"{page.stem}-nets")
 
 
 def publish(folder: Path, page: Path) -> None:
-    """A table with no results in the folder is left as it is."""
+    """A table with no results in the folder is left as it is. The README beside `docs` repeats the tax."""
+    if tax := _tax_table(folder):
+        readme = page.parent.parent / "README.md"
+        for each in (page, readme) if page.parent.name == "docs" and readme.exists() else (page,):
+            pages.publish("tax", tax, each)
     for name in TABLES:
         ratios, machines = _select(name, folder)
         if columns := list(dict.fromkeys(column for row in ratios.values() for column in row)):

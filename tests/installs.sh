@@ -27,7 +27,7 @@ unset PYTHONPATH
 
 read -ra wanted <<<"$(sed -n 's/^dependencies = \[\(.*\)\]$/\1/p' pyproject.toml | tr -d '",')"
 [[ $age == newest ]] || wanted=("${wanted[@]/>=/==}")
-"$bin/pip" install -q --upgrade "${wanted[@]}" build hypothesis lmdb pydot pytest scikit-learn tqdm
+"$bin/pip" install -q --upgrade "${wanted[@]}" build hypothesis lmdb "peft<0.23" pydot pytest scikit-learn tqdm
 
 install() {
   "$bin/pip" uninstall -qy c2dropout
@@ -43,6 +43,6 @@ install "git+file://$work/clone"
 echo "== From a wheel"
 "$bin/python" -m build --outdir "$work/dist" "$work/clone" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
 install "$work"/dist/*.whl
-[[ $# -gt 0 ]] || set -- -m "not slow" --ignore tests/kernels/backends/test_neon.py tests/{core,proto,files,functional,kernels,recorded} \
+[[ $# -gt 0 ]] || set -- -m "not slow" --ignore tests/kernels/backends/test_neon.py tests/{acceleration,core,proto,files,functional,kernels,recorded} \
   tests/operators/dropout tests/test_{compat,tools}.py tests/workspace/test_workspace.py
 "$bin/python" -m pytest -q "$@"

@@ -1,13 +1,15 @@
 """The benchmarks compare like with like, and the performance page shows what the data files hold."""
 
 import csv
+import functools
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks import attention, forms, report, results, sizes
-from benchmarks.timing import OURS, Comparison, Options, race
+from benchmarks import attention, forms, report, results, sizes, tax
+from benchmarks.timing import OURS, Comparison, Options, accelerated, race
 from c2dropout.kernels import plans
 from tests.support import ROOT, run_python
 
@@ -15,12 +17,14 @@ FORMS = forms.UNFUSED | forms.FUSED
 
 
 def test_the_page_is_current(tmp_path):
-    page = tmp_path / "performance.md"
+    (page := tmp_path / "docs" / "performance.md").parent.mkdir()
+    readme = shutil.copy(ROOT / "README.md", tmp_path / "README.md")
     shutil.copy(report.PAGE, page)
     shutil.copy(report.nets_page(report.PAGE), report.nets_page(page))
     run_python("-m", "benchmarks", "--only", "publish", "--page", str(page), cwd=ROOT)
     assert page.read_text() == report.PAGE.read_text(), "run python -m benchmarks --only publish"
     assert report.nets_page(page).read_text() == report.nets_page(report.PAGE).read_text()
+    assert readme.read_text() == (ROOT / "README.md").read_text()
     drawn, kept = ({chart.name for chart in (each.parent / "charts").iterdir()} for each in (page, report.PAGE))
     assert drawn == kept == {f"{name}.png" for name in report.TABLES}
 
@@ -37,6 +41,19 @@ def test_a_measurement_reaches_its_file_and_the_page(tmp_path, monkeypatch):
     report.publish(tmp_path / "new", page := tmp_path / "page.md")
     assert "| Work | CPU, 2^13 |\n| --- | --: |\n| dropout | 2.50x |\n\n" in page.read_text()
     assert machine in page.read_text()
+
+
+def test_the_tax_is_over_the_step_without_dropout(tmp_path, monkeypatch):
+    case = tax.Case(functools.partial(tax.bert, num_hidden_layers=1, hidden_size=48, intermediate_size=8), (2, 64))
+    pytest.importorskip("transformers")
+    with mock.patch.object(tax, "CASES", {"cpu": {"tiny": case}}), accelerated() as handle:
+        monkeypatch.setattr(
+            tax, "race", lambda steps, turn: {who: step() or 3 + len(who) for who, step in steps.items()}
+        )
+        results.measure("tax", "cpu", None, tmp_path)
+    assert handle.report()["taken"] == {"dropout": 6, "scaled_dot_product_attention": 2}
+    report.publish(tmp_path, page := tmp_path / "page.md")
+    assert f"| CPU: tiny | {8 / 13:.2f}x | {12 / 13:.2f}x |  |  |" in page.read_text()
 
 
 def test_measuring_needs_no_matplotlib():

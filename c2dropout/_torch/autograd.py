@@ -30,7 +30,7 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
-@private("torch._C._current_autograd_node", "torch.autograd.graph.Node._sequence_nr", feature=_RECOMPUTING)
+@private("torch._C._current_autograd_node", feature=_RECOMPUTING)
 def running_node_number() -> int:
     """That of the node whose backward pass this thread is in, or -1."""
     node = torch._C._current_autograd_node()

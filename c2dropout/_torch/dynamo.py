@@ -35,7 +35,7 @@ def forget_compiled_frames() -> None:
     torch._dynamo.reset_code_caches()
 
 
-@private("torch._dynamo.variables.torch.TorchInGraphFunctionVariable._get_handlers", feature=_FEATURE)
+@private("torch._dynamo.variables.torch.TorchInGraphFunctionVariable", feature=_FEATURE)
 def _handlers() -> Any:
     """By function, `handler(variable, translator, *arguments)`. If that returns None, the call goes into the graph."""
     from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
@@ -43,7 +43,7 @@ def _handlers() -> Any:
     return TorchInGraphFunctionVariable._get_handlers()
 
 
-@private("torch._dynamo.variables.UserFunctionVariable", feature=_FEATURE)
+@private("torch._dynamo.variables.UserFunctionVariable", "torch._dynamo.variables.ConstantVariable", feature=_FEATURE)
 def trace_first(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
     """Where compiled code calls one of torch's functions, `replacement(original, ...)` is traced in its place.
 

@@ -50,4 +50,4 @@ def _dropped(x: Tensor, p: float, is_time_first: bool) -> Tensor:
     if is_time_first:
         return _dropped(x.transpose(0, 1), p, False).transpose(0, 1)
     y = dropout.take("dropout", dropout.FORMS["dropout"], x, p, False)
-    return torch.native_dropout(x, p, True)[0] if y is None else y
+    return _torch.aten.native_dropout.default(x, p, True)[0] if y is None else y

@@ -1,7 +1,8 @@
 """Writes what users store into a folder of frozen/: `python -m tests.files.freeze RELEASE`.
 
 test_frozen.py opens every folder. Add one when a format changes. A file that is there is never written again. Use the
-oldest supported torch, since torch reads its older files and not its newer ones.
+oldest supported torch, since torch reads its older files and not its newer ones. A saved reader holds the absolute path
+of its file, so run this in a checkout whose path says nothing of your machine.
 """
 
 import functools
@@ -74,6 +75,22 @@ def freeze_dropout_state():
     torch.save(workspace.get_dropout_state(net), "dropout_state.pt")
 
 
+def net_with_noise(seed):
+    net = core.Net("noisy")
+    net.Proto().device_option.random_seed = seed
+    net.Dropout(net.UniformFill([], "noise", shape=[SIZE]), ["y", "mask"], ratio=RATIO, is_test=0)
+    workspace.CreateNet(net)
+    return net
+
+
+def freeze_state_with_fills():
+    """It is version 2. What the next run gives is stored beside it."""
+    workspace.RunNet(net := net_with_noise(SEED), RUNS)
+    state = workspace.get_dropout_state(net)
+    workspace.RunNet(net)
+    torch.save((state, workspace.fetch_tensor("y")), "state_with_fills.pt")
+
+
 def every_form(model, loss_scale):
     """The operators and arguments that Caffe2 lacks."""
     x, settings = model.param_init_net.GaussianFill([], "x", shape=[4, 3, 2]), dict(ratio=RATIO, is_test=False)
@@ -124,6 +141,9 @@ FREEZERS = {
     "modules.pt": freeze_torch.freeze_modules,
     "scripted.pt": freeze_torch.freeze_scripted,
     "exported.pt2": freeze_torch.freeze_exported,
+    "state_with_fills.pt": freeze_state_with_fills,
+    "attention.pt2": freeze_torch.freeze_attention,
+    "keyed_masks.pt": freeze_torch.freeze_keyed_masks,
 }
 
 if __name__ == "__main__":

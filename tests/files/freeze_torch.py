@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from c2dropout import Key, core, functional, nn
+from c2dropout import Key, core, functional, keyed, nn
 
 KEY = Key(2**64 - 3, 2**63 + 8)
 X = torch.linspace(-2, 2, 6 * 5 * 4).reshape(6, 5, 4)
@@ -41,6 +41,11 @@ class KeyedBlock(Block):
         return functional.dropout(super().forward(x), 0.2, key=KEY.fold_in(5))
 
 
+class Attention(nn.Module):
+    def forward(self, x):
+        return functional.scaled_dot_product_attention(x, x, x, None, 0.2, True, dropout_key=KEY)
+
+
 def parts():
     norm = nn.DropoutAddNorm(4, 0.2)
     norm.load_state_dict({"weight": X[0, 0], "bias": X[0, 1]})
@@ -66,8 +71,29 @@ def freeze_scripted():
 
 
 def freeze_exported():
+    export(KeyedBlock(*parts()), "exported.pt2")
+
+
+def freeze_attention():
+    export(Attention(), "attention.pt2")
+
+
+def keyed_masks():
+    """A whole batch's, a part's, and those of layouts that are no part."""
+    masks = []
+    for samples in (None, range(3, 6), range(7, 11)):
+        with keyed(KEY, samples):
+            masks += [functional.dropout(torch.ones_like(X), 0.3, axes=axes) != 0 for axes in ((), 0, (1, 2))]
+    return masks
+
+
+def freeze_keyed_masks():
+    torch.save(keyed_masks(), "keyed_masks.pt")
+
+
+def export(module, name):
     """Without those records too."""
-    program = torch.export.export(KeyedBlock(*parts()), (X,))
+    program = torch.export.export(module, (X,))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
-    torch.export.save(program, "exported.pt2")
+    torch.export.save(program, name)

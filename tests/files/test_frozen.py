@@ -11,7 +11,18 @@ from c2dropout import data_parallel_model, workspace
 from c2dropout.predictor import predictor_exporter
 from c2dropout.proto import read_net
 from tests.files import freeze_torch
-from tests.files.freeze import FROZEN, LAYERS, RATIO, RUNS, SEED, SIZE, TENSORS, created_net, replicated_model
+from tests.files.freeze import (
+    FROZEN,
+    LAYERS,
+    RATIO,
+    RUNS,
+    SEED,
+    SIZE,
+    TENSORS,
+    created_net,
+    net_with_noise,
+    replicated_model,
+)
 from tests.files.freeze_torch import Block, KeyedBlock, X, parts
 from tests.files.support import RECORDED, RESULTS, cases, load, run
 from tests.spec import mask_stream
@@ -112,4 +123,31 @@ def test_a_scripted_model(folder):
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # From the loader of torch 2.11.
 def test_an_exported_model(folder):
-    assert_trains_alike(torch.export.load(folder / "exported.pt2").module(), KeyedBlock(*parts()))
+    fresh = KeyedBlock(*parts())
+    if folder.name != "0.1.0":  # That release recorded our operators for the calls with no key too.
+        fresh = torch.export.export(fresh, (X,)).module()
+    assert_trains_alike(torch.export.load(folder / "exported.pt2").module(), fresh)
+
+
+def since_0_2(folder, name):
+    if folder.name == "0.1.0":
+        pytest.skip("that release had nothing of the kind")
+    return folder / name
+
+
+def test_fills_go_on_from_a_saved_state(folder):
+    state, expected = torch.load(since_0_2(folder, "state_with_fills.pt"), weights_only=True)
+    workspace.set_dropout_state(net := net_with_noise(SEED + 1), state)
+    workspace.RunNet(net)
+    assert state["version"] == 2 and torch.equal(workspace.fetch_tensor("y"), expected)
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_exported_attention(folder):
+    program = torch.export.load(since_0_2(folder, "attention.pt2"))
+    assert "c2dropout.attention_forward" in program.graph_module.code
+    assert_trains_alike(program.module(), freeze_torch.Attention())
+
+
+def test_a_keyed_block_has_the_same_masks(folder):
+    torch.testing.assert_close(freeze_torch.keyed_masks(), torch.load(since_0_2(folder, "keyed_masks.pt")))

@@ -199,6 +199,12 @@ SETTINGS = [2, 1], [1, 0], [1, 2], False, [0, 0], 1
 convolve = functools.partial(F.conv2d, weight=FILTERS, stride=(2, 1), padding=(1, 0), dilation=(1, 2))
 # Each gives what the name does to a tensor, and what documented functions do.
 PAIRS = {
+    "torch.layer_norm": lambda x: (
+        torch.layer_norm(x, (4,), x[0, 0, 0], eps=0.1),
+        F.layer_norm(x, (4,), x[0, 0, 0], eps=0.1),
+    ),
+    "torch.rms_norm": lambda x: (torch.rms_norm(x, (4,), x[0, 0, 0], 0.1), F.rms_norm(x, (4,), x[0, 0, 0], 0.1)),
+    "Tensor.grad_fn": lambda x: (x.requires_grad_().relu().grad_fn(x), x * (x > 0)),
     "aten.avg_pool2d": lambda x: (aten.avg_pool2d.default(x, [2, 2], [1, 1]), F.avg_pool2d(x, 2, 1)),
     "aten.avg_pool3d": lambda x: (aten.avg_pool3d.default(x, [2] * 3, [1] * 3), F.avg_pool3d(x, 2, 1)),
     "aten.elu": lambda x: (into(aten.elu.out, x, 0.3), F.elu(x, 0.3)),

@@ -69,7 +69,7 @@ def _is_backward_fused(node: Any) -> bool:
     return saved.meta["val"].dtype is torch.uint8 and _unpacks_well(grad.meta["val"], axes)
 
 
-def _is_view(node: Node) -> bool:
+def _only_views(node: Node) -> bool:
     return getattr(node.target, "is_view", False)
 
 
@@ -78,12 +78,12 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _source_of(node: Any) -> Any:
-    return _source_of(node.args[0]) if _is_view(node) else node
+    return _source_of(node.args[0]) if _only_views(node) else node
 
 
 def _users_of(node: Node) -> Iterator[Node]:
     for user in node.users:
-        yield from _users_of(user) if _is_view(user) else (user,)
+        yield from _users_of(user) if _only_views(user) else (user,)
 
 
 def _forward(

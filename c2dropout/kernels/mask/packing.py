@@ -25,8 +25,8 @@ def bytes_of_bits(queries: int, keys: int, is_triangle: bool) -> int:
     rows, columns = (queries + 31) // 32, (keys + 31) // 32
     if not is_triangle:
         return 128 * rows * columns
-    columns = smaller(rows, columns)
-    return 64 * columns * (2 * rows - columns + 1)
+    seen: int = smaller(rows, columns)
+    return 64 * seen * (2 * rows - seen + 1)
 
 
 def smaller(first: Any, second: Any) -> Any:
