@@ -67,7 +67,7 @@ def _draw(ratios: Ratios, columns: list[str], path: Path) -> None:
 
 def _tax_table(folder: Path) -> str:
     """Empty if there are no results."""
-    rows, machines = [], {}
+    rows, machines = [], dict[str, None]()
     for kind, device in (("cuda", "GPU"), ("cpu", "CPU")):
         path = folder / f"tax-{kind}.csv"
         results = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []

@@ -1,8 +1,10 @@
-"""The tracer of torch.compile. Only `dynamic` and `break_graph` can be called without importing it."""
+"""The tracer of torch.compile. It is slow to import, so that is left to the functions that need it."""
 
 import functools
 import math
 import operator
+import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 
 from c2dropout._torch.missing import private
 from c2dropout._torch.tracing import as_python
+from c2dropout._warnings import warn_once
 
 _FEATURE = "accelerate() and keyed() under torch.compile"
 _RUN_ONCE = "tag_activation_checkpoint", "autograd.Function", "autograd_function_apply", "wrap", "hints_wrapper"
@@ -24,8 +27,20 @@ dynamic: Callable[[int], int] = functools.partial(int.__new__, _dynamic_type())
 """The same number, which compiled code takes as an input wherever it finds it. Arithmetic on it is slow."""
 
 
-def break_graph() -> None:
-    torch._dynamo.graph_break(msg="keyed() runs outside of compiled graphs")
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def stop_caching_frames() -> None:
+    """Switches off the one cache that keeps whole frames. It drops our guards, and the calls that we add to a graph."""
+    if "torch._dynamo" not in sys.modules and os.environ.get("TORCH_CACHING_PRECOMPILE") != "1":
+        return
+    from torch._dynamo import config
+
+    if getattr(config, "caching_precompile", False):
+        config.caching_precompile = False
+        forget_compiled_frames()
+        warn_once("torch's caching_precompile cannot tell our dropout from torch's, so c2dropout has switched it off")
 
 
 @private("torch._dynamo.reset_code_caches", feature=_FEATURE)
@@ -77,10 +92,13 @@ def trace_inside(marker: Callable[..., Any]) -> None:
 
 @private("torch._dynamo.symbolic_convert.InstructionTranslator", feature=_FEATURE)
 def repeating_operator() -> str | None:
-    """The name of an operator around the code being traced that may not run it exactly once, as `cond` or `scan`."""
+    """What is around the code being traced, if `call_before_graph` cannot tell how often that runs it."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    for _, target in InstructionTranslator.current_tx().output.current_tracer.source_fn_stack:
+    output = InstructionTranslator.current_tx().output
+    if getattr(output.compiler_fn, "__name__", "") == "fullgraph_compiler":
+        return "aot_compile"
+    for _, target in output.current_tracer.source_fn_stack:
         if (name := getattr(target, "__name__", str(target)).removeprefix("torch.ops.higher_order.")) not in _RUN_ONCE:
             return name
     return None

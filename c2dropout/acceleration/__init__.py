@@ -2,35 +2,45 @@
 
 import threading
 import warnings
+from types import ModuleType
 
 import torch
 
 from c2dropout import _torch
-from c2dropout.acceleration import attention, compiled, dropout, lora, recurrent, report
+from c2dropout.acceleration import attention, blocks_only, compiled, dropout, forgetting, lora, report
 from c2dropout.acceleration.setting import remember, setting
-from c2dropout.functional.keys import checkpoints
+from c2dropout.functional.keys import blocks, checkpoints
 
 _lock = threading.Lock()
 _handles: set["Acceleration"] = set()
-_installed: list[torch.library.Library] = []
+_installed: dict[ModuleType, torch.library.Library] = {}
+"""By the module whose overrides it holds."""
 
 
-def _install() -> torch.library.Library:
-    _tell_tracers()  # If one of these cannot be done, torch's dropout is still as it was.
-    compiled.install()
-    checkpoints.carry(remember)
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():  # torch.func has kernels of its own, which ours call.
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, key, kernel in [*dropout.overrides(), *attention.overrides(), *recurrent.overrides()]:
-            library.impl(name, kernel, key, with_keyset=True)
+def _install(*homes: ModuleType) -> None:
+    _tell_tracers()  # If that cannot be done, nothing has changed yet.
+    for home in (each for each in homes if each not in _installed):
+        library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():  # Torch has kernels of its own at some of the keys, which ours call.
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, key, kernel in list(home.overrides()):
+                library.impl(name, kernel, key, with_keyset=True)
+        _installed[home] = library
     _tell_tracers()
-    return library
 
 
 def _tell_tracers() -> None:
-    for name in (*dropout.OPERATORS, attention.OPERATOR, *recurrent.OPERATORS):
+    for name in (*dropout.OPERATORS, attention.OPERATOR, *blocks_only.OPERATORS):
         _torch.forget_kernels(name)
+
+
+def _install_for_blocks() -> None:
+    with _lock:
+        if _handles:
+            _install(blocks_only)
+
+
+blocks.at_first_use.append(_install_for_blocks)
 
 
 class Acceleration:
@@ -38,6 +48,8 @@ class Acceleration:
 
     def __init__(self, model: torch.nn.Module | None) -> None:
         self._layers = lora.Layers(model)
+        if model is not None:
+            forgetting.served[self] = forgetting.parents_in(model)
         self._first = report.totals()
         self._last: report.Totals | None = None
 
@@ -49,6 +61,7 @@ class Acceleration:
             _handles.remove(self)
             self._last = report.totals()
             self._layers.release()
+            forgetting.served.pop(self, None)
             if not _handles:
                 setting.is_on = False
                 _installed.clear()  # A library takes its kernels with it.
@@ -75,7 +88,8 @@ def accelerate(model: torch.nn.Module | None = None) -> Acceleration:
     dropout. A checkpoint that is recomputed after the change raises, which is why this is not a context manager.
 
     Args:
-        model: If it has LoRA layers of PEFT, their dropout keeps nothing for backward but its input and a key.
+        model: Its LoRA layers from PEFT, and its linear layers after a ReLU and a dropout, then keep no dropped copy
+            of their input for backward.
 
     Returns:
         A handle, whose `report` says what was taken, and whose `remove` undoes the call.
@@ -83,8 +97,10 @@ def accelerate(model: torch.nn.Module | None = None) -> Acceleration:
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
     with _lock:
-        if not _installed:
-            _installed.append(_install())
+        compiled.install()
+        _torch.stop_caching_frames()
+        checkpoints.carry(remember)
+        _install(dropout, attention, *([blocks_only] if blocks.has_been_used() else []))
         setting.is_on = True
         _handles.add(handle := Acceleration(model))
     return handle

@@ -12,14 +12,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from c2dropout import _torch
-from c2dropout.acceleration import attention, dropout
+from c2dropout.acceleration import attention, blocks_only, dropout
 from c2dropout.acceleration.setting import setting
+from c2dropout.functional.keys import blocks
 
 
 def _drops(p: Any, training: Any) -> bool:
-    if not (training is True and isinstance(p, float) and 0 < p < 1):
+    is_number = isinstance(p, (float, int))
+    if training is not True or (is_number and not 0 < p < 1):
         return False
-    return setting.has_lora or setting.is_on  # The first is for the guard: the compiler has none on a class's methods.
+    is_on = setting.has_lora or setting.is_on  # The first is for the guard: the compiler has none on a class's methods.
+    if is_on and not is_number:
+        _torch.break_graph("c2dropout needs a Python number for the dropout ratio in compiled code. Pass float(p)")
+    return is_on
 
 
 def _for_operator(name: str, inplace: bool) -> Callable[..., Tensor | None]:
@@ -43,6 +48,11 @@ def _for_function(name: str, by_default: bool, rank: int | None = None) -> Calla
         return None if y is None else y.squeeze(0)
 
     return replacement
+
+
+def _native(_: Any, input: Any, p: Any, train: Any) -> tuple[Tensor, Tensor] | None:
+    applies = isinstance(input, Tensor) and _drops(p, train is not False) and blocks.is_open()
+    return blocks_only.take_native(input, p) if applies else None
 
 
 def _attention(
@@ -84,8 +94,8 @@ def install() -> None:
         F.feature_alpha_dropout: _for_function("feature_alpha_dropout", False),
         F.multi_head_attention_forward: _multi_head_attention,
     }
-    for name in (*dropout.OPERATORS, attention.OPERATOR):
-        replacement = _attention if name == attention.OPERATOR else _for_operator(name.rstrip("_"), name[-1] == "_")
+    operators = {name: _for_operator(name.rstrip("_"), name[-1] == "_") for name in dropout.OPERATORS}
+    for name, replacement in (operators | {attention.OPERATOR: _attention, blocks_only.NATIVE: _native}).items():
         packet = getattr(_torch.aten, name)
         replacements |= dict.fromkeys([_torch.builtin(name), packet, packet.default], replacement)
     _torch.trace_inside(_body_of)

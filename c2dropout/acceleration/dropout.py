@@ -70,8 +70,8 @@ def _override(name: str, key: str) -> Callable[..., Tensor]:
         if not (train and 0 < p < 1) or (only_dtensors and not is_dtensor(x)):
             return original(dispatch_keys, x, p, train)
         # `take` would say the same, but for a model that is bound by the host this must cost next to nothing.
-        is_small = type(x) is Tensor and x.numel() < (on_cuda if x.is_cuda else on_cpu)
-        if is_small and not (thread.takes_any_size or blocks.is_open()):
+        is_tiny = type(x) is Tensor and x.numel() < (on_cuda if x.is_cuda else on_cpu)
+        if is_tiny and not (thread.takes_any_size or blocks.is_open()):
             totals[small] += 1
             return original(dispatch_keys, x, p, train)
         y = None if tensors.is_for_tracer(x) else take(stem, form, x, p, inplace)
@@ -86,7 +86,7 @@ def take(name: str, form: _Form, x: Tensor, p: float, inplace: bool) -> Tensor |
         return None  # Torch has its own words for it.
     is_keyed = blocks.is_open()
     # A DTensor is taken at any size, since torch's own masks depend on how it is split.
-    if not is_keyed and _is_small(form, x) and not (thread.takes_any_size or is_dtensor(x)):
+    if not is_keyed and is_small(form, x) and not (thread.takes_any_size or is_dtensor(x)):
         report.count(name, _SMALL)
         return None
     if (reason := tensors.obstacle(x, is_keyed)) is not None:
@@ -95,7 +95,7 @@ def take(name: str, form: _Form, x: Tensor, p: float, inplace: bool) -> Tensor |
     axes = tuple(range(2, x.dim())) if form.by_channel else ()
     report.count(name, None, _bytes_not_saved(x, axes, x.is_cuda and name == "dropout" and not inplace))
     y = route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
-    if name == "dropout" and not (inplace or is_dynamo_compiling() or eager.is_watched()):
+    if not is_dynamo_compiling() and forgetting.served and name == "dropout" and not (inplace or eager.is_watched()):
         forgetting.notice(x, y)
     return y
 
@@ -106,13 +106,13 @@ def leave(name: str, reason: str, is_keyed: bool) -> None:
         arguments.warn(f"{name}: {reason}, so its mask comes from torch's generator and not from keyed()")
 
 
-def _is_small(form: _Form, x: Tensor) -> bool:
-    is_small: bool = x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu)
+def is_small(form: _Form, x: Tensor) -> bool:
+    answer: bool = x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu)
     if is_dynamo_compiling():
         from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-        return guard_or_false(is_small)  # A size that depends on data counts as large.
-    return is_small
+        return guard_or_false(answer)  # A size that depends on data counts as large.
+    return answer
 
 
 def _bytes_not_saved(x: Tensor, axes: Axes, saves_bools: bool) -> int:

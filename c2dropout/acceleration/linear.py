@@ -37,6 +37,8 @@ def adapted(base: Any, x: Tensor, down: Tensor, up: Tensor, p: float, scale: flo
     """
     dtype = down.dtype
     kept = x.to(dtype) if dtype.itemsize < x.dtype.itemsize else x  # Backward keeps whichever is the narrower.
+    if not is_dynamo_compiling() and kept.is_inference() and torch.is_grad_enabled():
+        kept = kept.clone()  # Autograd cannot keep it.
     weight, bias = _frozen(base, kept.dtype) if kept.dtype is dtype else (None, None)
     # If nobody can tell, the base's products are ours. Each then takes in a sum that would need a pass of its own.
     is_ours = weight is not None and not (_torch.has_hooks(base) or eager.is_watched())
@@ -96,7 +98,10 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, down, up, hidden, weight), options = ctx.saved_tensors, _Options(*ctx.options)
+        (x, down, up, hidden, weight), options = (
+            ctx.saved_tensors if is_dynamo_compiling() else _saved(ctx),
+            _Options(*ctx.options),
+        )
         needs_x, needs_down, needs_up = ctx.needs_input_grad[:3]
         is_differentiated = torch.is_grad_enabled()
         rows, of_x, of_down, of_up = _rows(_as(down.dtype, grad)), None, None, None
@@ -112,6 +117,18 @@ class _Adapted(torch.autograd.Function):
             of_x = of_hidden.mm(down).view(x.shape)
             of_x = _plus(rows.mm(weight).view(x.shape), of_x, options) if ctx.has_base else options.masked(of_x)
         return of_x, of_down, of_up, None if ctx.has_base else grad, *[None] * 7
+
+
+def _saved(ctx: Any) -> Any:
+    try:
+        return ctx.saved_tensors
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        raise RuntimeError(
+            "accelerate(model) keeps the input of a LoRA layer for backward, and that or a weight has been modified by "
+            "an inplace operation. Write `x = x + layer(x)` for `x += layer(x)`, or call accelerate() without the model"
+        ) from error
 
 
 def _plus(residual: Tensor, x: Tensor, options: _Options) -> Tensor:

@@ -1,6 +1,6 @@
 """PEFT's LoRA layers, with a `forward` that keeps no dropped copy. Nothing here imports PEFT.
 
-The method is replaced in the layer's class, and acts only on marked layers. So copies and pickles hold nothing of ours.
+The method is replaced in the layer's class, and acts only on marked layers.
 """
 
 import collections
@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
 from c2dropout.acceleration import linear, report, tensors
-from c2dropout.acceleration.dropout import thread
+from c2dropout.acceleration.dropout import FORMS, is_small, thread
 from c2dropout.acceleration.setting import setting
 from c2dropout.functional import eager
 from c2dropout.functional.adapters import dtensor, recorded
@@ -34,7 +34,17 @@ _HOOKED = "a part of its adapter has a hook"
 
 _handles_of: collections.Counter[Any] = collections.Counter()
 """How many handles serve each class, and each layer by a weak reference."""
-_originals: dict[type, Callable[..., Tensor]] = {}
+_originals: dict[type, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {}
+"""By class, its own method and ours."""
+
+
+class _Served:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a layer is not served, and a pickle of one needs nothing of ours."""
+        return bool, ()
+
+
+_SERVED = _Served()
 
 
 class Layers:
@@ -47,10 +57,10 @@ class Layers:
         self._classes = {_owner_of_forward(found[name]) for name in self._served}
         _handles_of.update([*self._classes, *self._served.values()])
         for owner in self._classes - _originals.keys():
-            _originals[owner] = owner.forward
-            owner.forward = _forward_in_place_of(owner.forward)
+            _originals[owner] = owner.forward, (ours := _forward_in_place_of(owner.forward))
+            owner.forward = ours
         for name in self._served:
-            vars(found[name])[_MARK] = True
+            vars(found[name])[_MARK] = _SERVED
         _update_setting()
 
     def release(self) -> None:
@@ -60,7 +70,9 @@ class Layers:
                 continue
             del _handles_of[each]
             if isinstance(each, type):
-                each.forward = _originals.pop(each)  # type: ignore[attr-defined]
+                original, ours = _originals.pop(each)
+                if each.forward is ours:  # type: ignore[attr-defined]  # Or else it has been replaced again.
+                    each.forward = original  # type: ignore[attr-defined]
             elif (layer := each()) is not None:
                 vars(layer).pop(_MARK, None)
         _update_setting()
@@ -91,7 +103,7 @@ def _why_unknown(layer: torch.nn.Module) -> str | None:
         return f"PEFT is at version {version}, and we know {known}"
     if f"{owner.__module__}.{owner.__name__}".removeprefix(_PACKAGE) not in _CLASSES:
         return f"it is a {type(layer).__name__}"
-    has_own = "forward" in vars(layer) or not _originals.get(owner, owner.forward).__module__.startswith(_PACKAGE)
+    has_own = "forward" in vars(layer) or not owner.forward.__module__.startswith(_PACKAGE)
     return "something else has replaced its forward" if has_own else None
 
 
@@ -139,7 +151,9 @@ def _obstacle_in_call(x: Tensor, weight: Tensor) -> str | None:
 def _forward_in_place_of(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(original)
     def forward(self: Any, x: Any, *arguments: Any, **options: Any) -> Tensor:
-        is_served = setting.has_lora and _MARK in self.__dict__ and not (self.disable_adapters or self.merged)
+        is_served = (
+            setting.has_lora and self.__dict__.get(_MARK) is _SERVED and not (self.disable_adapters or self.merged)
+        )
         if not is_served or (adapter := _adapter_of(self)) is None or not _drops(adapter.dropout, x):
             return original(self, x, *arguments, **options)
         weight = getattr(adapter.first, "weight", None)
@@ -147,7 +161,7 @@ def _forward_in_place_of(original: Callable[..., Tensor]) -> Callable[..., Tenso
         if (reason := reason or _obstacle_in_call(x, weight)) is None:  # type: ignore[arg-type]
             return _run(self.base_layer, adapter, x, weight)  # type: ignore[arg-type]
         report.count(_NAME, reason)
-        if reason != _HOOKED or is_dynamo_compiling():
+        if reason != _HOOKED or blocks.is_open() or not is_small(FORMS["dropout"], x):
             return original(self, x, *arguments, **options)
         # The hook may be gone when a checkpoint is recomputed, and the mask must then be the same.
         before, thread.takes_any_size = thread.takes_any_size, True

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from c2dropout import _torch
+
 _CHANGED = (
     "a checkpoint is being recomputed, but accelerate() or remove() was called since its forward pass, so its dropout "
     "would get other masks and the gradient would be wrong. Call them between steps"
@@ -23,7 +25,7 @@ def remember() -> Callable[[], None]:
     then = setting.is_on, setting.lora_layers
 
     def check() -> None:
-        if then != (setting.is_on, setting.lora_layers):
+        if then != (setting.is_on, setting.lora_layers) and _torch.is_in_backward():
             raise RuntimeError(_CHANGED)
 
     return check

@@ -1,9 +1,9 @@
 """torch.compile under accelerate()."""
 
-import functools
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -124,22 +124,34 @@ def test_a_strict_export_has_torchs_operators():
     assert "aten.dropout" in program.graph_module.code and not ours_in(program)
 
 
+@pytest.mark.parametrize("ratio", [np.float64(0.3), torch.tensor(0.3)])
+@pytest.mark.parametrize("call", [T.dropout, lambda x, p: T.scaled_dot_product_attention(x, x, x, dropout_p=p)])
+def test_a_ratio_of_another_type(ratio, call):
+    x, results = leaf(2, 2, 4, 8), []
+    for function in (torch.compile(lambda x: call(x, ratio) * 2, backend="aot_eager"), lambda x: call(x, ratio) * 2):
+        with accelerated(), c2dropout.keyed(KEY):
+            results.append(function(x))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.slow
-def test_no_cache_serves_the_other_setting(tmp_path):
+@pytest.mark.parametrize(("whole_frames", "runs"), [("0", ["010", "101"]), ("1", ["1", "01", "0", "1"])])
+def test_no_cache_serves_the_other_setting(tmp_path, whole_frames, runs):
     code = """
-import json, sys, torch, c2dropout
+import json, sys, torch._dynamo.precompile_context, c2dropout
 compiled, x, found = torch.compile(lambda x: torch.nn.functional.dropout(x) * 1), torch.ones(8192), []
 for is_on in json.loads(sys.argv[1]):
     handle = is_on and c2dropout.accelerate()
     masks = [torch.manual_seed(1) and each(x) for each in (compiled, c2dropout.functional.dropout)]
     found.append(torch.equal(*masks))
     is_on and handle.remove()
+torch._dynamo.precompile_context.PrecompileContext.save_to_dynamo_cache()
 print(json.dumps(found))"""
-    run = functools.partial(
-        run_python, "-c", code, env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}, timeout=600
-    )
-    for settings in ([False, True, False], [True, False, True]):
-        assert json.loads(run(json.dumps(settings)).stdout) == settings
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCH_CACHING_PRECOMPILE": whole_frames}
+    for settings in ([each == "1" for each in run] for run in runs):
+        done = run_python("-c", code, json.dumps(settings), env=os.environ | variables, timeout=600)
+        assert json.loads(done.stdout) == settings
+        assert ("switched it off" in done.stderr) == (whole_frames == "1" and any(settings))
 
 
 def test_two_equal_calls_get_two_masks():

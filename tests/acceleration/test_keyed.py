@@ -8,7 +8,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import c2dropout
 from c2dropout import functional as F
 from tests.acceleration.support import KEY, accelerated, gradients
-from tests.functional.support import TRACER_WARNINGS, leaf, no_draws, seeded
+from tests.functional.support import TRACER_WARNINGS, leaf, no_draws, seeded, traced, with_gradient
+from tests.support import run_python
 
 T = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings(*TRACER_WARNINGS)
@@ -52,6 +53,37 @@ def test_torchs_calls_are_ours_at_any_size(device, call, mode):
         torch.testing.assert_close(found, in_block(call, F, x, samples=range(2, 4)), rtol=0, atol=0)
         on_cpu = in_block(call, T, x.cpu(), samples=range(2, 4))
     torch.testing.assert_close(found.cpu(), on_cpu, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model, x: torch.jit.script(model),
+        lambda model, x: torch.export.export(model, (x,)).run_decompositions().module(),
+        lambda model, x: traced(torch.export.export(model, (x,)).run_decompositions().module()),
+        lambda model, x: traced(lambda x: torch.native_dropout(model[:2](x), 0.2, None)[0]),
+    ],
+)
+def test_programs_that_call_native_dropout(device, make):
+    model = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Tanh(), torch.nn.Dropout(0.2))
+    program = make(model, x := leaf(4, 9, device=device))
+    for _ in range(4):  # TorchScript optimizes after the first runs.
+        with no_draws(device):
+            found, expected = (in_block(with_gradient, each, x, None, samples=range(4, 8)) for each in (program, model))
+        torch.testing.assert_close(found, expected)
+
+
+def test_a_block_that_is_first_opened_before_or_after_accelerate():
+    code = """
+import sys, torch, c2dropout
+def is_keyed():
+    with c2dropout.keyed(c2dropout.Key(1)):
+        return torch.native_dropout(torch.ones(99), 0.5, True)[1]
+sys.argv[1] == "before" and is_keyed()
+c2dropout.accelerate()
+print(torch.equal(is_keyed(), is_keyed()))"""
+    assert [run_python("-c", code, each).stdout for each in ("before", "after")] == ["True\n"] * 2
 
 
 def test_without_accelerate_torchs_dropout_is_its_own():

@@ -42,7 +42,7 @@ def adapted(device="cpu", dtype=torch.float32, is_wide=True, base=None, **option
 
 def stepped(model, x, is_fused, run=None, context=contextlib.nullcontext, samples=None):
     """The result and every gradient, and then the number of calls that were fused."""
-    x = x.detach().requires_grad_(x.requires_grad)
+    x = x.detach().requires_grad_() if x.requires_grad else x
     with accelerated(model if is_fused else None) as handle:
         with c2dropout.keyed(KEY, samples), context():
             y = (run or model)(x)
@@ -117,6 +117,26 @@ def test_a_hook_that_only_the_forward_pass_of_a_checkpoint_has():
     torch.testing.assert_close(x.grad, expected)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_hooked_layer_has_one_mask_whether_it_is_compiled_or_not():
+    model, x = adapted(), leaf(3, 32)
+    model.base_model.model.up.lora_A["default"].register_forward_hook(lambda *_: None)
+    with accelerated(model):
+        torch.testing.assert_close(seeded(traced(model), x), seeded(model, x))
+
+
+def test_an_input_that_backward_cannot_keep():
+    layer = adapted().base_model.model.up
+    with torch.inference_mode():
+        features = torch.randn(4, 32)
+    assert_as_unfused(layer, features, calls=1)
+    with accelerated(layer):
+        x = leaf(4, 32) * 1
+        x += layer(x)
+    with pytest.raises(RuntimeError, match=r"accelerate\(model\) keeps the input .* without the model"):
+        x.sum().backward()
+
+
 def test_a_second_derivative():
     model, x = adapted(dtype=torch.float64), leaf(3, 32, dtype=torch.float64)
     with accelerated(model):
@@ -167,7 +187,7 @@ def test_the_model_is_untouched_and_remove_undoes_it(tmp_path):
     layer = model.base_model.model.up
     before = copy.deepcopy(model.state_dict()), dict(vars(layer)), type(layer).forward, list(model.modules())
     with accelerated(model) as handle, accelerated(model):
-        other(x)
+        other(x), copy.deepcopy(model)(x)
         assert "lora_dropout" not in handle.report()["taken"]
         model(x)
         assert b"c2dropout" not in pickle.dumps(model)

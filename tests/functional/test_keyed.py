@@ -80,10 +80,17 @@ def test_the_keys_are_those_that_the_docs_define(seed, position, first, rows, wi
     assert found.flatten().tolist() == list(expected)
 
 
-@pytest.mark.parametrize("shapes", [[(32, 4, 64)] * 2, [(33, 4, 64)] * 2, [(1, 8192)] * 2, [(4, 32, 64), (4, 16, 64)]])
+@pytest.mark.parametrize(
+    "shapes",
+    [[(32, 4, 64)] * 2, [(33, 4, 64)] * 2, [(1, 8192)] * 2, [(4, 32, 64), (4, 16, 64)], [(14, 2048), (4, 2048)]],
+)
 def test_other_layouts_and_lengths_are_independent(shapes):
     first, second = mask(shapes[0], range(4)), mask(shapes[1], range(4, 8))
-    assert all(agree_by_chance(first.flatten()[start:], second) for start in (0, first.numel() // 2))
+    assert all(
+        agree_by_chance(first.flatten()[start:], second)
+        for start in (0, first.numel() // 2, second.numel())
+        if start < first.numel()
+    )
 
 
 def test_no_mask_repeats_within_a_block_or_outside_it():
@@ -294,6 +301,18 @@ def test_a_hook_of_backward_is_in_no_block(device):
     assert_equal(x.grad, seeded(F.dropout, x.detach()))
 
 
+def test_rewinding_the_generator_rewinds_its_own_block():
+    x, before = torch.ones(64), torch.get_rng_state()
+    with keyed(KEY):
+        state, first, second = torch.get_rng_state(), F.dropout(x), F.dropout(x)
+        torch.set_rng_state(state)
+        assert_equal(F.dropout(x), first)
+        torch.set_rng_state(before)
+        assert_equal(F.dropout(x), second)
+    torch.set_rng_state(state)
+    assert not torch.equal(F.dropout(x), first)
+
+
 def test_a_saved_state_is_a_plain_tensor():
     with keyed(KEY):
         torch.save(state := torch.get_rng_state(), file := io.BytesIO())
@@ -363,8 +382,13 @@ def test_positions_are_eagers_whatever_the_compiler_does(function, dynamic):
     ],
 )
 def test_code_that_is_traced_once_for_any_number_of_runs_raises(function):
-    with keyed(KEY), pytest.raises(Exception, match="cannot number the dropouts inside a compiled"):
+    with keyed(KEY), pytest.raises(Exception, match="cannot number the dropouts that are compiled by"):
         traced(lambda x: function(x))(torch.ones(4))
+
+
+def test_so_does_a_graph_that_is_compiled_ahead_of_time():
+    with keyed(KEY), pytest.raises(Exception, match="compiled by aot_compile"):
+        torch.compile(layer, fullgraph=True).aot_compile(((torch.ones(4),), {}))
 
 
 def test_torchscript_gets_the_same_masks():

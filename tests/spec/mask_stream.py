@@ -50,7 +50,7 @@ def keyed_mask(seed: int, offset: int, position: int, samples: range | None, sha
     seed, size, start = fold_in(seed, offset, 2**63 - 1), math.prod(shape), 0
     if samples and shape and shape[0] % len(samples) == 0:
         start = samples.start * (size // len(samples))
-    elif samples and samples.start:
+    elif samples is not None:
         seed = fold_in(seed, 0, samples.start)
     return keep(size, p, seed, math.prod(shape[1:]) % (2**31 - 1) * 2**32 + 8 * position, start)
 

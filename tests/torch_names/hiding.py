@@ -102,10 +102,9 @@ def features():
         backward(y)
 
     def after_relu():
-        c2dropout.accelerate()
-        torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.Linear(64, 64), torch.nn.Dropout())(
-            x * x[:, None]
-        )
+        model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.Linear(64, 64), torch.nn.Dropout())
+        c2dropout.accelerate(model)
+        model(x * x[:, None])
 
     def mapped():
         with c2dropout.keyed(c2dropout.Key(1)):

@@ -22,6 +22,7 @@ _BLOCKS = stream.INDEX_LIMIT - 1
 """Is folded into a block's key, so that its masks differ from those of whatever else the program derives from it."""
 _ROW_SIZES = 2**31 - 1
 _OPEN = 2**63
+_OUTSIDE = "keyed() runs outside of compiled graphs. Put the block around the compiled code"
 _NOT_REWOUND = (
     "a dropout with no key runs in the backward pass of a keyed() block, and the state from torch.get_rng_state() has "
     "not been restored, so a recomputed mask would differ. Give a checkpoint preserve_rng_state=True, or a hook key="
@@ -69,7 +70,7 @@ def keyed(key: Key, samples: range | None = None) -> contextlib.AbstractContextM
         TypeError, ValueError: `key` is no Key, or `samples` is no range of consecutive numbers from 0 up.
     """
     if is_dynamo_compiling():
-        _torch.break_graph()
+        _torch.break_graph(_OUTSIDE)
     if not isinstance(key, Key):
         raise TypeError(f"keyed: key must be a c2dropout.Key, got {type(key).__name__}")
     if samples is not None and not isinstance(samples, range):
@@ -77,7 +78,7 @@ def keyed(key: Key, samples: range | None = None) -> contextlib.AbstractContextM
     if samples is not None and not (samples.step == 1 and 0 <= samples.start <= samples.stop < stream.INDEX_LIMIT):
         raise ValueError(f"keyed: samples must be consecutive numbers between 0 and 2**63 - 2, got {samples}")
     whole = key.fold_in(_BLOCKS)
-    own = whole.fold_in(samples.start) if samples and samples.start else whole
+    own = whole if samples is None else whole.fold_in(samples.start)
     part = None if samples is None else (_torch.dynamic(samples.start), _torch.dynamic(len(samples)))
     return _Entered(Block(_torch.dynamic(signed(whole.seed)), _torch.dynamic(signed(own.seed)), part))
 
@@ -90,11 +91,12 @@ class _Entered(contextlib.AbstractContextManager[None]):
     @_torch.never_compiled_alone
     def __enter__(self) -> None:
         if is_dynamo_compiling():
-            _torch.break_graph()
+            _torch.break_graph(_OUTSIDE)
         if not _nodes:
             checkpoints.carry(_remember)
             for each in at_first_use:
                 each()
+        _torch.stop_caching_frames()
         _nodes.append(nodes := [_torch.next_node_number(), _OPEN])
         self._open.append(((_thread.block, _thread.position, _thread.task), nodes))
         _thread.block, _thread.position, _thread.task = self._block, _torch.dynamic(0), _torch.backward_task()
@@ -106,14 +108,20 @@ class _Entered(contextlib.AbstractContextManager[None]):
 
 
 def _remember() -> Callable[[], None]:
-    """As checkpoints.carry. Whoever puts a state back within the backward pass that took it is tidying up."""
+    """As checkpoints.carry."""
     block, position, task, taken_in = _thread.block, _thread.position, _thread.task, _torch.backward_task()
 
     def restore() -> None:
-        now = _torch.backward_task()
+        if (now := _torch.backward_task()) == -1 and (block is None or block is not _thread.block):
+            return  # Outside backward, a state rewinds its own block as it does the generator, and nothing else.
+        # Whoever puts a state back within the backward pass that took it is tidying up.
         _thread.block, _thread.position, _thread.task = block, position, task if now == taken_in else now
 
     return restore
+
+
+def has_been_used() -> bool:
+    return bool(_nodes)
 
 
 def is_open() -> bool:
@@ -163,7 +171,7 @@ def _next_position() -> int:
         from c2dropout.functional.adapters.compile_time import before_graph, constant
 
         if (name := constant(_torch.repeating_operator)) is not None:
-            raise RuntimeError(f"keyed() cannot number the dropouts inside a compiled {name}. Pass key= to them")
+            raise RuntimeError(f"keyed() cannot number the dropouts that are compiled by {name}. Pass key= to them")
         return _thread.position + before_graph(_advance)
     position = int(_thread.position)
     _thread.position = _torch.dynamic(position + 1)

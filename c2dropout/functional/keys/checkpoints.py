@@ -22,7 +22,7 @@ _states = WeakIdKeyDictionary()
 
 
 def carry(remember: Callable[[], _Restore]) -> None:
-    """Calls `remember()` whenever a state is taken, and its result if a backward pass puts that state back.
+    """Calls `remember()` whenever a state is taken, and its result when that state is put back.
 
     What it says now stands for every forward pass that has already run.
     """
@@ -49,8 +49,6 @@ def _restoring(original: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
     @_torch.never_compiled_alone
     def set_rng_state(new_state: Tensor) -> None:
         original(new_state)
-        if not _torch.is_in_backward():
-            return
         known = _states.get(new_state)
         for remember, (first_node, at_first) in tuple(_carried.items()):
             if known is not None:

@@ -58,8 +58,8 @@ def _next_calls(node: Node, count: int) -> Iterator[Node]:
 
 
 def _fused_arguments(first: Any, dropped: Any, total: Any, normed: Any) -> tuple[Any, ...] | None:
-    defaults: list[Any] = [None, []]
-    x, p, axes, alpha, save_bits, words, token, generator, shard = [*first.args, *defaults[len(first.args) - 7 :]]
+    given_all: list[Any] = list(first.args) + [None, []][len(first.args) - 7 :]  # The last two have defaults.
+    x, p, axes, alpha, save_bits, words, token, generator, shard = given_all
     is_plain = save_bits and not (axes or alpha or first.kwargs) and generator is None
     if not (
         is_plain and list(first.users) == [dropped] and dropped.args[1:] == (0,) and list(dropped.users) == [total]

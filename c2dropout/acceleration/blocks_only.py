@@ -1,5 +1,10 @@
-"""Overrides for torch's recurrent layers, whose dropout is inside cuDNN's kernel. They act only inside `keyed()`."""
+"""Overrides that act only inside `keyed()`, and so are installed only once a block has been opened.
 
+They are for recurrent layers, whose dropout is inside cuDNN's kernel, and for `native_dropout`, which TorchScript's
+optimizer and decomposed programs call.
+"""
+
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,19 +15,43 @@ from torch import Tensor
 from c2dropout import _torch
 from c2dropout.acceleration import dropout, tensors
 from c2dropout.functional.keys import blocks
+from c2dropout.kernels.mask.stream import scale
+from c2dropout.kernels.operands import real_type
 
-OPERATORS = [f"{kind}.{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+NATIVE = "native_dropout"
+OPERATORS = [
+    NATIVE,
+    *(f"{kind}.{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")),
+]
 
 
 def overrides() -> Iterator[tuple[str, str, Callable[..., Any]]]:
     """At the keys that attention has, for the same reason."""
     for name in OPERATORS:
+        override = _native if name == NATIVE else functools.partial(_recurrent, name)
         for key in ("AutogradCPU", "AutogradCUDA"):
-            yield name, key, _override(name, torch.library.get_kernel(f"aten::{name}", key).call_boxed)
-        yield name, "BackendSelect", _override(name, _torch.device_kernel(name))
+            yield name, key, override(torch.library.get_kernel(f"aten::{name}", key).call_boxed)
+        yield name, "BackendSelect", override(_torch.device_kernel(name))
 
 
-def _override(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _native(original: Callable[..., Any]) -> Callable[..., Any]:
+    @_torch.never_compiled_alone
+    def kernel(dispatch_keys: Any, x: Tensor, p: float, train: bool | None) -> Any:
+        applies = train is not False and 0 < p < 1 and blocks.is_open() and not tensors.is_for_tracer(x)
+        return (take_native(x, p) if applies else None) or original(dispatch_keys, x, p, train)
+
+    return kernel
+
+
+def take_native(x: Tensor, p: float) -> tuple[Tensor, Tensor] | None:
+    """The result and the mask, or None if the call is left to torch."""
+    if (factors := dropout.take("dropout", dropout.FORMS["dropout"], torch.ones_like(x), p, False)) is None:
+        return None
+    kept = factors != 0
+    return (x.to(real_type(x.dtype)) * kept * scale(p)).to(x.dtype), kept
+
+
+def _recurrent(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     function, is_packed = _torch.builtin(name.partition(".")[0]), name.endswith(".data")
 
     @_torch.never_compiled_alone
@@ -49,5 +78,4 @@ def _dropped(x: Tensor, p: float, is_time_first: bool) -> Tensor:
     """With the samples first, so that a part of a batch gets its part of the mask."""
     if is_time_first:
         return _dropped(x.transpose(0, 1), p, False).transpose(0, 1)
-    y = dropout.take("dropout", dropout.FORMS["dropout"], x, p, False)
-    return _torch.aten.native_dropout.default(x, p, True)[0] if y is None else y
+    return torch.nn.functional.dropout(x, p)
