@@ -1,6 +1,7 @@
 """The tracer of torch.compile. It is slow to import, so that is left to the functions that need it."""
 
 import functools
+import gc
 import math
 import operator
 import os
@@ -15,6 +16,7 @@ from c2dropout._torch.tracing import as_python
 from c2dropout._warnings import warn_once
 
 _FEATURE = "accelerate() and keyed() under torch.compile"
+_NO_FRAMES = "torch's caching_precompile cannot tell our dropout from torch's"
 _RUN_ONCE = "tag_activation_checkpoint", "autograd.Function", "autograd_function_apply", "wrap", "hints_wrapper"
 
 
@@ -39,8 +41,18 @@ def stop_caching_frames() -> None:
 
     if getattr(config, "caching_precompile", False):
         config.caching_precompile = False
+        _forget_loaded_frames()
         forget_compiled_frames()
-        warn_once("torch's caching_precompile cannot tell our dropout from torch's, so c2dropout has switched it off")
+        warn_once(f"{_NO_FRAMES}, so c2dropout has switched it off")
+
+
+def _forget_loaded_frames() -> None:
+    """torch.compile loads them at once, and keeps no list of where."""
+    from torch._dynamo.package import CompilePackage
+
+    for package in (each for each in gc.get_objects() if type(each) is CompilePackage):
+        for code in package._codes:
+            torch._C._dynamo.eval_frame._reset_precompile_entries(code)
 
 
 @private("torch._dynamo.reset_code_caches", feature=_FEATURE)
@@ -151,6 +163,8 @@ def call_before_graph(marker: Callable[..., int]) -> None:
     from torch._dynamo.variables.tensor import SymNodeVariable
 
     def handler(_: Any, translator: Any, function: Any, *arguments: Any) -> Any:
+        if translator.output.package is not None:
+            raise RuntimeError(f"{_NO_FRAMES}, and torch.compile was called while it was on. Switch it off")
         if not isinstance(backend := translator.output.compiler_fn, _FollowedBackend):
             backend = translator.output.compiler_fn = _FollowedBackend(backend)
         values = [

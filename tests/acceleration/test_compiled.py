@@ -134,24 +134,34 @@ def test_a_ratio_of_another_type(ratio, call):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("whole_frames", "runs"), [("0", ["010", "101"]), ("1", ["1", "01", "0", "1"])])
-def test_no_cache_serves_the_other_setting(tmp_path, whole_frames, runs):
-    code = """
-import json, sys, torch._dynamo.precompile_context, c2dropout
-compiled, x, found = torch.compile(lambda x: torch.nn.functional.dropout(x) * 1), torch.ones(8192), []
-for is_on in json.loads(sys.argv[1]):
+def settings_in_effect(folder, settings, whole_frames=False, compiles_first=True):
+    """Whether compiled code has our masks under each of these settings in turn, in a new process, and its errors."""
+    code = f"""
+import json, torch._dynamo.precompile_context, c2dropout
+function, x, found = lambda x: torch.nn.functional.dropout(x) * 1, torch.ones(8192), []
+compiled = {compiles_first} and torch.compile(function)
+for is_on in {settings}:
     handle = is_on and c2dropout.accelerate()
-    masks = [torch.manual_seed(1) and each(x) for each in (compiled, c2dropout.functional.dropout)]
-    found.append(torch.equal(*masks))
+    compiled = compiled or torch.compile(function)
+    found.append(torch.equal(*[torch.manual_seed(1) and each(x) for each in (compiled, c2dropout.functional.dropout)]))
     is_on and handle.remove()
 torch._dynamo.precompile_context.PrecompileContext.save_to_dynamo_cache()
 print(json.dumps(found))"""
-    variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCH_CACHING_PRECOMPILE": whole_frames}
-    for settings in ([each == "1" for each in run] for run in runs):
-        done = run_python("-c", code, json.dumps(settings), env=os.environ | variables, timeout=600)
-        assert json.loads(done.stdout) == settings
-        assert ("switched it off" in done.stderr) == (whole_frames == "1" and any(settings))
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TORCH_CACHING_PRECOMPILE": str(int(whole_frames))}
+    (folder / "program.py").write_text(code)
+    done = run_python(folder / "program.py", env=os.environ | variables, timeout=600, check=False)
+    return json.loads(done.stdout or "null"), done.stderr
+
+
+@pytest.mark.slow
+def test_no_cache_serves_the_other_setting(tmp_path):
+    for settings in ([False, True, False], [True, False, True]):
+        assert settings_in_effect(tmp_path, settings)[0] == settings
+    assert settings_in_effect(tmp_path, [False], whole_frames=True)[0] == [False]
+    found, said = settings_in_effect(tmp_path, [True, False], whole_frames=True, compiles_first=False)
+    assert found == [True, False] and "has switched it off" in said
+    assert "torch.compile was called while it was on" in settings_in_effect(tmp_path, [True], whole_frames=True)[1]
+    assert settings_in_effect(tmp_path, [False], whole_frames=True)[0] == [False]
 
 
 def test_two_equal_calls_get_two_masks():
