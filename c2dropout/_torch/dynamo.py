@@ -50,7 +50,8 @@ def _forget_loaded_frames() -> None:
     """torch.compile loads them at once, and keeps no list of where."""
     from torch._dynamo.package import CompilePackage
 
-    for package in (each for each in gc.get_objects() if type(each) is CompilePackage):
+    for package in (each for each in gc.get_objects() if type(each) is CompilePackage and each.is_initialized()):
+        package.uninstall()
         for code in package._codes:
             torch._C._dynamo.eval_frame._reset_precompile_entries(code)
 
