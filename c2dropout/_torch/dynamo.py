@@ -39,21 +39,15 @@ def stop_caching_frames() -> None:
         return
     from torch._dynamo import config
 
-    if getattr(config, "caching_precompile", False):
-        config.caching_precompile = False
-        _forget_loaded_frames()
-        forget_compiled_frames()
-        warn_once(f"{_NO_FRAMES}, so c2dropout has switched it off")
-
-
-def _forget_loaded_frames() -> None:
-    """torch.compile loads them at once, and keeps no list of where."""
+    if not getattr(config, "caching_precompile", False):
+        return
     from torch._dynamo.package import CompilePackage
 
-    for package in (each for each in gc.get_objects() if type(each) is CompilePackage and each.is_initialized()):
-        package.uninstall()
-        for code in package._codes:
-            torch._C._dynamo.eval_frame._reset_precompile_entries(code)
+    # torch.compile loads the frames at once, and keeps no list of them.
+    if any(type(each) is CompilePackage for each in gc.get_objects()):
+        raise RuntimeError(f"{_NO_FRAMES}, and torch.compile was called while it was on. Switch it off")
+    config.caching_precompile = False
+    warn_once(f"{_NO_FRAMES}, so c2dropout has switched it off")
 
 
 @private("torch._dynamo.reset_code_caches", feature=_FEATURE)
@@ -164,8 +158,6 @@ def call_before_graph(marker: Callable[..., int]) -> None:
     from torch._dynamo.variables.tensor import SymNodeVariable
 
     def handler(_: Any, translator: Any, function: Any, *arguments: Any) -> Any:
-        if translator.output.package is not None:
-            raise RuntimeError(f"{_NO_FRAMES}, and torch.compile was called while it was on. Switch it off")
         if not isinstance(backend := translator.output.compiler_fn, _FollowedBackend):
             backend = translator.output.compiler_fn = _FollowedBackend(backend)
         values = [
