@@ -63,9 +63,11 @@ def _recurrent(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         for layer in range(layers):
             own = slice(layer * rows, (layer + 1) * rows)
             state = states[own] if isinstance(states, Tensor) else [each[own] for each in states]
-            options = weights[layer * count : (layer + 1) * count], has_biases, 1, 0.0, train, is_bidirectional, *order
+            # Copies, or cuDNN may take the next layer's weights for the biases that this one lacks.
+            copies = [each.clone() for each in weights[layer * count : (layer + 1) * count]]
+            options = copies, has_biases, 1, 0.0, train, is_bidirectional, *order
             x = _dropped(x, p, order == [False]) if layer else x
-            with warnings.catch_warnings():  # One layer's weights are no block of their own, so cuDNN copies them.
+            with warnings.catch_warnings():  # cuDNN would like them in one block.
                 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
                 x, *final = function(x, *rest[:is_packed], state, *options)
             finals.append(final)

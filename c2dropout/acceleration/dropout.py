@@ -64,16 +64,18 @@ def _override(name: str, key: str) -> Callable[..., Tensor]:
     )
     form, only_dtensors, totals, small = FORMS[stem], key == "Python", report.running_totals, (stem, _SMALL)
     *_, on_cpu, on_cuda = form
+    # On a GPU torch's kernel only calls this, and the direct call is quicker.
+    fused, is_fused = _torch.builtin("native_dropout"), name == "dropout" and key == "CPU"
 
     @_torch.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Any, p: float, train: bool) -> Any:
         if not (train and 0 < p < 1) or (only_dtensors and not is_dtensor(x)):
             return original(dispatch_keys, x, p, train)
         # `take` would say the same, but for a model that is bound by the host this must cost next to nothing.
-        is_tiny = type(x) is Tensor and x.numel() < (on_cuda if x.is_cuda else on_cpu)
+        is_tiny = type(x) is Tensor and 0 < x.numel() < (on_cuda if x.is_cuda else on_cpu)
         if is_tiny and not (thread.takes_any_size or blocks.is_open()):
             totals[small] += 1
-            return original(dispatch_keys, x, p, train)
+            return fused(x, p, True)[0] if is_fused and x.is_cuda else original(dispatch_keys, x, p, train)
         y = None if tensors.is_for_tracer(x) else take(stem, form, x, p, inplace)
         return original(dispatch_keys, x, p, train) if y is None else y
 
@@ -107,12 +109,16 @@ def leave(name: str, reason: str, is_keyed: bool) -> None:
 
 
 def is_small(form: _Form, x: Tensor) -> bool:
-    answer: bool = x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu)
-    if is_dynamo_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_or_false
+    return is_known(x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu))
 
-        return guard_or_false(answer)  # A size that depends on data counts as large.
-    return answer
+
+def is_known(condition: bool) -> bool:
+    """False if compiled code cannot tell, for a size that depends on data."""
+    if not is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
 
 
 def _bytes_not_saved(x: Tensor, axes: Axes, saves_bools: bool) -> int:

@@ -102,7 +102,13 @@ def test_a_tensor_that_we_cannot_take_warns():
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("LSTM", {}), ("LSTM", dict(bidirectional=True, proj_size=3)), ("GRU", dict(bias=False)), ("RNN", {})],
+    [
+        ("LSTM", {}),
+        ("LSTM", dict(bidirectional=True, proj_size=3)),
+        ("GRU", dict(bias=False)),
+        ("RNN", {}),
+        ("LSTM", dict(bias=False, bidirectional=True)),
+    ],
 )
 def test_recurrent_layers(device, kind, options, batch_first):
     def run(x, samples=None):

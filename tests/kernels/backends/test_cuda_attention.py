@@ -153,7 +153,7 @@ def test_attention_and_its_gradients(gpu, name):
 @pytest.mark.parametrize(("fewest_rows", "turns"), [(1, 3), (2**30, 1)])
 @pytest.mark.parametrize("key_heads", [6, 3])
 def test_long_heads_take_turns_with_the_bits_or_draw_twice(gpu, monkeypatch, key_heads, fewest_rows, turns):
-    case = Case(BFLOAT, 2, 6, key_heads, 900 if key_heads == 6 else 610, 803, 8, 8, True)
+    case = Case(BFLOAT, 2, 6, key_heads, *((1500, 1303) if key_heads == 6 else (1000, 1003)), 8, 8, True)
     inputs = inputs_for(case)
     monkeypatch.setattr(launches, "_FEWEST_ROWS", fewest_rows)
     kept = run(case, *inputs)
