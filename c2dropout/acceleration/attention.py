@@ -22,8 +22,6 @@ from c2dropout.kernels.attention import DTYPES
 from c2dropout.kernels.plans import Plan
 
 OPERATOR = "scaled_dot_product_attention"
-FEWEST_SCORES = 2**24
-"""With fewer, what our kernels gain on torch's best is less than the host's time for our autograd node."""
 _SLOWER = "torch's kernel is faster at this size on this GPU"
 
 
@@ -51,17 +49,7 @@ def _override(original: Callable[..., Any], applies: Callable[[Tensor], bool] | 
         enable_gqa: bool = False,
     ) -> Any:
         given = query, key, value, attn_mask
-        drops = 0 < dropout_p < 1 and (applies is None or applies(query))
-        # `take` would say the same, but for a model that is bound by the host this must cost next to nothing.
-        if (
-            drops
-            and type(query) is Tensor
-            and not query.is_nested
-            and _is_small(query, key, value, attn_mask)
-            and not blocks.is_open()
-        ):
-            report.running_totals[OPERATOR, _SLOWER] += 1
-        elif drops:
+        if 0 < dropout_p < 1 and (applies is None or applies(query)):
             options = scale, 0 if is_causal else None, enable_gqa
             if (output := eager.run(_plan, options, given, dropout_p, None, None)) is not None:
                 _count(output, query, key, value, options[1])
@@ -74,25 +62,16 @@ def _override(original: Callable[..., Any], applies: Callable[[Tensor], bool] | 
     return kernel
 
 
-def _is_torchs_best(query: Any, key: Any, value: Any, mask: Any) -> bool:
-    """For tensors or operands. On a GPU, torch's best kernels are for four axes, half precision and no mask."""
-    has_four_axes = mask is None and len(query.shape) == len(key.shape) == len(value.shape) == 4
-    return has_four_axes and query.dtype.itemsize == 2 and query.device.type == "cuda"
-
-
-def _is_small(query: Any, key: Any, value: Any, mask: Any) -> bool:
-    if not _is_torchs_best(query, key, value, mask):
-        return False
-    batch, heads, queries, _ = query.shape
-    return dropout.is_known(batch * heads * queries * key.shape[2] < FEWEST_SCORES)
-
-
 def is_faster(query: Any, key: Any, value: Any, mask: Any, diagonal: int | None) -> bool:
-    """Torch's best take fewer products than ours. We make up for that only on Hopper, and while we keep the bits."""
-    if not _is_torchs_best(query, key, value, mask):
+    """For tensors or operands. On a GPU, torch's best kernels are for four axes, half precision and no mask.
+
+    They take fewer products than ours. We make up for that only on Hopper, and only while we keep the bits.
+    """
+    is_torchs_best = (
+        mask is None and query.dtype.itemsize == 2 and {len(each.shape) for each in (query, key, value)} == {4}
+    )
+    if query.device.type != "cuda" or not is_torchs_best or 0 in (*query.shape, *key.shape):
         return True
-    if _is_small(query, key, value, mask):
-        return False
     is_hopper = torch.cuda.get_device_capability(query.device) == (9, 0)
     return is_hopper and bits_to_keep("auto", query, key, value, diagonal) > 0
 

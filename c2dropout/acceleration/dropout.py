@@ -57,11 +57,8 @@ def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
 
 
 def _override(name: str, key: str) -> Callable[..., Tensor]:
-    original, stem, inplace = (
-        torch.library.get_kernel(f"aten::{name}", key).call_boxed,
-        name.rstrip("_"),
-        name[-1] == "_",
-    )
+    original = torch.library.get_kernel(f"aten::{name}", key).call_boxed
+    stem, inplace = name.rstrip("_"), name.endswith("_")
     form, only_dtensors, totals, small = FORMS[stem], key == "Python", report.running_totals, (stem, _SMALL)
     *_, on_cpu, on_cuda = form
     # On a GPU torch's kernel only calls this, and the direct call is quicker.
@@ -109,16 +106,12 @@ def leave(name: str, reason: str, is_keyed: bool) -> None:
 
 
 def is_small(form: _Form, x: Tensor) -> bool:
-    return is_known(x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu))
+    answer: bool = x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu)
+    if is_dynamo_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-
-def is_known(condition: bool) -> bool:
-    """False if compiled code cannot tell, for a size that depends on data."""
-    if not is_dynamo_compiling():
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return guard_or_false(condition)
+        return guard_or_false(answer)  # A size that depends on data counts as large.
+    return answer
 
 
 def _bytes_not_saved(x: Tensor, axes: Axes, saves_bools: bool) -> int:

@@ -40,13 +40,18 @@ _thread = _Thread()
 def parents_in(model: torch.nn.Module) -> Parents:
     """By the identity of a linear layer's weight, the module that calls the layer."""
     found = Parents()
-    for parent in (each for each in model.modules() if type(each).forward.__module__.startswith(_LIBRARIES)):
+    for parent in (each for each in model.modules() if _home_of_forward(each).startswith(_LIBRARIES)):
         children = list(parent.children())
         for before, child in zip([None, *children], children, strict=False):
             is_next = not isinstance(parent, torch.nn.Sequential) or type(before) is torch.nn.Dropout
             if type(child) is torch.nn.Linear and is_next:
                 found[id(child.weight)] = parent
     return found
+
+
+def _home_of_forward(module: torch.nn.Module) -> str:
+    """A scripted module's class has no such function."""
+    return str(getattr(getattr(type(module), "forward", None), "__module__", ""))
 
 
 def notice(x: Tensor, y: Tensor) -> None:

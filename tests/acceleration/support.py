@@ -14,8 +14,6 @@ def accelerated(model=None, at_any_size=False):
     with pytest.MonkeyPatch.context() as patch:
         for name, form in acceleration.dropout.FORMS.items() if at_any_size else ():
             patch.setitem(acceleration.dropout.FORMS, name, form._replace(smallest_on_cpu=1, smallest_on_cuda=1))
-        if at_any_size:
-            patch.setattr(acceleration.attention, "FEWEST_SCORES", 0)
         handle = c2dropout.accelerate(model)
         try:
             yield handle

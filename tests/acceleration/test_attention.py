@@ -79,7 +79,6 @@ def test_a_result_may_be_viewed_and_overwritten_wherever_torchs_may(device, rank
 
 def test_autocast(device, monkeypatch):
     monkeypatch.setattr(override, "is_faster", lambda *tensors: True)
-    monkeypatch.setattr(override, "FEWEST_SCORES", 0)
     tensors = operands(device)
     with torch.autocast(device, torch.bfloat16):
         with accelerated(), fusing():
@@ -101,10 +100,7 @@ def test_calls_that_torch_does_faster_stay_with_it(device, mode, monkeypatch):
         ((9, 0), torch.bfloat16, 3072, False, True),
         ((9, 0), torch.bfloat16, 3104, False, False),
         ((9, 0), torch.bfloat16, 3104, True, True),
-        ((9, 0), torch.bfloat16, 1448, False, False),
-        ((9, 0), torch.bfloat16, 1449, False, True),
-        ((9, 0), torch.bfloat16, 16, True, True),
-        ((8, 0), torch.float16, 2048, False, False),
+        ((8, 0), torch.float16, 512, False, False),
         ((8, 0), torch.float16, 512, True, True),
         ((12, 0), torch.float32, 9000, False, True),
     ],

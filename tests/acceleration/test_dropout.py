@@ -176,6 +176,17 @@ def test_torch_func_gets_our_masks(device, transform):
     assert_equal(seeded(transform(T.dropout), x), theirs)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap", [torch.jit.script, torch.fx.symbolic_trace, functools.partial(torch.compile, backend="eager")]
+)
+def test_a_model_may_be_of_any_kind(wrap):
+    model = wrap(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.Linear(64, 64)))
+    with accelerated(model) as handle:
+        model(leaf(64, 64))
+    assert handle.report()["taken"] == {"dropout": 1}
+
+
 def test_a_model_must_be_a_module():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         c2dropout.accelerate("bert")
