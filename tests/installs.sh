@@ -20,9 +20,9 @@ shift 3
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 git clone -q "$(dirname "$0")/.." "$work/clone"
-mkdir "$work/outside"
-cp -r "$work"/clone/{README.md,LICENSE,pyproject.toml,docs,examples,benchmarks,tests} "$work/outside"
+cp -R "$work/clone" "$work/outside"
 cd "$work/outside"
+rm -rf .git c2dropout helpers operators
 unset PYTHONPATH
 
 read -ra wanted <<<"$(sed -n 's/^dependencies = \[\(.*\)\]$/\1/p' pyproject.toml | tr -d '",')"

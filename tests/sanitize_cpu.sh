@@ -45,7 +45,8 @@ start() {
 # The kernels' tests go through every instruction set by themselves. Habits reach the rest of the binding.
 # NVRTC cannot find its second library through the sanitizer's dlopen.
 start kernels tests/kernels --ignore tests/kernels/backends/test_cuda_compiler.py --ignore tests/kernels/backends/test_launcher.py
-start binding tests/functional/test_{habits,accelerate,plans}.py tests/core/runtime/test_prepared.py
+start binding tests/functional/test_{habits,plans}.py tests/acceleration/test_{dropout,keyed}.py \
+  tests/core/runtime/test_prepared.py
 sets=$(sanitized -c 'from c2dropout.kernels.backends import cpu; print(*cpu.instruction_sets())')
 for set in $sets; do
   C2DROPOUT_ISA=$set start "$set" tests/functional/test_{dropout,fused,shards,modules}.py \
