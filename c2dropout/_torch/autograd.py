@@ -1,6 +1,7 @@
 """Autograd's inner workings."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -51,15 +52,21 @@ def replace_saved(node: Any, name: str, kept: Tensor, remake: Callable[[Tensor],
     getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: pending.pop(), remake)
 
 
+@functools.cache
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which costs microseconds and takes over torch.func."""
-    return cast(Any, super(torch.autograd.Function, function)).apply  # type: ignore[no-any-return]
+    """`function.apply` without the first step, which costs microseconds and hands the call to torch.func.
+
+    Torch 2.14 takes that step for any subclass of Function, so this belongs to a twin that has only Function's base.
+    """
+    members = {**vars(torch.autograd.Function), **vars(function)}
+    del members["apply"]
+    return cast(Any, type(function.__name__, torch.autograd.Function.__bases__, members)).apply  # type: ignore[no-any-return]
 
 
 @private("torch.autograd.Function._backward_cls", feature="backward passes", otherwise=lambda *_: None, slower=False)
-def call_in_backward(function: Any, method: Any) -> None:
-    """Has autograd's node call `method(ctx, *grads)` itself, and not through two Python calls that look for it."""
-    function._backward_cls.apply = method
+def call_in_backward(apply: Any, method: Any) -> None:
+    """Has the nodes of a `bare_apply` call `method(ctx, *grads)`, without the two Python calls that look for it."""
+    apply.__self__._backward_cls.apply = method
 
 
 @private(

@@ -71,7 +71,7 @@ _eager = _native.Eager(
     attach,
     _watched_backward,
 )
-_torch.call_in_backward(C2Dropout, _native.as_method(_eager.backward))
+_torch.call_in_backward(attach, _native.as_method(_eager.backward))
 blocks.at_first_use.append(lambda: _eager.decline_draws_if(blocks.is_open))
 run, is_watched = _eager.forward, _eager.is_watched
 

@@ -342,6 +342,6 @@ def test_a_node_calls_the_backward_that_it_was_given():
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, grad: 3 * grad)
 
-    private.call_in_backward(Triple, lambda ctx, grad: 5 * grad)
+    private.call_in_backward(apply := private.bare_apply(Triple), lambda ctx, grad: 5 * grad)
     x = torch.ones((), requires_grad=True)
-    assert torch.autograd.grad(private.bare_apply(Triple)(x), x) == (5,)
+    assert torch.autograd.grad(apply(x), x) == (5,)
