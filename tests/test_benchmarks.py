@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from benchmarks import attention, forms, report, results, sizes, tax
-from benchmarks.timing import OURS, Comparison, Options, accelerated, race
+from benchmarks.timing import OURS, Comparison, Options, race
 from c2dropout.kernels import plans
+from tests.acceleration.support import accelerated
 from tests.support import ROOT, run_python
 
 FORMS = forms.UNFUSED | forms.FUSED

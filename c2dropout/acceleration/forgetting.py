@@ -21,7 +21,7 @@ from c2dropout.functional.routing import drop_again
 _PRODUCTS = {"AddmmBackward0": (1, "mat1"), "MmBackward0": (0, "self")}
 """Which of a node's edges leads to the layer's input, and the name under which it has saved that."""
 _FARTHEST = 3
-_LIBRARIES = "torch.nn.modules.", "transformers.models."
+_LIBRARIES = "torch.nn.modules", "transformers.models"
 _CHANGED = "the result of a ReLU is needed for a gradient, but has been modified by an inplace operation"
 
 Parents = weakref.WeakValueDictionary[int, torch.nn.Module]

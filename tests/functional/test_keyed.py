@@ -386,9 +386,9 @@ def test_code_that_is_traced_once_for_any_number_of_runs_raises(function):
         traced(lambda x: function(x))(torch.ones(4))
 
 
-def test_so_does_a_graph_that_is_compiled_ahead_of_time(monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "enable_aot_compile", True)
-    with keyed(KEY), pytest.raises(Exception, match="compiled by aot_compile"):
+def test_so_does_a_graph_that_is_compiled_ahead_of_time():
+    allowed = torch._dynamo.config.patch(enable_aot_compile=True)
+    with allowed, keyed(KEY), pytest.raises(Exception, match="compiled by aot_compile"):
         torch.compile(layer, fullgraph=True).aot_compile(((torch.ones(4),), {}))
 
 

@@ -28,7 +28,8 @@ ONE_FOR_EACH_DEVICE = {
     "_nvrtc",
     "_headers",
     *("headers", "_code", "constant", "layout_of"),  # One for each name in the headers.
-    "_install",
+    *("install", "_install"),
+    "bare_apply",  # One for each of our Functions.
     "_scratch",
 }
 

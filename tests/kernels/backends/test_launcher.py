@@ -144,7 +144,7 @@ def test_every_form_is_planned_for_a_gpu_and_its_kernels_compile(mock, monkeypat
 
 @pytest.mark.parametrize(
     ("shape", "key_heads", "turns"),
-    [((2, 12, 512, 64), 12, 1), ((4, 16, 8192, 64), 16, 3), ((8, 32, 8192, 128), 8, 3), ((1, 2, 2**17, 64), 2, 1)],
+    [((2, 12, 512, 64), 12, 1), ((4, 16, 2**14, 64), 16, 3), ((8, 32, 8192, 128), 8, 2), ((1, 2, 2**17, 64), 2, 1)],
 )
 def test_attentions_backward_pass_is_planned_in_linear_memory(mock, monkeypatch, shape, key_heads, turns):
     def described(slot, shape, dtype=torch.bfloat16):
