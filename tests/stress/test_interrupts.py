@@ -110,8 +110,11 @@ def is_cut_short(work, point):
     """Raises KeyboardInterrupt at the nth start or end of a call in the package. False if there are fewer."""
     left = itertools.count(point, -1)
 
-    def profile(frame, event, _):
-        if event != "c_call" and "c2dropout" in frame.f_globals.get("__name__", "") and next(left) == 0:
+    def profile(frame, event, function):
+        # Python 3.14 itself skips `__exit__` after an interrupt at the end of a lock's `__enter__` (its gh-148874).
+        if event == "c_call" or (event == "c_return" and function.__name__ == "__enter__"):
+            return
+        if "c2dropout" in frame.f_globals.get("__name__", "") and next(left) == 0:
             raise KeyboardInterrupt
 
     try:
