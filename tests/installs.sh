@@ -43,6 +43,6 @@ install "git+file://$work/clone"
 echo "== From a wheel"
 "$bin/python" -m build --outdir "$work/dist" "$work/clone" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
 install "$work"/dist/*.whl
-[[ $# -gt 0 ]] || set -- -m "not slow" --ignore tests/kernels/backends/test_neon.py tests/{acceleration,core,proto,files,functional,kernels,recorded} \
+[[ $# -gt 0 ]] || set -- -m "not slow" --ignore tests/kernels/backends/test_neon.py tests/{acceleration,api,core,proto,files,functional,kernels,recorded} \
   tests/{operators/dropout,torch_names} tests/test_{compat,tools}.py tests/workspace/test_workspace.py
 "$bin/python" -m pytest -q "$@"

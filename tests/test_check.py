@@ -1,6 +1,7 @@
 """`c2dropout check` of a script, and its table of a net's layers."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -142,6 +143,8 @@ def test_any_encoding(check, encoding):
 
 @pytest.mark.parametrize("line", ['print "x"', "try: pass\nexcept E, e: pass", "x = 0777", "x = 1L", "raise E, 'x'"])
 def test_python_2_is_named(check, line):
+    if "except" in line and sys.version_info >= (3, 14):
+        pytest.skip("this is valid again in Python 3.14")
     for files in ({"script": line}, {"script": "import old", "old": line}):
         code, report = check(**files)
         assert code == 2

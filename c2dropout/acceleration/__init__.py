@@ -8,6 +8,7 @@ import torch
 
 from c2dropout import _torch
 from c2dropout.acceleration import attention, blocks_only, compiled, dropout, forgetting, lora, report
+from c2dropout.acceleration.report import Report
 from c2dropout.acceleration.setting import remember, setting
 from c2dropout.functional.keys import blocks, checkpoints
 
@@ -67,7 +68,7 @@ class Acceleration:
                 _installed.clear()  # A library takes its kernels with it.
                 _tell_tracers()
 
-    def report(self) -> report.Report:
+    def report(self) -> Report:
         """Prints what has become of the process's dropout between `accelerate` and now, or `remove`.
 
         Returns:

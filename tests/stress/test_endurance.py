@@ -58,7 +58,8 @@ def left_after(step, *watched):
     gc.collect()
     # Python's cache of attribute lookups keeps up to 4096 of the names that C code makes on each call.
     (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
-    references = sum(map(sys.getrefcount, (None, True, False, torch.float32, c2dropout.Key, *watched)))
+    constants = (None, True, False) if sys.version_info < (3, 12) else ()  # Later ones' counts mean nothing.
+    references = sum(map(sys.getrefcount, (*constants, torch.float32, c2dropout.Key, *watched)))
     return sys.getallocatedblocks(), references, torch.cuda.memory_stats().get("allocation.all.current", 0)
 
 
