@@ -43,8 +43,8 @@ start() {
   running+=("$1 $!")
 }
 # The kernels' tests go through every instruction set by themselves. Habits reach the rest of the binding.
-# NVRTC cannot find its second library through the sanitizer's dlopen.
-start kernels tests/kernels --ignore tests/kernels/backends/test_cuda_compiler.py --ignore tests/kernels/backends/test_launcher.py
+# NVRTC cannot find its second library through the sanitizer's dlopen, and OpenMP's tests are about the build.
+start kernels tests/kernels --ignore=tests/kernels/backends/test_{cuda_compiler,launcher,openmp}.py
 start binding tests/functional/test_{habits,plans}.py tests/acceleration/test_{dropout,keyed}.py \
   tests/core/runtime/test_prepared.py
 sets=$(sanitized -c 'from c2dropout.kernels.backends import cpu; print(*cpu.instruction_sets())')
