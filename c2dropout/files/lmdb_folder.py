@@ -46,21 +46,21 @@ class Lmdb(Database):
         super().__init__(data)
         self._source, self._library_error = path, lmdb.Error
         status = self._checked_status()
-        with self._naming_errors(), _opening.lock:
-            self._environment: Any = _open.get(identity := (status.st_dev, status.st_ino))
-            if self._environment is None:
-                self._environment = _open[identity] = lmdb.open(data, subdir=False, readonly=True, lock=False)
-
-    @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
         try:
-            yield
-        except self._library_error as error:
-            if "already open" in str(error):
-                raise ValueError(
-                    f'this process still has "{self._source}" open; call env.close() or db.close() on it first'
-                ) from error
-            raise ValueError(f'"{self._source}" is truncated, damaged or not an lmdb: {error}') from error
+            with _opening.lock:
+                self._environment: Any = _open.get(identity := (status.st_dev, status.st_ino))
+                if self._environment is None:
+                    self._environment = _open[identity] = lmdb.open(data, subdir=False, readonly=True, lock=False)
+        except lmdb.Error as error:
+            raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> ValueError:
+        """As a context manager around `records`, this would make a cycle in Python 3.10 that keeps the file open."""
+        if "already open" in str(error):
+            return ValueError(
+                f'this process still has "{self._source}" open; call env.close() or db.close() on it first'
+            )
+        return ValueError(f'"{self._source}" is truncated, damaged or not an lmdb: {error}')
 
     def _checked_status(self) -> os.stat_result:
         status = self.status()
@@ -70,15 +70,17 @@ class Lmdb(Database):
 
     def records(self) -> Iterator[Record]:
         size = self._checked_status().st_size
-        with self._naming_errors(), self._environment.begin() as transaction:
-            version = transaction.id()
-            for key, value in transaction.cursor():
-                yield bytes(key), bytes(value)
-                # Without locks, which would need write access, a writer may reuse the pages that come next.
-                if self.status().st_size < size or self._environment.info()["last_txnid"] != version:
-                    raise ValueError(
-                        f'"{self._source}" was changed or truncated while it was being read; finish writing it first'
-                    )
+        try:
+            with self._environment.begin() as transaction:
+                version = transaction.id()
+                for key, value in transaction.cursor():
+                    yield bytes(key), bytes(value)
+                    # Without locks, which would need write access, a writer may reuse the pages that come next.
+                    if self.status().st_size < size or self._environment.info()["last_txnid"] != version:
+                        problem = "was changed or truncated while it was being read"
+                        raise ValueError(f'"{self._source}" {problem}; finish writing it first')
+        except self._library_error as error:
+            raise self._explained(error) from error
 
 
 @contextlib.contextmanager
