@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -116,12 +116,6 @@ def _obstacle(call: calls.Call, is_keyed: bool, is_spread: bool) -> str | None:
     return fused.obstacle(call, ()) or (None if is_spread or is_faster(*call.tensors, call.diagonal) else _SLOWER)
 
 
-class _Layout(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
 def _count(output: Tensor, query: Tensor, key: Tensor, value: Tensor, diagonal: int | None) -> None:
     if not output.requires_grad:
         return report.count(OPERATOR, None)
@@ -131,7 +125,9 @@ def _count(output: Tensor, query: Tensor, key: Tensor, value: Tensor, diagonal: 
 
 def _bytes_not_saved(dtype: torch.dtype, device: torch.device, diagonal: int | None, *shapes: Sequence[int]) -> int:
     """On a GPU torch keeps no mask, so our bits count against us. On the CPU it keeps three matrices of float32."""
-    query, key, value = (_Layout((math.prod(each[:-3]), *calls.padded(each, 3)[-3:]), dtype, device) for each in shapes)
+    query, key, value = (
+        tensors.Layout((math.prod(each[:-3]), *calls.padded(each, 3)[-3:]), dtype, device) for each in shapes
+    )
     if 0 in query.shape or 0 in key.shape or dtype not in DTYPES:
         return 0
     theirs = 0 if device.type == "cuda" else 12 * query.shape[2] * key.shape[2]

@@ -1,5 +1,7 @@
 """Overrides for torch's forms of dropout."""
 
+import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,9 +15,10 @@ from c2dropout.acceleration import forgetting, report, tensors
 from c2dropout.functional import arguments, eager
 from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.functional.keys import blocks
-from c2dropout.functional.routing import route
+from c2dropout.functional.routing import plan_eagerly, route
 from c2dropout.kernels.mask.layout import Axes, mask_size
 from c2dropout.kernels.mask.packing import packed_size
+from c2dropout.kernels.plans import Operand, Plan
 
 
 class _Form(NamedTuple):
@@ -62,21 +65,31 @@ def _override(name: str, key: str) -> Callable[..., Tensor]:
     form, only_dtensors, totals, small = FORMS[stem], key == "Python", report.running_totals, (stem, _SMALL)
     *_, on_cpu, on_cuda = form
     # On a GPU torch's kernel only calls this, and the direct call is quicker.
-    fused, is_fused = _torch.builtin("native_dropout"), name == "dropout" and key == "CPU"
+    fused, is_usual = _torch.builtin("native_dropout"), name == "dropout" and key == "CPU"
 
     @_torch.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Any, p: float, train: bool) -> Any:
         if not (train and 0 < p < 1) or (only_dtensors and not is_dtensor(x)):
             return original(dispatch_keys, x, p, train)
-        # `take` would say the same, but for a model that is bound by the host this must cost next to nothing.
-        is_tiny = type(x) is Tensor and 0 < x.numel() < (on_cuda if x.is_cuda else on_cpu)
-        if is_tiny and not (thread.takes_any_size or blocks.is_open()):
-            totals[small] += 1
-            return fused(x, p, True)[0] if is_fused and x.is_cuda else original(dispatch_keys, x, p, train)
+        # `take` would do the same, but for a model that is bound by the host the usual calls must cost next to nothing.
+        size = x.numel() if type(x) is Tensor else 0
+        if 0 < size < (on_cuda if x.is_cuda else on_cpu):
+            if not (thread.takes_any_size or blocks.is_open()):
+                totals[small] += 1
+                return fused(x, p, True)[0] if is_usual and x.is_cuda else original(dispatch_keys, x, p, train)
+        elif size and is_usual and (y := eager.run(_plan, (), (x,), p, None, None)) is not None:
+            report.count(name, None, _usual_bytes_not_saved(size, x.dtype, x.device) if y.requires_grad else 0)
+            forgetting.notice(x, y)
+            return y
         y = None if tensors.is_for_tracer(x) else take(stem, form, x, p, inplace)
         return original(dispatch_keys, x, p, train) if y is None else y
 
     return kernel
+
+
+def _plan(plan: Plan, input: Operand) -> Any:
+    """For the usual call. It accepts nothing that `take` would not."""
+    return plan_eagerly((), False, False, "auto", (), plan, input) if tensors.has_kernels(input.device) else None
 
 
 def take(name: str, form: _Form, x: Tensor, p: float, inplace: bool) -> Tensor | None:
@@ -92,9 +105,10 @@ def take(name: str, form: _Form, x: Tensor, p: float, inplace: bool) -> Tensor |
         leave(name, reason, is_keyed)
         return None
     axes = tuple(range(2, x.dim())) if form.by_channel else ()
-    report.count(name, None, _bytes_not_saved(x, axes, x.is_cuda and name == "dropout" and not inplace))
+    is_usual, records = name == "dropout" and not inplace, x.requires_grad and torch.is_grad_enabled()
+    report.count(name, None, _bytes_not_saved(x, axes, is_usual and x.is_cuda) if records else 0)
     y = route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
-    if not is_dynamo_compiling() and forgetting.served and name == "dropout" and not (inplace or eager.is_watched()):
+    if is_usual and not is_dynamo_compiling() and not eager.is_watched():
         forgetting.notice(x, y)
     return y
 
@@ -114,12 +128,15 @@ def is_small(form: _Form, x: Tensor) -> bool:
     return answer
 
 
-def _bytes_not_saved(x: Tensor, axes: Axes, saves_bools: bool) -> int:
+def _bytes_not_saved(x: Tensor | tensors.Layout, axes: Axes, saves_bools: bool) -> int:
     """Torch saves the mask in the input's type, or as bools in its fused kernel and in compiled code."""
-    if not (x.requires_grad and torch.is_grad_enabled()):
-        return 0
-    size = mask_size(x.shape, axes) if axes else x.numel()
+    size = mask_size(x.shape, axes) if axes else math.prod(x.shape)
     if is_dynamo_compiling():
         return size - packed_size(size)
-    theirs = size if saves_bools else size * x.element_size()
+    theirs = size if saves_bools else size * x.dtype.itemsize
     return theirs - packed_size(size) if arguments.saves_bits("auto", x, axes) else theirs
+
+
+@functools.lru_cache(maxsize=256)
+def _usual_bytes_not_saved(size: int, dtype: torch.dtype, device: torch.device) -> int:
+    return _bytes_not_saved(tensors.Layout((size,), dtype, device), (), device.type == "cuda")

@@ -7,6 +7,7 @@ A write through `.data` between the two leaves no trace, and would make the grad
 that torch's or Hugging Face's own code calls.
 """
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -56,27 +57,32 @@ def _home_of_forward(module: torch.nn.Module) -> str:
 
 def notice(x: Tensor, y: Tensor) -> None:
     """Is told of the input and the result of each plain dropout that we take in eager code."""
+    if not served:
+        return
+    source = x.grad_fn
     if _thread.latest is not None and (node := _thread.latest()) is not None:
-        _forget_result_of(node, _product_behind(x.grad_fn))
-    follows_relu = type(x.grad_fn).__name__ == "ReluBackward0" and type(x) is Tensor and x.is_contiguous()
+        _forget_result_of(node, _product_behind(source))
+    follows_relu = type(source).__name__ == "ReluBackward0" and type(x) is Tensor and x.is_contiguous()
     _thread.latest = weakref.ref(y.grad_fn) if follows_relu and hasattr(y.grad_fn, "recipe") else None
 
 
 def _product_behind(node: Any) -> Any:
     for _ in range(_FARTHEST):
-        if node is None or type(node).__name__ in _PRODUCTS or not node.next_functions:
+        if node is None or type(node).__name__ in _PRODUCTS or not (edges := node.next_functions):
             break
-        node = node.next_functions[0][0]
+        node = edges[0][0]
     return node
 
 
 def _is_served(product: Any) -> bool:
     node = _product_behind(product.next_functions[-1][0])  # Past the weight's transpose, and autocast's conversion.
     weight = getattr(node, "variable", None)
-    parent = next((each[id(weight)] for each in served.values() if id(weight) in each), None)
-    if parent is None or not any(getattr(each, "weight", None) is weight for each in parent.children()):
-        return False
-    return "forward" not in vars(parent) and not any(map(_torch.has_hooks, parent.children()))
+    for parents in served.values():
+        if (parent := parents.get(id(weight))) is not None:
+            children = list(parent.children())
+            is_there = any(type(each) is torch.nn.Linear and each.weight is weight for each in children)
+            return is_there and "forward" not in vars(parent) and not any(map(_torch.has_hooks, children))
+    return False
 
 
 def _forget_result_of(dropout: Any, product: Any) -> None:
@@ -90,13 +96,14 @@ def _forget_result_of(dropout: Any, product: Any) -> None:
     dropped, x = _torch.saved_in(product, name), _torch.saved_in(dropout.next_functions[0][0], "result")
     if dropped is None or x is None or _torch.version_of(dropped) != 0:
         return
-    (gradient, rule, key, _), shape, version = dropout.recipe, dropped.shape, _torch.version_of(x)
-
-    @_torch.never_compiled_alone
-    def again(x: Tensor) -> Tensor:
-        if _torch.version_of(x) != version:
-            raise RuntimeError(_CHANGED)
-        return drop_again(x, rule.ratio, key, gradient.shard).view(shape)
-
+    again = functools.partial(_again, dropout.recipe, dropped.shape, _torch.version_of(x))
     _torch.replace_saved(product, name, x, again)
     report.count_bytes(dropped.nbytes)
+
+
+@_torch.never_compiled_alone
+def _again(recipe: Any, shape: torch.Size, version: int | None, x: Tensor) -> Tensor:
+    if _torch.version_of(x) != version:
+        raise RuntimeError(_CHANGED)
+    gradient, rule, key, _ = recipe
+    return drop_again(x, rule.ratio, key, gradient.shard).view(shape)

@@ -6,7 +6,7 @@ get the same mask.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ from c2dropout.functional import arguments, eager
 from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.kernels.backends.portable import PortableBackend
 from c2dropout.kernels.operands import DTYPES
+
+
+class Layout(NamedTuple):
+    """Stands for a tensor where bytes are counted."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 def is_for_tracer(x: Tensor) -> bool:
@@ -45,14 +53,14 @@ def obstacle(x: Tensor, is_keyed: bool, dtypes: tuple[torch.dtype, ...] = DTYPES
     elif (kind := arguments.unsupported(x, dtypes)) is None and not is_keyed:
         is_plain = type(x) is Tensor or type(x) is torch.nn.Parameter or _torch.is_in_flight(x)
         kind = None if is_plain else f"a {type(x).__name__}"
-    if kind is None and not (x.is_cpu or (x.is_cuda and (is_keyed or _has_kernels(x.device)))):
+    if kind is None and not (x.is_cpu or (x.is_cuda and (is_keyed or has_kernels(x.device)))):
         kind = f"a tensor on {x.device.type}"
     return kind and f"there is no kernel for {kind}"
 
 
-def _has_kernels(device: torch.device) -> bool:
+def has_kernels(device: torch.device) -> bool:
     if is_dynamo_compiling():
         from c2dropout.functional.adapters.compile_time import constant
 
-        return bool(constant(_has_kernels, device))
-    return not isinstance(kernels.backend_for(device), PortableBackend)
+        return bool(constant(has_kernels, device))
+    return device.type in ("cpu", "cuda") and not isinstance(kernels.backend_for(device), PortableBackend)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import c2dropout
-from c2dropout.acceleration import dropout as overrides
+from c2dropout.acceleration import forgetting
 from tests.acceleration import models
 from tests.acceleration.support import KEY, accelerated, gradients, large
 from tests.functional.support import leaf, seeded
@@ -20,13 +20,12 @@ from tests.functional.support import leaf, seeded
 def dropped(monkeypatch):
     """The input and the result of each dropout, as weak references to their memory. Hooks would change the outcome."""
 
-    def route(name, x, *rest):
-        y = original(name, x, *rest)
+    def notice(x, y):
+        original(x, y)
         seen.append([weakref.ref(each.untyped_storage()) for each in (x, y)])
-        return y
 
-    seen, original = [], overrides.route
-    monkeypatch.setattr(overrides, "route", route)
+    seen, original = [], forgetting.notice
+    monkeypatch.setattr(forgetting, "notice", notice)
     return seen
 
 

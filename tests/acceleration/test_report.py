@@ -1,12 +1,13 @@
 """handle.report()."""
 
+import contextlib
 import json
 
 import pytest
 import torch
 
 from tests.acceleration.support import accelerated, large, saved_storages
-from tests.functional.support import TRACER_WARNINGS, leaf, traced
+from tests.functional.support import TRACER_WARNINGS, leaf, seeded, traced
 
 T = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings(*TRACER_WARNINGS)
@@ -56,6 +57,24 @@ def test_the_bytes_are_those_that_autograd_no_longer_saves(device, call):
     # Attention also differs by tensors that are linear in the length.
     slack = 4 * x.nbytes if handle.report()["taken"].get("scaled_dot_product_attention") else 0
     assert abs(handle.report()["bytes_not_saved"] - (sum(theirs.values()) - sum(ours.values()))) <= slack
+
+
+class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        return operator(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", [lambda x: x, torch.t, lambda x: x[:, ::2], lambda x: x[:1].expand(64, -1)])
+def test_a_watcher_changes_neither_the_result_nor_the_report(device, dtype, mode, view):
+    x, found = view(leaf(64, 2048, device=device).to(dtype)), []
+    for watcher in (contextlib.nullcontext(), Watcher()):
+        with accelerated(at_any_size=True) as handle, mode(), watcher:
+            found.append((seeded(T.dropout, x), handle.report()))
+    (usual, report), (watched, same) = found
+    assert torch.equal(usual, watched) and usual.requires_grad == watched.requires_grad
+    assert report == same and report["taken"] == {"dropout": 1}
 
 
 @pytest.mark.usefixtures("fresh_compiler")
