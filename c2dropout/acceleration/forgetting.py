@@ -80,7 +80,8 @@ def _is_served(product: Any) -> bool:
     for parents in served.values():
         if (parent := parents.get(id(weight))) is not None:
             children = list(parent.children())
-            is_there = any(type(each) is torch.nn.Linear and each.weight is weight for each in children)
+            layers = [each for each in children if type(each) is torch.nn.Linear]
+            is_there = any(getattr(each, "weight", None) is weight for each in layers)
             return is_there and "forward" not in vars(parent) and not any(map(_torch.has_hooks, children))
     return False
 

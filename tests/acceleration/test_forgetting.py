@@ -106,6 +106,20 @@ def test_it_stays_if_that_costs_no_more_or_anything_could_change_it(dropped, mak
     assert not is_forgotten(dropped, make(), leaf(64, 64))
 
 
+@pytest.mark.parametrize("name", ["linear1", "linear2"])
+def test_a_layer_may_have_its_weight_only_while_it_runs(name):
+    model, x = nn.TransformerEncoderLayer(64, 2, 128), leaf(16, 8, 64)
+    layer = getattr(model, name)
+    weight, found = layer.weight, []
+    with accelerated(model):
+        found.append(torch.autograd.grad(seeded(model, x).square().sum(), weight))
+        del layer.weight
+        layer.register_forward_pre_hook(lambda *_: setattr(layer, "weight", weight))
+        layer.register_forward_hook(lambda *_: delattr(layer, "weight"))
+        found.append(torch.autograd.grad(seeded(model, x).square().sum(), weight))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def test_saved_tensor_hooks_keep_their_say(dropped):
     model = feed_forward()
     assert not is_forgotten(dropped, model, leaf(64, 64), context=torch.autograd.graph.save_on_cpu)
