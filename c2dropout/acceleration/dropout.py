@@ -105,8 +105,8 @@ def take(name: str, form: _Form, x: Tensor, p: float, inplace: bool) -> Tensor |
         leave(name, reason, is_keyed)
         return None
     axes = tuple(range(2, x.dim())) if form.by_channel else ()
-    is_usual, records = name == "dropout" and not inplace, x.requires_grad and torch.is_grad_enabled()
-    report.count(name, None, _bytes_not_saved(x, axes, is_usual and x.is_cuda) if records else 0)
+    is_usual = name == "dropout" and not inplace
+    report.count(name, None, _bytes_not_saved(x, axes, is_usual and x.is_cuda) if eager.records(x) else 0)
     y = route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
     if is_usual and not is_dynamo_compiling() and not eager.is_watched():
         forgetting.notice(x, y)
