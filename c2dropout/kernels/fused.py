@@ -110,7 +110,7 @@ def plan_backward(
     if dtype not in operands.DTYPES or torch.promote_types(dtype, gradient.dtype) is not gradient.dtype:
         raise TypeError(f"the gradient has type {gradient.dtype}, which an input of type {dtype} cannot have given")
     if activation not in GATED:
-        activation, input, bias = None, None, None
+        input, bias = None, None
     elif input is None:
         raise ValueError(f"the gradient of {activation} needs the input")
     if sums_like is not None:
@@ -119,7 +119,7 @@ def plan_backward(
             raise ValueError(f"a bias of {width} elements does not fit a gradient of shape {list(gradient.shape)}")
 
     bits, runs = (None, runs) if plan.draws else (packed_mask, WHOLE)
-    if (plan.draws or bits) and not (ratio or input or sums_like) and dtype is gradient.dtype:
+    if (plan.draws or bits) and not (ratio or activation or sums_like) and dtype is gradient.dtype:
         output = output or plan.new(gradient.shape, dtype)
         return dropout.plan_dropout(False, (), runs, plan, gradient, bits, output)[0], None  # It takes any layout.
 

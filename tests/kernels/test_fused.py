@@ -121,6 +121,19 @@ def test_relu_passes_what_torch_passes(subject, dtype):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("sums", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_no_gradient_gets_past_a_zero_of_relu(subject, dtype, sums):
+    x = subject.random((67, 9)).to(dtype)
+    y = fused_forward(x, Masking(), None, "relu", saved_bits=(bits := bits_for(x)), backend=subject.backend)
+    dy = torch.tensor([torch.nan, torch.inf, -torch.inf] * 3, dtype=dtype, device=subject.device).where(y == 0, 1)
+    options = "relu", WHOLE, dtype, ((9,), dtype) if sums else None
+    dx, total = plans.run(fused.plan_backward, options, (dy, bits), None, None, subject.backend)
+    assert torch.equal(dx, (y != 0).to(dtype))
+    assert not sums or torch.equal(total, dx.sum(0))
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("shape", [(1, 1), (70_000, 1), (33_000, 9), (50, 2001)], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sums_are_rounded_once_to_the_parameters_type(subject, dtype, shape):

@@ -1,5 +1,6 @@
 """fused_dropout as operators, and its gradient on either route."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,8 @@ class FusedGradient(NamedTuple):
         saved = masking.as_tensor(key, grad.device) if bits is None and self.reaches_input else bits
         if self.reaches_input and masking.backward_is_differentiated():
             check_storage("the backward pass of fused_dropout", gradient=grad, input=x, bias=bias)
-            dx = masking.apply_saved(grad, saved, p, ratio, self.shard)
+            masked = functools.partial(masking.apply_saved, saved=saved, p=p, ratio=ratio, shard=self.shard)
+            dx = masked(grad.where(masked(torch.ones_like(grad)) != 0, 0) if self.activation == "relu" else grad)
             if x is not None and self.activation is not None:
                 dx = activations.times_slope(self.activation, (x if bias is None else x + bias).to(dx.dtype), dx)
             dbias = self.bias_like and dx.sum_to_size(self.bias_like[0])

@@ -46,7 +46,7 @@ class FusedJob(NamedTuple):
     """Forward, target = activation(source + bias) * factor + second. Backward, source * factor * slope(second + bias).
 
     The operands are contiguous. The input and its gradient have one type, and the others have that type or float32.
-    Backward, ReLU is no activation, since its slope is in the mask.
+    Backward, ReLU's slope is in the mask. Where that is false the result is 0, even for a NaN, as with torch's ReLU.
     """
 
     backward: bool

@@ -84,7 +84,9 @@ def _fused(width: int, job: Any, rule: Rule, key: AnyKey | None) -> None:
     kept, rule = _whole_mask(job, rule, key, job.bits, values)
     if job.backward:
         values = _masked(values, kept, rule)
-        if job.activation is not None and second is not None:
+        if job.activation == "relu":
+            values = values.where(kept, 0)
+        elif job.activation is not None and second is not None:
             values = activations.times_slope(job.activation, second if bias is None else second + bias, values)
     else:
         values = values if bias is None else values + bias

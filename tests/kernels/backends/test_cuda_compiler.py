@@ -55,8 +55,6 @@ def strided_variant(dtype, walk, wide, gathered, rank, huge, *rest):
 
 
 def fused_variant(types, backward, activation, bias, second, *rest):
-    if backward:
-        activation = activation if activation in GATED else None
     return fused.FusedVariant(*types, backward, activation, bias, activation in GATED if backward else second, *rest)
 
 

@@ -49,7 +49,9 @@ void backward(const Tile& tile, TileMask& mask) {
     std::memcpy(&bits, mask.bytes + at / 8, sizeof bits);
 #pragma GCC unroll 4
     for (int i = at; i < at + 16; i += kPack<Out>) {
-      Pack<Out> value = load(dy + i) * (lanes_of<Out>(bits >> i % 16) ? scale : Pack<Out>{});
+      const auto kept = lanes_of<Out>(bits >> i % 16);
+      Pack<Out> value = load(dy + i) * (kept ? scale : Pack<Out>{});
+      if constexpr (kActivation == Activation::kRelu) value = kept ? value : Pack<Out>{};
       if constexpr (kActivation > Activation::kRelu)
         value *= slope<kActivation, Real<Out>>(load(x + i) + load(bias + i));
       store(reals + i, value);
@@ -65,8 +67,7 @@ TileKernel* kernel_for(const FusedJob& job) {
     __builtin_trap();
   } else {
     if (job.activation != kIndex) return kernel_for<In, Out, kIndex + 1>(job);
-    if (!job.backward) return forward<In, Out, kActivation>;
-    return backward < In, Out, kActivation == Activation::kRelu ? Activation::kNone : kActivation > ;
+    return job.backward ? backward<In, Out, kActivation> : forward<In, Out, kActivation>;
   }
 }
 

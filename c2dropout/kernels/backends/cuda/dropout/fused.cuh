@@ -143,6 +143,7 @@ C2D_INLINE void fused(const FusedJob& all) {
       for (int i = 0; i < 8; ++i) {
         if constexpr (kBackward) {
           values[i] = masked_value<kMask>(job, values[i], masks[k], i);
+          if (kActivation == Activation::kRelu && kMask != Mask::kAll && !(masks[k] >> i & 1)) values[i] = 0;
           if constexpr (kSecond) values[i] *= slope<kActivation, R>(second[i]);
           if (kSums && (kAligned ? 0 : i) < valid[k]) sums[i] += values[i];
         } else {
