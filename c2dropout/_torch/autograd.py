@@ -38,18 +38,9 @@ def running_node_number() -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
-@private("torch._C._autograd.SavedTensor", feature="ReLU before dropout", otherwise=lambda *_: None)
-def saved_in(node: Any, name: str) -> Tensor | None:
-    """What one of torch's nodes has saved under this name, unless that is nothing, or hooks have taken it."""
-    saved = getattr(node, f"_raw_saved_{name}")
-    is_plain = isinstance(saved, torch._C._autograd.SavedTensor) and saved.unpack_hook is None  # type: ignore[attr-defined]
-    return saved.data.detach() if is_plain and saved.data is not None else None
-
-
-def replace_saved(node: Any, name: str, kept: Tensor, remake: Callable[[Tensor], Tensor]) -> None:
-    """For a tensor that `saved_in` has found. The node lets go of it, and gets `remake(kept)` in backward."""
-    pending = [kept]  # The node holds its hooks for longer than what they have packed.
-    getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: pending.pop(), remake)
+@private("torch._C._autograd._top_saved_tensors_default_hooks", feature="ReLU before dropout", otherwise=lambda: True)
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 @functools.cache

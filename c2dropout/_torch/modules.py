@@ -6,6 +6,11 @@ import torch
 
 from c2dropout._torch.missing import private
 
+CHILDREN = "_modules"
+"""The attribute of a module that has its children by name."""
+FEED_FORWARD = "_ff_block"
+"""The method of torch's transformer layers that calls their `activation`, and hands the result to their `dropout`."""
+
 
 def make_fx_leaf(module: torch.nn.Module) -> None:
     """Has every torch.fx tracer keep a call of this module, as it does for torch's own, and not look inside.
@@ -28,7 +33,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 @private(
     "torch.nn.Module._backward_hooks",
     "torch.nn.Module._backward_pre_hooks",
-    feature="LoRA layers",
+    feature="accelerate(model)",
     otherwise=lambda _: True,
 )
 def has_hooks(module: torch.nn.Module) -> bool:

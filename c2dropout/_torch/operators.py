@@ -1,5 +1,6 @@
 """Operators that have no public function, and the dispatcher's caches."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,26 @@ def _overload(name: str) -> Any:
 def builtin(name: str) -> Any:
     """The function that calls an ATen operator, even if a program has put another under its public name."""
     return getattr(torch._C._nn, name, None) or getattr(torch._C._VariableFunctions, name)
+
+
+@private("torch._ops.OpOverload._op_dk", feature="accelerate()")
+def composite(name: str) -> Callable[..., Any]:
+    """Torch's own kernel for an ATen operator that is made of others, whatever overrides it."""
+    return functools.partial(_overload(name)._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+@private("torch.jit._builtins._register_builtin", feature="accelerate()")
+def script_as(name: str, function: Callable[..., Any]) -> None:
+    """Has TorchScript take a function for this ATen operator. It goes by the address, so that must never be freed."""
+    from torch.jit._builtins import _register_builtin
+
+    _register_builtin(function, f"aten::{name}")
+
+
+@private("torch._VF", feature="accelerate()")
+def operators_of_functional() -> dict[str, Any]:
+    """Torch.nn.functional calls what is put here in the place of the operator with that name."""
+    return vars(torch._VF)
 
 
 def _copy_one_by_one(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -36,6 +36,12 @@ def signs_of_watchers() -> tuple[tuple[Callable[[], object], object], ...]:
     return (torch._C._len_torch_dispatch_stack, 0), *((each, False) for each in flags), (level, -1)
 
 
+@private("torch._C._dispatch_tls_is_dispatch_key_included", feature="accelerate()")
+def sign_of_tracing_before_dispatch() -> Callable[[], bool]:
+    """For code that one of torch's Python functions calls, where the function modes have been set aside."""
+    return functools.partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
+
+
 @private("torch.autograd.forward_ad._current_level", feature="fused dropout", otherwise=lambda: True)
 def has_forward_mode() -> bool:
     return forward_ad._current_level >= 0

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 
 from c2dropout import _torch
-from c2dropout.acceleration import attention, blocks_only, compiled, dropout, forgetting, lora, report
+from c2dropout.acceleration import activation, attention, blocks_only, compiled, dropout, lora, report
 from c2dropout.acceleration.report import Report
 from c2dropout.acceleration.setting import remember, setting
 from c2dropout.functional.keys import blocks, checkpoints
@@ -49,8 +49,7 @@ class Acceleration:
 
     def __init__(self, model: torch.nn.Module | None) -> None:
         self._layers = lora.Layers(model)
-        if model is not None:
-            forgetting.served[self] = forgetting.parents_in(model)
+        self._undoers = [] if model is None else activation.serve(model)
         self._first = report.totals()
         self._last: report.Totals | None = None
 
@@ -62,10 +61,12 @@ class Acceleration:
             _handles.remove(self)
             self._last = report.totals()
             self._layers.release()
-            forgetting.served.pop(self, None)
+            for undo in self._undoers:
+                undo()
             if not _handles:
                 setting.is_on = False
                 _installed.clear()  # A library takes its kernels with it.
+                _torch.operators_of_functional().pop("dropout", None)
                 _tell_tracers()
 
     def report(self) -> Report:
@@ -89,8 +90,8 @@ def accelerate(model: torch.nn.Module | None = None) -> Acceleration:
     dropout. A checkpoint that is recomputed after the change raises, which is why this is not a context manager.
 
     Args:
-        model: Its LoRA layers from PEFT, and its linear layers after a ReLU and a dropout, then keep no dropped copy
-            of their input for backward.
+        model: Its LoRA layers from PEFT then keep no dropped copy of their input for backward, and in its
+            feed-forward blocks an activation shares a pass with the dropout after it.
 
     Returns:
         A handle, whose `report` says what was taken, and whose `remove` undoes the call.
@@ -98,10 +99,12 @@ def accelerate(model: torch.nn.Module | None = None) -> Acceleration:
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
     with _lock:
+        operators, shortcut = _torch.operators_of_functional(), dropout.shortcut()
         compiled.install()
         _torch.stop_caching_frames()
         checkpoints.carry(remember)
         _install(dropout, attention, *([blocks_only] if blocks.has_been_used() else []))
+        operators["dropout"] = shortcut
         setting.is_on = True
         _handles.add(handle := Acceleration(model))
     return handle

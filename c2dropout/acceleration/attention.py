@@ -1,13 +1,11 @@
 """The override for torch's attention. Outside `keyed()`, it takes only the calls with dropout that our kernels fuse."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
 from c2dropout.acceleration import dropout, report, tensors
@@ -23,6 +21,14 @@ from c2dropout.kernels.plans import Plan
 
 OPERATOR = "scaled_dot_product_attention"
 _SLOWER = "torch's kernel is faster at this size on this GPU"
+
+
+class _Layout(NamedTuple):
+    """Stands for a tensor where bytes are counted."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
@@ -52,7 +58,6 @@ def _override(original: Callable[..., Any], applies: Callable[[Tensor], bool] | 
         if 0 < dropout_p < 1 and (applies is None or applies(query)):
             options = scale, 0 if is_causal else None, enable_gqa
             if (output := eager.run(_plan, options, given, dropout_p, None, None)) is not None:
-                _count(output, query, key, value, options[1])
                 return fused.for_caller(output)
             output = None if tensors.is_for_tracer(query) else take(given, dropout_p, is_causal, scale, enable_gqa)
             if output is not None:
@@ -80,7 +85,10 @@ def _plan(scale: float | None, diagonal: int | None, enable_gqa: bool, plan: Pla
     """For the usual call. It accepts nothing that `take` would not. Torch has applied autocast by now."""
     if any(each and each.negated for each in given) or not is_faster(given[0], given[1], given[2], given[3], diagonal):
         return None
-    return fused.plan_eagerly(scale, diagonal, enable_gqa, None, "auto", (), plan, *given)
+    if (results := fused.plan_eagerly(scale, diagonal, enable_gqa, None, "auto", (), plan, *given)) is not None:
+        is_recorded = any(each and each.requires_grad for each in given)
+        report.count_runs(plan, OPERATOR, _bytes_not_saved(given[:3], diagonal) if is_recorded else 0)
+    return results
 
 
 def take(given: tuple[Any, ...], p: float, is_causal: bool, scale: float | None, enable_gqa: bool) -> Tensor | None:
@@ -101,7 +109,7 @@ def take(given: tuple[Any, ...], p: float, is_causal: bool, scale: float | None,
         dropout.leave(OPERATOR, reason, is_keyed)
         return None
     output = attend(call, Source(calls.NAME, p, None, None, "auto", ()))
-    _count(output, call.query, call.key, call.value, call.diagonal)
+    report.count(OPERATOR, None, _bytes_not_saved(call.tensors[:3], call.diagonal) if output.requires_grad else 0)
     return output
 
 
@@ -116,25 +124,16 @@ def _obstacle(call: calls.Call, is_keyed: bool, is_spread: bool) -> str | None:
     return fused.obstacle(call, ()) or (None if is_spread or is_faster(*call.tensors, call.diagonal) else _SLOWER)
 
 
-def _count(output: Tensor, query: Tensor, key: Tensor, value: Tensor, diagonal: int | None) -> None:
-    if not output.requires_grad:
-        return report.count(OPERATOR, None)
-    find = _bytes_not_saved if is_dynamo_compiling() else _known_bytes_not_saved
-    return report.count(OPERATOR, None, find(query.dtype, query.device, diagonal, query.shape, key.shape, value.shape))
-
-
-def _bytes_not_saved(dtype: torch.dtype, device: torch.device, diagonal: int | None, *shapes: Sequence[int]) -> int:
+def _bytes_not_saved(operands: Sequence[Any], diagonal: int | None) -> int:
     """On a GPU torch keeps no mask, so our bits count against us. On the CPU it keeps three matrices of float32."""
+    dtype, device = operands[0].dtype, operands[0].device
     query, key, value = (
-        tensors.Layout((math.prod(each[:-3]), *calls.padded(each, 3)[-3:]), dtype, device) for each in shapes
+        _Layout((math.prod(each.shape[:-3]), *calls.padded(each.shape, 3)[-3:]), dtype, device) for each in operands
     )
     if 0 in query.shape or 0 in key.shape or dtype not in DTYPES:
         return 0
     theirs = 0 if device.type == "cuda" else 12 * query.shape[2] * key.shape[2]
     return query.shape[0] * query.shape[1] * (theirs - bits_to_keep("auto", query, key, value, diagonal))  # type: ignore[no-any-return]
-
-
-_known_bytes_not_saved = functools.lru_cache(maxsize=256)(_bytes_not_saved)
 
 
 def _has_usual_splits(call: calls.Call) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
-from c2dropout.acceleration import forgetting, report, tensors
+from c2dropout.acceleration import report, tensors
 from c2dropout.functional import arguments, eager
 from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.functional.keys import blocks
@@ -25,7 +25,7 @@ class _Form(NamedTuple):
     by_channel: bool
     alpha: bool
     smallest_on_cpu: int
-    """With fewer elements torch is faster, since reaching our kernels from the dispatcher takes host time."""
+    """With fewer elements torch is faster, since our calls take more of the host's time."""
     smallest_on_cuda: int
 
 
@@ -62,55 +62,69 @@ def overrides() -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
 def _override(name: str, key: str) -> Callable[..., Tensor]:
     original = torch.library.get_kernel(f"aten::{name}", key).call_boxed
     stem, inplace = name.rstrip("_"), name.endswith("_")
-    form, only_dtensors, totals, small = FORMS[stem], key == "Python", report.running_totals, (stem, _SMALL)
-    *_, on_cpu, on_cuda = form
-    # On a GPU torch's kernel only calls this, and the direct call is quicker.
-    fused, is_usual = _torch.builtin("native_dropout"), name == "dropout" and key == "CPU"
+    form, only_dtensors = FORMS[stem], key == "Python"
 
     @_torch.never_compiled_alone
     def kernel(dispatch_keys: Any, x: Any, p: float, train: bool) -> Any:
-        if not (train and 0 < p < 1) or (only_dtensors and not is_dtensor(x)):
-            return original(dispatch_keys, x, p, train)
-        # `take` would do the same, but for a model that is bound by the host the usual calls must cost next to nothing.
-        size = x.numel() if type(x) is Tensor else 0
-        if 0 < size < (on_cuda if x.is_cuda else on_cpu):
-            if not (thread.takes_any_size or blocks.is_open()):
-                totals[small] += 1
-                return fused(x, p, True)[0] if is_usual and x.is_cuda else original(dispatch_keys, x, p, train)
-        elif size and is_usual and (y := eager.run(_plan, (), (x,), p, None, None)) is not None:
-            report.count(name, None, _usual_bytes_not_saved(size, x.dtype, x.device) if y.requires_grad else 0)
-            forgetting.notice(x, y)
-            return y
-        y = None if tensors.is_for_tracer(x) else take(stem, form, x, p, inplace)
+        applies = train and 0 < p < 1 and (not only_dtensors or is_dtensor(x)) and not tensors.is_for_tracer(x)
+        y = take(stem, form, x, p, inplace) if applies else None
         return original(dispatch_keys, x, p, train) if y is None else y
 
     return kernel
 
 
+@functools.cache
+def shortcut() -> Callable[..., Tensor]:
+    """For F.dropout to call in the place of the operator. It settles the usual calls as `take` would.
+
+    The way through the dispatcher and back into Python would cost a model that is bound by the host some 2%.
+    """
+    operator, is_traced = _torch.builtin("dropout"), _torch.sign_of_tracing_before_dispatch()
+    on_cpu, on_gpu = _torch.composite("dropout"), _torch.builtin("native_dropout")  # That is all torch calls there.
+
+    @_torch.never_compiled_alone
+    def dropout(input: Any, p: Any, train: Any) -> Any:
+        is_usual = type(input) is Tensor and type(p) in (float, int) and type(train) is bool
+        if is_dynamo_compiling() or not (is_usual and 0 <= p < 1) or eager.is_watched() or is_traced():
+            return operator(input, p, train)
+        if not (train and p):
+            return input
+        if not is_too_small(FORMS["dropout"], input):
+            if (y := eager.run(_plan, (), (input,), p, None, None)) is not None:
+                return y
+        elif input.numel() and (input.is_cuda or input.is_cpu):
+            report.count("dropout", _SMALL)
+            return on_gpu(input, p, True)[0] if input.is_cuda else on_cpu(input, p, True)
+        return operator(input, p, train)
+
+    _torch.script_as("dropout", dropout)
+    return dropout
+
+
 def _plan(plan: Plan, input: Operand) -> Any:
-    """For the usual call. It accepts nothing that `take` would not."""
-    return plan_eagerly((), False, False, "auto", (), plan, input) if tensors.has_kernels(input.device) else None
+    """It accepts nothing that `take` would not."""
+    if not tensors.has_kernels(input.device):
+        return None
+    results = plan_eagerly((), False, False, "auto", (), plan, input)
+    report.count_runs(plan, "dropout", _bytes_not_saved(input, (), True) if input.requires_grad else 0)
+    return results
 
 
 def take(name: str, form: _Form, x: Tensor, p: float, inplace: bool) -> Tensor | None:
     """Our result for a call that drops, or None if it is left to torch."""
     if form.by_channel and x.dim() < 2:
         return None  # Torch has its own words for it.
-    is_keyed = blocks.is_open()
     # A DTensor is taken at any size, since torch's own masks depend on how it is split.
-    if not is_keyed and is_small(form, x) and not (thread.takes_any_size or is_dtensor(x)):
+    if is_too_small(form, x) and not is_dtensor(x):
         report.count(name, _SMALL)
         return None
+    is_keyed = blocks.is_open()
     if (reason := tensors.obstacle(x, is_keyed)) is not None:
         leave(name, reason, is_keyed)
         return None
     axes = tuple(range(2, x.dim())) if form.by_channel else ()
-    is_usual = name == "dropout" and not inplace
-    report.count(name, None, _bytes_not_saved(x, axes, is_usual and x.is_cuda) if eager.records(x) else 0)
-    y = route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
-    if is_usual and not is_dynamo_compiling() and not eager.is_watched():
-        forgetting.notice(x, y)
-    return y
+    report.count(name, None, _bytes_not_saved(x, axes, name == "dropout" and not inplace) if eager.records(x) else 0)
+    return route(name, x, p, True, inplace, axes, form.alpha, None, None, "auto")
 
 
 def leave(name: str, reason: str, is_keyed: bool) -> None:
@@ -119,24 +133,22 @@ def leave(name: str, reason: str, is_keyed: bool) -> None:
         arguments.warn(f"{name}: {reason}, so its mask comes from torch's generator and not from keyed()")
 
 
-def is_small(form: _Form, x: Tensor) -> bool:
+def is_too_small(form: _Form, x: Tensor) -> bool:
+    """Whether its size leaves it to torch. In a `keyed()` block, no size does."""
+    if blocks.is_open():
+        return False
     answer: bool = x.numel() < (form.smallest_on_cuda if x.is_cuda else form.smallest_on_cpu)
     if is_dynamo_compiling():
         from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-        return guard_or_false(answer)  # A size that depends on data counts as large.
-    return answer
+        answer = guard_or_false(answer)  # A size that depends on data counts as large.
+    return answer and not thread.takes_any_size
 
 
-def _bytes_not_saved(x: Tensor | tensors.Layout, axes: Axes, saves_bools: bool) -> int:
-    """Torch saves the mask in the input's type, or as bools in its fused kernel and in compiled code."""
+def _bytes_not_saved(x: Tensor | Operand, axes: Axes, is_plain: bool) -> int:
+    """Torch saves the mask in the input's type, or as bools in compiled code and in its plain dropout on a GPU."""
     size = mask_size(x.shape, axes) if axes else math.prod(x.shape)
     if is_dynamo_compiling():
         return size - packed_size(size)
-    theirs = size if saves_bools else size * x.dtype.itemsize
+    theirs = size if is_plain and x.device.type == "cuda" else size * x.dtype.itemsize
     return theirs - packed_size(size) if arguments.saves_bits("auto", x, axes) else theirs
-
-
-@functools.lru_cache(maxsize=256)
-def _usual_bytes_not_saved(size: int, dtype: torch.dtype, device: torch.device) -> int:
-    return _bytes_not_saved(tensors.Layout((size,), dtype, device), (), device.type == "cuda")

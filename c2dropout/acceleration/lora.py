@@ -1,9 +1,5 @@
-"""PEFT's LoRA layers, with a `forward` that keeps no dropped copy. Nothing here imports PEFT.
+"""PEFT's LoRA layers, with a `forward` that keeps no dropped copy. Nothing here imports PEFT."""
 
-The method is replaced in the layer's class, and acts only on marked layers.
-"""
-
-import collections
 import functools
 import re
 import sys
@@ -16,8 +12,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from c2dropout import _torch
-from c2dropout.acceleration import linear, report, tensors
-from c2dropout.acceleration.dropout import FORMS, is_small, thread
+from c2dropout.acceleration import hooks, linear, methods, report, tensors
+from c2dropout.acceleration.dropout import FORMS, is_too_small, thread
 from c2dropout.acceleration.setting import setting
 from c2dropout.functional import eager
 from c2dropout.functional.adapters import dtensor, recorded
@@ -29,22 +25,8 @@ _PACKAGE = "peft.tuners.lora."
 _CLASSES = {"layer.Linear", "bnb.Linear4bit", "bnb.Linear8bitLt", "hqq.HqqLoraLinear", "gptq.GPTQLoraLinear"}
 _CLASSES |= {"awq.AwqLoraLinear", "aqlm.AqlmLoraLinear", "eetq.EetqLoraLinear"}
 """In those versions, each of these computes base_layer(x) + lora_B(lora_A(lora_dropout(x))) * scaling."""
-_NAME, _MARK = "lora_dropout", "_is_accelerated"
-_HOOKED = "a part of its adapter has a hook"
-
-_handles_of: collections.Counter[Any] = collections.Counter()
-"""How many handles serve each class, and each layer by a weak reference."""
-_originals: dict[type, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {}
-"""By class, its own method and ours."""
-
-
-class _Served:
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a layer is not served, and a pickle of one needs nothing of ours."""
-        return bool, ()
-
-
-_SERVED = _Served()
+_NAME = "lora_dropout"
+_HOOKED = "a part of its adapter has a hook or has been patched"
 
 
 class Layers:
@@ -54,27 +36,11 @@ class Layers:
         found = {name: each for name, each in (model.named_modules() if model is not None else ()) if _is_lora(each)}
         self._unknown = {name: reason for name, each in found.items() if (reason := _why_unknown(each))}
         self._served = {name: weakref.ref(each) for name, each in found.items() if name not in self._unknown}
-        self._classes = {_owner_of_forward(found[name]) for name in self._served}
-        _handles_of.update([*self._classes, *self._served.values()])
-        for owner in self._classes - _originals.keys():
-            _originals[owner] = owner.forward, (ours := _forward_in_place_of(owner.forward))
-            owner.forward = ours
-        for name in self._served:
-            vars(found[name])[_MARK] = _SERVED
+        self._undo = _forwards.serve(found[name] for name in self._served)
         _update_setting()
 
     def release(self) -> None:
-        for each in [*self._classes, *self._served.values()]:
-            _handles_of[each] -= 1
-            if _handles_of[each]:
-                continue
-            del _handles_of[each]
-            if isinstance(each, type):
-                original, ours = _originals.pop(each)
-                if each.forward is ours:  # type: ignore[attr-defined]  # Or else it has been replaced again.
-                    each.forward = original  # type: ignore[attr-defined]
-            elif (layer := each()) is not None:
-                vars(layer).pop(_MARK, None)
+        self._undo()
         _update_setting()
 
     def left(self) -> dict[str, str]:
@@ -84,7 +50,7 @@ class Layers:
 
 
 def _update_setting() -> None:
-    setting.lora_layers = frozenset(each for each in _handles_of if not isinstance(each, type))
+    setting.lora_layers = _forwards.served
     setting.has_lora = bool(setting.lora_layers)
 
 
@@ -92,12 +58,8 @@ def _is_lora(module: torch.nn.Module) -> bool:
     return any(each.__module__.startswith(_PACKAGE) and each.__name__ == "LoraLayer" for each in type(module).__mro__)
 
 
-def _owner_of_forward(layer: torch.nn.Module) -> Any:
-    return next(each for each in type(layer).__mro__ if "forward" in vars(each))
-
-
 def _why_unknown(layer: torch.nn.Module) -> str | None:
-    version, owner = str(getattr(sys.modules.get("peft"), "__version__", "")), _owner_of_forward(layer)
+    version, owner = str(getattr(sys.modules.get("peft"), "__version__", "")), methods.owner_of("forward", layer)
     if not OLDEST_PEFT <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_PEFT:
         known = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_PEFT, NEWEST_PEFT))
         return f"PEFT is at version {version}, and we know {known}"
@@ -133,7 +95,7 @@ def _adapter_of(layer: Any) -> _Adapter | None:
         return None
     elif not is_usual or first.bias is not None or dropout.inplace or isinstance(scale, Tensor):
         reason = "its adapter is not made of the usual parts"
-    elif _torch.has_hooks(first) or _torch.has_hooks(second) or _torch.has_hooks(dropout):
+    elif _torch.has_hooks(first) or _torch.has_hooks(second) or hooks.is_customised(dropout):
         reason = _HOOKED
     return _Adapter(first, second, dropout, scale, reason)
 
@@ -151,9 +113,7 @@ def _obstacle_in_call(x: Tensor, weight: Tensor) -> str | None:
 def _forward_in_place_of(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(original)
     def forward(self: Any, x: Any, *arguments: Any, **options: Any) -> Tensor:
-        is_served = (
-            setting.has_lora and self.__dict__.get(_MARK) is _SERVED and not (self.disable_adapters or self.merged)
-        )
+        is_served = setting.has_lora and methods.is_served(self) and not (self.disable_adapters or self.merged)
         if not is_served or (adapter := _adapter_of(self)) is None or not _drops(adapter.dropout, x):
             return original(self, x, *arguments, **options)
         weight = getattr(adapter.first, "weight", None)
@@ -161,7 +121,7 @@ def _forward_in_place_of(original: Callable[..., Tensor]) -> Callable[..., Tenso
         if (reason := reason or _obstacle_in_call(x, weight)) is None:  # type: ignore[arg-type]
             return _run(self.base_layer, adapter, x, weight)  # type: ignore[arg-type]
         report.count(_NAME, reason)
-        if reason != _HOOKED or blocks.is_open() or not is_small(FORMS["dropout"], x):
+        if reason != _HOOKED or not is_too_small(FORMS["dropout"], x):
             return original(self, x, *arguments, **options)
         # The hook may be gone when a checkpoint is recomputed, and the mask must then be the same.
         before, thread.takes_any_size = thread.takes_any_size, True
@@ -171,6 +131,9 @@ def _forward_in_place_of(original: Callable[..., Tensor]) -> Callable[..., Tenso
             thread.takes_any_size = before
 
     return forward
+
+
+_forwards = methods.Replacement("forward", _forward_in_place_of)
 
 
 def _drops(dropout: Any, x: Any) -> bool:

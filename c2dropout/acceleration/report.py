@@ -1,14 +1,17 @@
 """Counts the calls that the overrides see."""
 
 import collections
+import functools
 from typing import TypedDict
 
 from torch.compiler import is_dynamo_compiling
 
+from c2dropout.kernels.plans import Plan
+
 Totals = dict[tuple[str, str | None], int]
 
 _BYTES = "", None
-running_totals: Totals = collections.defaultdict(int)
+_totals: Totals = collections.defaultdict(int)
 """The calls, by operation and by the reason for leaving them to torch. Under `_BYTES` are the bytes not saved."""
 
 
@@ -32,16 +35,17 @@ def count(operation: str, reason: str | None, bytes_not_saved: int = 0) -> None:
 
         before_graph(count, operation, reason, bytes_not_saved)
         return
-    running_totals[operation, reason] += 1
-    running_totals[_BYTES] += bytes_not_saved
+    _totals[operation, reason] += 1
+    _totals[_BYTES] += bytes_not_saved
 
 
-def count_bytes(bytes_not_saved: int) -> None:
-    running_totals[_BYTES] += bytes_not_saved
+def count_runs(plan: Plan, operation: str, bytes_not_saved: int) -> None:
+    """Counts each run of a plan as a call that is taken. So the bytes are worked out only once."""
+    plan.call(functools.partial(count, operation, None, bytes_not_saved))
 
 
 def totals() -> Totals:
-    return running_totals.copy()
+    return _totals.copy()
 
 
 def between(first: Totals, last: Totals, layers_left: dict[str, str]) -> Report:

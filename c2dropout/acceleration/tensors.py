@@ -6,7 +6,7 @@ get the same mask.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +17,6 @@ from c2dropout.functional import arguments, eager
 from c2dropout.functional.adapters.dtensor import is_dtensor
 from c2dropout.kernels.backends.portable import PortableBackend
 from c2dropout.kernels.operands import DTYPES
-
-
-class Layout(NamedTuple):
-    """Stands for a tensor where bytes are counted."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
 
 
 def is_for_tracer(x: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import c2dropout
 from c2dropout import functional as F
-from tests.acceleration.support import accelerated, count_ours
+from tests.acceleration.support import KEY, accelerated, count_ours
 from tests.functional.support import leaf, no_draws, saved_bytes, seeded, with_gradient
 from tests.support import run_python
 
@@ -65,6 +65,26 @@ def test_small_tensors_stay_with_torch(device):
         with saved_bytes() as sizes:
             assert count_ours(T.dropout(leaf(2**23, device=device))) == 1
     assert sum(sizes) <= 2**20
+
+
+@pytest.mark.parametrize("size", [0, 1, 2**12 - 1, 2**12, 2**14, 2**22])
+@pytest.mark.parametrize(("p", "train"), [(0.3, True), (0.3, False), (0, True), (1.0, True)])
+@pytest.mark.parametrize("context", [contextlib.nullcontext, torch.inference_mode, lambda: c2dropout.keyed(KEY)])
+def test_the_function_does_what_the_operator_does(device, size, p, train, context):
+    def outcome(drop):
+        with accelerated() as handle, context():
+            y, after = seeded(lambda: (drop(x, p, train), torch.dropout(torch.ones(64, device=device), 0.5, True)))
+        return (y, after, count_ours(y), y is x), handle.report()
+
+    x = leaf(size, device=device)
+    (ours, report), (expected, expected_report) = outcome(T.dropout), outcome(torch.dropout)
+    assert_equal(ours, expected)
+    assert report == expected_report
+
+
+def test_torchscript_can_first_meet_the_function_while_it_is_ours():
+    code = "c2dropout.accelerate(); print(torch.jit.script(torch.nn.Dropout()).inlined_graph)"
+    assert "aten::dropout(" in run_python("-W", "ignore", "-c", f"import torch, c2dropout; {code}").stdout
 
 
 def test_calls_inside_attention_and_lstms(device):
@@ -180,7 +200,7 @@ def test_torch_func_gets_our_masks(device, transform):
 @pytest.mark.parametrize(
     "wrap", [torch.jit.script, torch.fx.symbolic_trace, functools.partial(torch.compile, backend="eager")]
 )
-def test_a_model_may_be_of_any_kind(wrap):
+def test_a_model_may_be_of_any_kind(fresh_compiler, wrap):
     model = wrap(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.Linear(64, 64)))
     with accelerated(model) as handle:
         model(leaf(64, 64))

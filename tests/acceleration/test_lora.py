@@ -117,6 +117,12 @@ def test_a_hook_that_only_the_forward_pass_of_a_checkpoint_has():
     torch.testing.assert_close(x.grad, expected)
 
 
+@pytest.mark.parametrize(("owner", "name"), [(torch.nn.Dropout, "forward"), (torch.nn.functional, "dropout")])
+def test_a_dropout_that_a_program_has_patched_runs(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, (lambda _, x: -x) if name == "forward" else lambda x, *_: -x)
+    assert_as_unfused(adapted(), leaf(4, 32), calls=0)
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_hooked_layer_has_one_mask_whether_it_is_compiled_or_not():
     model, x = adapted(), leaf(3, 32)

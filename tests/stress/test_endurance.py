@@ -28,7 +28,7 @@ ONE_FOR_EACH_DEVICE = {
     "_nvrtc",
     "_headers",
     *("headers", "_code", "constant", "layout_of"),  # One for each name in the headers.
-    *("install", "_install"),
+    *("install", "_install", "shortcut"),
     "bare_apply",  # One for each of our Functions.
     "_scratch",
 }

@@ -102,9 +102,9 @@ def features():
         backward(y)
 
     def after_relu():
-        model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.Linear(64, 64), torch.nn.Dropout())
+        model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout())
         c2dropout.accelerate(model)
-        model(x * x[:, None])
+        model(torch.ones(2**16))
 
     def mapped():
         with c2dropout.keyed(c2dropout.Key(1)):
@@ -123,7 +123,7 @@ def features():
         "keyed() under torch.func": mapped,
         "keys under torch.compile": lambda: importlib.reload(_torch.dynamo),
         "ReLU before dropout": after_relu,
-        "LoRA layers": lambda: _torch.has_hooks(nn.Identity()),
+        "accelerate(model)": lambda: _torch.has_hooks(nn.Identity()),
         "fusing dropout into compiled code": lowered,
         "to_torch()": converted,
         "exporting a recurrent net": lambda: _torch.scan(lambda a, b: [a + b, a * b], [x[0]], [x], []),
