@@ -63,6 +63,7 @@ CASES = {
     "cuda": {
         "BERT-base, 64 x 512": Case(bert, (64, 512)),
         "BERT-base, 32 x 128, bound by the host": Case(bert, (32, 128)),
+        "BERT-base, 64 x 128, bound by the host": Case(bert, (64, 128)),
         "BERT-base, 64 x 512, eager attention": Case(functools.partial(bert, attn_implementation="eager"), (64, 512)),
         "GPT-2, 32 x 1024": Case(gpt2, (32, 1024)),
         "GPT-2, 4 layers, compiled": Case(functools.partial(gpt2, n_layer=4), (32, 1024), is_compiled=True),
